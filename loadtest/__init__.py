@@ -1,0 +1,1 @@
+"""Load tests and benchmarks. Run them from the repository's root."""

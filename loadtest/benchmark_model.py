@@ -1,0 +1,78 @@
+"""The benchmark's DIN, as a dinserve bundle and as a stock ONNX export."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dinexport import export_model
+from dinexport.graphs import quiet_exporter
+from loadtest.deepctr import DIN, DenseFeat, SparseFeat, VarLenSparseFeat, randomize
+
+ITEMS, USERS, CATEGORIES, WIDTH, MAX_HISTORY = 1_000_000, 100_000, 2_000, 16, 1000
+BUNDLE, STOCK_GRAPH = "bundle", "stock.onnx"
+
+
+def benchmark_din() -> Any:
+    def history(name: str, size: int) -> Any:
+        column = SparseFeat(f"hist_{name}", size, WIDTH, embedding_name=name)
+        return VarLenSparseFeat(column, MAX_HISTORY, length_name="length")
+
+    columns = [
+        SparseFeat("user_id", USERS, WIDTH),
+        SparseFeat("item_id", ITEMS, WIDTH),
+        SparseFeat("cate_id", CATEGORIES, WIDTH),
+        DenseFeat("price"),
+        history("item_id", ITEMS),
+        history("cate_id", CATEGORIES),
+    ]
+    model = DIN(columns, ["item_id", "cate_id"], dnn_hidden_units=(200, 80), att_hidden_size=(80, 40))
+    randomize(model)
+    with torch.no_grad():  # Keeps the sum over a long history from saturating the score.
+        for tensor in model.attention.local_att.dense.parameters():
+            tensor *= 0.2
+    return model.eval()
+
+
+class _HistorySentOnce(nn.Module):
+    """The framework's own layers, spared its padding, its mask and its look-up of the history per candidate."""
+
+    def __init__(self, din: Any) -> None:
+        super().__init__()
+        self.din = din
+
+    def forward(
+        self,
+        user_id: Tensor,
+        item_id: Tensor,
+        cate_id: Tensor,
+        price: Tensor,
+        hist_item_id: Tensor,
+        hist_cate_id: Tensor,
+    ) -> Any:
+        din, tables, count = self.din, self.din.embedding_dict, item_id.shape[0]
+        query = torch.cat([tables["item_id"](item_id), tables["cate_id"](cate_id)], dim=1)
+        keys = torch.cat([tables["item_id"](hist_item_id), tables["cate_id"](hist_cate_id)], dim=1)
+        weights = din.attention.local_att(query[:, None], keys.expand(count, -1, -1))
+        user = tables["user_id"](user_id).expand(count, -1)
+        inputs = torch.cat([user, query, weights[..., 0] @ keys, price[:, None]], dim=1)
+        return din.out(din.dnn_linear(din.dnn(inputs)))[:, 0]
+
+
+def build(folder: Path) -> None:
+    model = benchmark_din()
+    export_model(model, folder / BUNDLE)
+    sizes = {"user_id": 1, "item_id": 3, "cate_id": 3, "price": 3, "hist_item_id": 5, "hist_cate_id": 5}
+    examples = [
+        torch.ones(size, dtype=torch.float32 if name == "price" else torch.int64) for name, size in sizes.items()
+    ]
+    with quiet_exporter():
+        torch.onnx.export(
+            _HistorySentOnce(model).eval(),
+            tuple(examples),
+            folder / STOCK_GRAPH,
+            input_names=list(sizes),
+            dynamic_shapes=tuple({0: torch.export.Dim.DYNAMIC} if size > 1 else None for size in sizes.values()),
+            verbose=False,
+        )

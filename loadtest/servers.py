@@ -1,0 +1,62 @@
+"""Running a server in a process of its own, on a free loopback port."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+DINSERVE = (sys.executable, "-m", "dinserve")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    client: httpx.Client
+    seconds_to_ready: float
+    log_file: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _is_ready(client: httpx.Client) -> bool:
+    try:
+        return client.get("/readyz").is_success
+    except httpx.TransportError:
+        return False
+
+
+@contextmanager
+def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """`command` is given `--port`, and must answer /readyz."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.NamedTemporaryFile() as log, httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+        start = time.monotonic()
+        process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log, env=env)
+        try:
+            while not _is_ready(client):
+                if process.poll() is not None or time.monotonic() > start + 180:
+                    raise RuntimeError(f"the server didn't start:\n{Path(log.name).read_text()}")
+                time.sleep(0.02)
+            yield Server(url, process, client, time.monotonic() - start, Path(log.name))
+        finally:
+            process.terminate()
+            try:
+                process.wait(40)
+            finally:
+                process.kill()

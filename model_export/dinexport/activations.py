@@ -1,0 +1,41 @@
+"""The activations that DINs use and torch lacks. Each takes [rows, units]."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Dice(nn.Module):
+    """p x + (1 - p) alpha x, where p is the sigmoid of the batch-normalised x."""
+
+    def __init__(self, units: int, eps: float = 1e-8, affine: bool = False) -> None:
+        super().__init__()
+        self.bn = nn.BatchNorm1d(units, eps=eps, affine=affine)
+        self.alpha = nn.Parameter(torch.zeros(units))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.addcmul(self.alpha, 1 - self.alpha, torch.sigmoid(self.bn(x)))
+
+
+class RowDice(nn.Module):
+    """Dice that normalises over one row's units, by their summed squares, and so keeps no statistics."""
+
+    def __init__(self, eps: float = 1e-3) -> None:
+        super().__init__()
+        self.eps = eps
+        self.alpha = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - x.mean(1, keepdim=True)
+        gate = torch.sigmoid(centred / (centred * centred + self.eps).sum(1, keepdim=True).sqrt())
+        return x * torch.addcmul(self.alpha, 1 - self.alpha, gate)
+
+
+class PositionalPReLU(nn.Module):
+    """PReLU with a slope for each unit at each position of the history."""
+
+    def __init__(self, positions: int, units: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(positions, units))
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        return torch.where(x > 0, x, x * nn.functional.embedding(positions, self.weight))

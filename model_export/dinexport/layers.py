@@ -1,0 +1,107 @@
+"""The two networks of a DIN: a plain MLP, and the attention unit built on one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from dinexport.activations import PositionalPReLU
+from dinserve.errors import ExportError
+from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION
+
+_MASKED_SCORE = -(2.0**32)
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    hidden: Sequence[int]
+    activation: Callable[[int], nn.Module]
+    """Makes a hidden layer's activation, given its number of units."""
+    batch_norm_eps: float | None = None
+    """None for no batch norm."""
+    output_activation: Callable[[], nn.Module] = nn.Identity
+
+
+class Layer(nn.Module):
+    def __init__(self, inputs: int, units: int, batch_norm_eps: float | None, activation: nn.Module) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, units)
+        self.norm = nn.Identity() if batch_norm_eps is None else nn.BatchNorm1d(units, eps=batch_norm_eps)
+        self.activation = activation
+
+    def activate(self, x: Tensor, positions: Tensor | None) -> Tensor:
+        extra = (positions,) if isinstance(self.activation, PositionalPReLU) else ()
+        activated: Tensor = self.activation(self.norm(x), *extra)
+        return activated
+
+
+class Mlp(nn.Module):
+    """[rows, inputs] to [rows]."""
+
+    def __init__(self, inputs: int, config: MlpConfig) -> None:
+        super().__init__()
+        widths = [inputs, *config.hidden]
+        self.stack = nn.ModuleList(
+            Layer(before, units, config.batch_norm_eps, config.activation(units)) for before, units in pairwise(widths)
+        ).append(Layer(widths[-1], 1, None, config.output_activation()))
+
+    @property
+    def layers(self) -> list[Layer]:
+        return cast(list[Layer], list(self.stack))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.after_first_product(self.layers[0].linear(inputs))
+
+    def after_first_product(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        x = self.layers[0].activate(x, positions)
+        for layer in self.layers[1:]:
+            x = layer.activate(layer.linear(x), positions)
+        return x.squeeze(1)
+
+
+class AttentionUnit(nn.Module):
+    """Weighs each key k against the query q by an MLP over [q, k, q-k, q*k], or over [q, k] if `additive`."""
+
+    def __init__(self, query_width: int, key_width: int, config: MlpConfig, softmax: bool, additive: bool) -> None:
+        super().__init__()
+        if not additive and query_width != key_width:
+            raise ExportError(f"the attention query is {query_width} wide, and its keys are {key_width}")
+        self.query_width, self.key_width = query_width, key_width
+        self.softmax, self.additive = softmax, additive
+        self.mlp = Mlp(query_width + key_width if additive else 4 * key_width, config)
+
+    def first_layer_terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The first layer's weights for q, for k and for q*k, each [units, width]."""
+        weight = self.mlp.layers[0].linear.weight
+        if self.additive:
+            return weight[:, : self.query_width], weight[:, self.query_width :], weight[:, :0]
+        width = self.key_width
+        of_query, of_key, of_difference, of_product = (weight[:, i * width : (i + 1) * width] for i in range(4))
+        return of_query + of_difference, of_key - of_difference, of_product
+
+    def forward(self, query: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
+        """The interest [users, candidates, key width] and its weights [users, candidates, entries].
+
+        `query` is [users, candidates, query width]. `entries` is [users, entries, key width + ENTRY_EXTRAS],
+        and one whose count is 0 is masked.
+        """
+        keys, counts = entries[..., :-ENTRY_EXTRAS], entries[:, None, :, COUNT]
+        of_query, of_key, of_product = self.first_layer_terms()
+        x = (query @ of_query.T)[:, :, None] + (keys @ of_key.T + self.mlp.layers[0].linear.bias)[:, None]
+        if not self.additive:
+            x = x + (query[:, :, None] * keys[:, None]) @ of_product.T
+        pairs = x.shape[:3]
+        positions = entries[:, None, :, POSITION].long().expand(pairs)
+        if self.training:  # Masked pairs must stay out of batch norm's statistics.
+            real = (counts > 0).expand(pairs)
+            scores = x.new_zeros(pairs).masked_scatter(real, self.mlp.after_first_product(x[real], positions[real]))
+        else:
+            scores = self.mlp.after_first_product(x.flatten(0, 2), positions.flatten()).reshape(pairs)
+        if self.softmax:
+            weights = torch.where(counts > 0, scores + counts.clamp(min=1).log(), _MASKED_SCORE).softmax(2)
+        else:
+            weights = scores * counts
+        return weights @ keys, weights

@@ -1,0 +1,36 @@
+"""Exporting straight from a model in the user's training script."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from dinexport.export import Original, write_bundle
+from dinexport.importers import deepctr_torch
+from dinexport.tensors import Tensors
+from dinserve.errors import ExportError, first_problem
+
+
+def export_model(model: nn.Module, out: str | os.PathLike[str]) -> str:
+    """Write a DeepCTR-Torch DIN as a bundle in the folder `out`, and return the model's version.
+
+    The settings are read from the model, and the bundle must reproduce the model's own scores. Otherwise this
+    raises `ExportError` and writes nothing. The model and torch's random state are left as they were.
+    """
+    if not deepctr_torch.is_instance(model):
+        raise ExportError(f"expected a DeepCTR-Torch DIN, got {type(model).__module__}.{type(model).__name__}")
+    advice = "The model computes something that DeepCTR-Torch's own DIN doesn't."
+    original = Original("the live DeepCTR-Torch model", partial(deepctr_torch.live_scores, model), advice)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            ours = deepctr_torch.build(deepctr_torch.args_of(model), Tensors(model.eval().state_dict()))
+            return write_bundle(ours, Path(out), "a DeepCTR-Torch DIN", original).manifest.model_version
+    except ValidationError as error:
+        raise ExportError(first_problem(error)) from None
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,35 @@
+"""A request as the padded rows that a framework scores."""
+
+import numpy as np
+import torch
+
+from dinexport.model import Batch
+from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature
+from dinserve.request import Request
+from dinserve.tables import Tables
+from dinserve.vocabulary import Id
+
+
+def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
+    batch = Batch({}, {})
+
+    def add_lists(feature: IdFeature, lists: list[list[Id]], max_length: int) -> None:
+        rows = np.zeros((len(lists), max_length), np.int64)
+        for row, ids in zip(rows, lists, strict=True):
+            row[: len(ids)] = tables.look_up(feature, ids).numbers
+        batch.values[feature.name] = torch.from_numpy(rows).expand(request.count, -1)
+        batch.lengths[feature.name] = torch.tensor([len(ids) for ids in lists]).expand(request.count)
+
+    for feature in features.inputs:
+        column = request.columns[feature.name]
+        if isinstance(feature, DenseFeature):
+            numbers = torch.tensor(column, dtype=torch.float32).reshape(len(column), -1)
+            batch.values[feature.name] = numbers.expand(request.count, -1)
+        elif isinstance(feature, MultiIdFeature):
+            add_lists(feature, column, feature.max_length)
+        else:
+            batch.values[feature.name] = torch.tensor(tables.look_up(feature, column).numbers).expand(request.count)
+    for history in features.histories:
+        for each in history.features:
+            add_lists(each, [request.columns[each.name]], history.max_length)
+    return batch

@@ -1,0 +1,52 @@
+"""The two ways to run an attention unit on the CPU. Each fills the unit's interest into the head's input."""
+
+from typing import Protocol
+
+import numpy as np
+
+from dinserve.arrays import Floats, Ints
+from dinserve.features import Attention, Features
+from dinserve.folded import FoldedUnit
+from dinserve.kernels.attention import attend
+from dinserve.kernels.packing import pack
+from dinserve.onnx_session import cpu_session
+
+_NO_WEIGHTS = np.empty(0, np.float32)
+_ONNX_PAIRS = 2048  # The graph builds a few [pairs, units] tensors. This many keeps them in the cache.
+
+
+class AttentionPath(Protocol):
+    pair_cost: float
+    """Roughly how many multiply-adds a matrix product would do in the time that one pair takes."""
+
+    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
+        """The arguments are as for `kernels.attention.attend`. Thread-safe."""
+
+
+class FusedAttention:
+    def __init__(self, features: Features, unit: Attention, folded: FoldedUnit) -> None:
+        interest = features.columns[unit.name]
+        query = np.array(features.column_numbers(unit.query), np.int64)
+        self._unit = (*pack(folded), unit.softmax, query, (interest.start, interest.stop))
+        self.pair_cost = float(sum(layer.weight.size + 10 * layer.bias.size for layer in folded.layers))
+
+    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
+        attend(*self._unit, inputs, entries, bounds, _NO_WEIGHTS)
+
+
+class OnnxAttention:
+    def __init__(self, features: Features, unit: Attention, graph: bytes) -> None:
+        self._session = cpu_session(graph)
+        self._query = features.column_numbers(unit.query)
+        self._interest = features.columns[unit.name]
+        self.pair_cost = len(graph) / 2  # Four bytes a weight, at half the speed of a plain product.
+
+    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
+        for (first, first_entry), (end, end_entry) in zip(bounds.T[:-1], bounds.T[1:], strict=True):
+            if first_entry == end_entry:
+                continue
+            step = max(1, _ONNX_PAIRS // (end_entry - first_entry))
+            for start in range(first, end, step):
+                part = inputs[start : min(start + step, end)]
+                feed = {"query": part[None, :, self._query], "entries": entries[None, first_entry:end_entry]}
+                part[:, self._interest] = self._session.run(["interest"], feed)[0][0]

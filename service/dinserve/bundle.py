@@ -1,0 +1,118 @@
+"""The bundle format, and reading it: a folder with a manifest and the files that it names."""
+
+import json
+import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+import xxhash
+from pydantic import Field, ValidationError
+
+from dinserve.arrays import Floats
+from dinserve.errors import BundleError, first_problem
+from dinserve.features import Features, Frozen
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+# A file's role is its kind, then a slash and a name where there can be several.
+SUFFIXES = {
+    "table": ".f32",  # [rows, width] little-endian float32
+    "vocabulary": ".u64",  # See vocabulary.py.
+    "head": ".onnx",
+    "attention": ".onnx",
+    "folded": ".npz",  # See folded.py. A unit that the fused kernels don't cover has none.
+    "probes": ".npz",  # See probes.py.
+}
+
+Checksum = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_name(role: str, digest: str) -> str:
+    """Files are named by their content, so that copying a new model over a served one changes no mapped page."""
+    kind = role.partition("/")[0]
+    return f"{kind}-{digest[:16]}{SUFFIXES[kind]}"
+
+
+def model_version(features: Any, files: Mapping[str, str]) -> str:
+    """A digest of all that decides a score. `features` is the description as the manifest holds it."""
+    scoring = {role: digest for role, digest in files.items() if role != "probes"}
+    return checksum(json.dumps([features, scoring], sort_keys=True).encode())[:12]
+
+
+class Manifest(Frozen):
+    format_version: int
+    model_version: str
+    description: str
+    verified_against: str | None
+    """What gave the scores that the export reproduced. None: nothing but our own reading of the checkpoint."""
+    features: Features
+    files: dict[Annotated[str, Field(pattern=f"^({'|'.join(SUFFIXES)})(/|$)")], Checksum]
+
+    @property
+    def verification(self) -> str:
+        if self.verified_against:
+            return f"verified against {self.verified_against}"
+        return (
+            "unverified: its scores were never compared with the framework's, so a config with the wrong "
+            "column order or softmax setting would go unnoticed. Export with --check, or from the live model"
+        )
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Every read checks the file against the manifest."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            stored = json.loads((path / MANIFEST).read_bytes())
+            version = stored["format_version"]
+        except OSError as error:
+            raise BundleError(f"{path} is not a bundle: {MANIFEST}: {error.strerror}") from None
+        except (ValueError, TypeError, KeyError):
+            raise BundleError(f"{path} is not a bundle: its {MANIFEST} is damaged or isn't ours") from None
+        if version != FORMAT_VERSION:
+            raise BundleError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
+        try:
+            manifest = Manifest.model_validate(stored)
+        except ValidationError as error:
+            raise BundleError(f"{path / MANIFEST} is damaged: {first_problem(error)}") from None
+        if manifest.model_version != model_version(stored["features"], manifest.files):
+            raise BundleError(f"{path / MANIFEST} was changed after the export")
+        return cls(path, manifest)
+
+    def file(self, role: str) -> Path:
+        if role not in self.manifest.files:
+            raise BundleError(f"{self.path} has no {role}")
+        return self.path / file_name(role, self.manifest.files[role])
+
+    def map(self, role: str) -> mmap.mmap:
+        """Pages that all workers share. Checking them also faults them in, so that no request has to."""
+        path = self.file(role)
+        try:
+            with path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise BundleError(f"can't read {path} ({role}): {error}") from None
+        if checksum(pages) != self.manifest.files[role]:
+            raise BundleError(f"{path} ({role}) is damaged or incomplete: its checksum differs")
+        return pages
+
+    def read(self, role: str) -> bytes:
+        with self.map(role) as pages:
+            return pages.read()
+
+    def table(self, name: str) -> Floats:
+        table = self.manifest.features.tables[name]
+        return np.frombuffer(self.map(f"table/{name}"), np.float32).reshape(table.rows, table.width)

@@ -1,0 +1,69 @@
+"""Writing a bundle, so that a reader sees all of the old one or all of the new one."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from dinserve.bundle import FORMAT_VERSION, MANIFEST, Bundle, Manifest, checksum, file_name, model_version
+from dinserve.errors import BundleError
+from dinserve.features import Features
+
+
+class BundleWriter:
+    """A context manager. Files go to a hidden folder, and `out` is untouched until `commit`."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._files: dict[str, str] = {}
+        try:
+            self._replaced = Bundle.open(out) if out.exists() and any(out.iterdir()) else None
+        except (BundleError, NotADirectoryError) as error:
+            raise BundleError(f"won't overwrite {out}, which isn't an empty folder or a bundle: {error}") from None
+        # An existing folder may be a mount point, which files can't be renamed into from outside.
+        self._stage = (out if out.exists() else out.parent) / f".dinserve-{secrets.token_hex(6)}"
+
+    def __enter__(self) -> Self:
+        self._stage.mkdir(parents=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutil.rmtree(self._stage, ignore_errors=True)
+
+    def add(self, role: str, data: Any) -> None:
+        """`data` is bytes or a contiguous array."""
+        self._files[role] = checksum(data)
+        self._write(file_name(role, self._files[role]), data)
+
+    def seal(self, features: Features, description: str, verified_against: str | None) -> Bundle:
+        """The complete bundle in its hidden folder, to be checked before `commit`."""
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            model_version=model_version(features.model_dump(mode="json"), self._files),
+            description=description,
+            verified_against=verified_against,
+            features=features,
+            files=self._files,
+        )
+        self._write(MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n")
+        return Bundle.open(self._stage)
+
+    def commit(self) -> Bundle:
+        if self._stage.parent != self._out:
+            self._stage.rename(self._out)
+            return Bundle.open(self._out)
+        names = {file_name(role, digest) for role, digest in self._files.items()}
+        for name in (*names, MANIFEST):  # The manifest's rename is the switch, so it comes last.
+            (self._stage / name).replace(self._out / name)
+        if self._replaced:
+            for path in map(self._replaced.file, self._replaced.manifest.files):
+                if path.name not in names:
+                    path.unlink(missing_ok=True)
+        return Bundle.open(self._out)
+
+    def _write(self, name: str, data: Any) -> None:
+        with (self._stage / name).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())

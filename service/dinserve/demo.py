@@ -1,0 +1,52 @@
+"""`dinserve demo`: serve the shipped model, and show a request being scored."""
+
+import json
+import shlex
+import threading
+import time
+from pathlib import Path
+
+import httpx
+
+from dinserve.server import serve
+from dinserve.settings import Settings
+
+DEMO_BUNDLE = Path(__file__).with_name("demo_bundle")
+
+# Someone who clicks on category 4, and three ads: one of that category, one of another, and one that is new.
+DEMO_REQUEST = {
+    "user": {"user_id": 52, "gender": 2},
+    "history": {"hist_item_id": [34, 64, 94, 124], "hist_cate_id": [4, 4, 4, 4]},
+    "candidates": {"item_id": [154, 163, 90210], "cate_id": [4, 13, 22], "price": [0.3, 0.3, 0.3]},
+}
+
+
+def _is_ready(client: httpx.Client) -> bool:
+    try:
+        return client.get("/readyz").is_success
+    except httpx.TransportError:
+        return False
+
+
+def _show_request(url: str) -> None:
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        while not _is_ready(client):
+            time.sleep(0.1)
+        start = time.perf_counter()
+        reply = client.post("/predict", json=DEMO_REQUEST)
+        milliseconds = (time.perf_counter() - start) * 1000
+    print(
+        "\nThis demo model was trained on synthetic clicks. The request",
+        f"curl {url}/predict -d {shlex.quote(json.dumps(DEMO_REQUEST))}",
+        f"got this reply in {milliseconds:.1f} ms:",
+        reply.text,
+        f"The API is described at {url}/docs. Ctrl-C stops the server.\n",
+        sep="\n\n",
+        flush=True,
+    )
+
+
+def run_demo(settings: Settings) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = str(httpx.URL(scheme="http", host=host, port=settings.port))
+    serve(settings, on_bound=threading.Thread(target=_show_request, args=(url,), daemon=True).start)

@@ -1,0 +1,53 @@
+"""What `dinserve inspect` prints."""
+
+import json
+
+from dinserve.bundle import Bundle
+from dinserve.features import DenseFeature, Feature, History, MultiIdFeature
+from dinserve.sampling import example_request
+
+_CODINGS = {"rows": "row numbers of", "vocabulary": "a vocabulary into", "hash": "hashed into"}
+
+
+def _feature(feature: Feature) -> str:
+    if isinstance(feature, DenseFeature):
+        return "a number" if feature.width == 1 else f"{feature.width} numbers"
+    source = f"{_CODINGS[feature.coding.kind]} table {feature.table}"
+    if isinstance(feature, MultiIdFeature):
+        return f"up to {feature.max_length} ids, pooled by {feature.pooling}: {source}"
+    return f"id: {source}"
+
+
+def _history(history: History) -> str:
+    text = f"Under history, oldest first (the newest {history.max_length} are kept"
+    if history.length_from:
+        text += f"; the length of {history.length_from} says how many are attended"
+    return text + ")"
+
+
+def describe(bundle: Bundle) -> str:
+    """Also checks every file."""
+    manifest, features = bundle.manifest, bundle.manifest.features
+    megabytes = {role: len(bundle.map(role)) / 1e6 for role in manifest.files}
+    sections = {"Under user or candidates": {each.name: _feature(each) for each in features.inputs}}
+    for history in features.histories:
+        sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in history.features})
+    sections["Attention"] = {
+        unit.name: f"query {', '.join(unit.query)}; {'' if unit.softmax else 'no '}softmax; "
+        + ("fused kernel" if f"folded/{unit.name}" in manifest.files else "ONNX only")
+        for unit in features.attention
+    }
+    sections["Tables"] = {
+        name: f"{table.rows:,} x {table.width}, {megabytes[f'table/{name}']:,.2f} MB"
+        for name, table in features.tables.items()
+    }
+    lines = [
+        f"Model {manifest.model_version}: {manifest.description}",
+        f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",
+        f"It is {manifest.verification}.",
+    ]
+    for title, rows in sections.items():
+        if rows:
+            width = max(map(len, rows))
+            lines += ["", title, *(f"  {name:{width}}  {text}" for name, text in rows.items())]
+    return "\n".join([*lines, "", "Example request", json.dumps(example_request(features), ensure_ascii=False)])

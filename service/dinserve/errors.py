@@ -1,0 +1,59 @@
+"""The errors that users can act on, and the HTTP status of each."""
+
+from typing import ClassVar
+
+from pydantic import ValidationError
+
+
+class DinserveError(Exception):
+    """Its message names the cause, and is all that the command line prints."""
+
+
+class BundleError(DinserveError):
+    """A bundle is missing, damaged or of a format that this release can't read."""
+
+
+class ExportError(DinserveError):
+    """A model can't be exported so that it keeps its scores. Nothing was written."""
+
+
+class RequestError(DinserveError):
+    """A request gets no scores. `field` is the path to the part of the body at fault, if one is."""
+
+    status: ClassVar[int] = 500
+    code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.field = field
+
+
+class BodyTooLarge(RequestError):
+    status, code = 413, "body_too_large"
+
+
+class InvalidRequest(RequestError):
+    status, code = 422, "invalid_request"
+
+
+class Overloaded(RequestError):
+    status, code = 503, "overloaded"
+
+
+class DeadlinePassed(RequestError):
+    status, code = 504, "deadline_passed"
+
+    def __init__(self) -> None:
+        super().__init__("the deadline passed before the scores were ready")
+
+
+def field_path(*steps: str | int) -> str:
+    """("candidates", 3, "price") is candidates[3].price."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
+
+
+def first_problem(error: ValidationError) -> str:
+    """One line on what is wrong with a file or setting."""
+    problem = error.errors(include_input=False)[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{field_path(*problem['loc'])}: {message}" if problem["loc"] else message

@@ -1,0 +1,21 @@
+"""What the engine is given to score: numbers only, with nothing left of ids or of the request's form."""
+
+from typing import NamedTuple
+
+from dinserve.arrays import Floats
+
+# The last two columns of a history's entries.
+COUNT = -2  # How many equal entries this one stands for. Attended padding is one entry with a count.
+POSITION = -1  # Its index in the padded history.
+ENTRY_EXTRAS = 2
+
+
+class Job(NamedTuple):
+    """Candidates that share their histories."""
+
+    inputs: Floats
+    """[candidates, input width]: the features, then each unit's interest, which the engine fills in. Where a
+    history has no entries, the interest is already there."""
+
+    histories: tuple[Floats, ...]
+    """For each history, [attended entries, key width + ENTRY_EXTRAS]."""

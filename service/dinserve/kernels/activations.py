@@ -1,0 +1,119 @@
+"""Activations and softmax, in place on a column of tiles."""
+
+import math
+
+import numpy as np
+
+from dinserve.folded import Activation
+from dinserve.kernels.jit import helper, inlined
+from dinserve.kernels.simd import (
+    TILE,
+    Pointer,
+    Tile,
+    add_to_exponent,
+    at_least,
+    at_most,
+    fma,
+    load,
+    load_entries,
+    splat,
+    sqrt,
+    store,
+)
+
+LOG2_E = np.float32(math.log2(math.e))
+_ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer in the lowest bits.
+_MAX_POWER = np.float32(100)
+# On [-1/2, 1/2], 2^f = (f^2 + _EVEN + _ODD f) / (f^2 + _EVEN - _ODD f) within a relative 4.4e-7 (minimax).
+# A ratio suits the sigmoid, which has to divide anyway.
+_EVEN, _ODD = np.float32(25.039106681), np.float32(8.677838839)
+
+
+@inlined
+def constant(value: float) -> Tile:
+    return splat(np.float32(value))
+
+
+@inlined
+def _exp2_ratio(power: Tile) -> tuple[Tile, Tile]:
+    """2^power, as a numerator and a denominator."""
+    power = at_most(at_least(power, splat(-_MAX_POWER)), splat(_MAX_POWER))
+    rounded = power + splat(_ROUNDER)
+    fraction = power - (rounded - splat(_ROUNDER))
+    even = fma(fraction, fraction, splat(_EVEN))
+    return add_to_exponent(fma(fraction, splat(_ODD), even), rounded), fma(fraction, splat(-_ODD), even)
+
+
+@inlined
+def _gate(power: Tile, shape: Pointer) -> Tile:
+    """a + b / (1 + 2^power), for one unit's (a, b, ...)."""
+    numerator, denominator = _exp2_ratio(power)
+    return fma(denominator / (denominator + numerator), splat(shape[1]), splat(shape[0]))
+
+
+@inlined
+def _sigmoid(x: Tile, shape: Pointer) -> Tile:
+    return _gate(fma(x, splat(shape[2]), splat(shape[3])), shape)
+
+
+@inlined
+def _leaky(x: Tile, slope: Tile) -> Tile:
+    return fma(at_most(x, constant(0)), slope, at_least(x, constant(0)))
+
+
+@inlined
+def _gate_by_row(values: Pointer, units: int, shapes: Pointer) -> None:
+    total = spread = constant(0)
+    for unit in range(units):
+        total = total + load(values + unit * TILE)
+    mean = total / constant(units)
+    for unit in range(units):
+        centred = load(values + unit * TILE) - mean
+        spread = spread + fma(centred, centred, splat(shapes[4 * unit + 3]))
+    scale = splat(-LOG2_E) / sqrt(spread)
+    for unit in range(units):
+        x = load(values + unit * TILE)
+        store(values + unit * TILE, x * _gate((x - mean) * scale, shapes + 4 * unit))
+
+
+@helper
+def activate(
+    kind: int, values: Pointer, units: int, shapes: Pointer, slopes: Pointer, entry_offsets: tuple[int, ...]
+) -> None:
+    """`shapes` holds (a, b, s, t) for each unit, with a sigmoid's s and t multiplied by -LOG2_E."""
+    if kind == Activation.GATED:
+        for unit in range(units):
+            x = load(values + unit * TILE)
+            store(values + unit * TILE, x * _sigmoid(x, shapes + 4 * unit))
+    elif kind == Activation.SIGMOID:
+        for unit in range(units):
+            store(values + unit * TILE, _sigmoid(load(values + unit * TILE), shapes + 4 * unit))
+    elif kind == Activation.LEAKY:
+        for unit in range(units):
+            store(values + unit * TILE, _leaky(load(values + unit * TILE), splat(shapes[4 * unit])))
+    elif kind == Activation.LEAKY_BY_POSITION:
+        for unit in range(units):
+            slope = load_entries(slopes + unit * TILE, entry_offsets)
+            store(values + unit * TILE, _leaky(load(values + unit * TILE), slope))
+    elif kind == Activation.ROW_GATED:
+        _gate_by_row(values, units, shapes)
+
+
+@helper
+def weigh(scores: Pointer, length: int, counts: Pointer, count_stride: int, softmax: bool) -> None:
+    """Turn a tile of scores for each entry into weights. An entry stands for `count` equal ones."""
+    if not softmax:
+        for entry in range(length):
+            store(scores + entry * TILE, load(scores + entry * TILE) * splat(counts[entry * count_stride]))
+        return
+    highest = load(scores)
+    for entry in range(1, length):
+        highest = at_least(highest, load(scores + entry * TILE))
+    total = constant(0)
+    for entry in range(length):
+        numerator, denominator = _exp2_ratio((load(scores + entry * TILE) - highest) * splat(LOG2_E))
+        weight = numerator / denominator * splat(counts[entry * count_stride])
+        store(scores + entry * TILE, weight)
+        total = total + weight
+    for entry in range(length):
+        store(scores + entry * TILE, load(scores + entry * TILE) / total)

@@ -1,0 +1,83 @@
+"""Loops over embedding rows, each of which would be several slow calls in numpy."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dinserve.arrays import Floats, Ints
+from dinserve.kernels.jit import kernel
+
+SUM, MEAN, MAX = range(3)
+
+
+@kernel
+def gather(table: Floats, rows: Ints) -> tuple[Floats, int]:
+    """Copies of the rows, with zeros for those outside the table, and how many were outside."""
+    vectors = np.empty((len(rows), table.shape[1]), np.float32)
+    outside = 0
+    for position, row in enumerate(rows):
+        if 0 <= row < len(table):
+            for column in range(table.shape[1]):
+                vectors[position, column] = table[row, column]
+        else:
+            vectors[position] = 0
+            outside += 1
+    return vectors, outside
+
+
+@kernel
+def pool(
+    vectors: Floats, rows: Ints, lengths: Ints, method: int, skip_zero: bool, padding: Floats, padded_length: int
+) -> tuple[Floats, Ints]:
+    """Pool each run of `lengths` vectors, after padding it. Also counts what was pooled; none gives zeros."""
+    pooled = np.zeros((len(lengths), vectors.shape[1]), np.float32)
+    counts = np.zeros(len(lengths), np.int64)
+    start = 0
+    for index, length in enumerate(lengths):
+        for position in range(max(length, padded_length)):
+            if position < length and skip_zero and rows[start + position] == 0:
+                continue
+            for column in range(vectors.shape[1]):
+                value = vectors[start + position, column] if position < length else padding[column]
+                if method != MAX:
+                    pooled[index, column] += value
+                elif counts[index] == 0 or value > pooled[index, column]:
+                    pooled[index, column] = value
+            counts[index] += 1
+        if method == MEAN and counts[index]:
+            for column in range(vectors.shape[1]):
+                pooled[index, column] /= counts[index]
+        start += length
+    return pooled, counts
+
+
+@kernel
+def search(vocabulary: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Ints:
+    """The row of each two-word key, or -1. `vocabulary` is as vocabulary.py builds it."""
+    first, second, rows = vocabulary[0], vocabulary[1], vocabulary[2]
+    found = np.full(len(keys) // 2, -1, np.int64)
+    for index in range(len(found)):
+        key = keys[2 * index]
+        # Keys are uniform hashes, so a key's value tells nearly where it stands, and few pages are touched.
+        low = high = min(int(key * (len(first) / 2.0**64)), len(first) - 1)
+        step = 8
+        while low > 0 and first[low] >= key:
+            high, low, step = low, max(low - step, 0), step * 4
+        while high < len(first) and first[high] < key:
+            low, high, step = high, min(high + step, len(first)), step * 4
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if first[middle] < key else (low, middle)
+        while low < len(first) and first[low] == key:
+            if second[low] == keys[2 * index + 1]:
+                found[index] = rows[low]
+            low += 1
+    return found
+
+
+@kernel
+def probabilities(logits: Floats) -> Floats:
+    """The sigmoid, to full relative precision. A logit that overflowed gives NaN, not a plausible 0 or 1."""
+    scores = np.empty(len(logits), np.float32)
+    for index, logit in enumerate(logits):
+        scores[index] = 1.0 / (1.0 + np.exp(-np.float64(logit))) if np.isfinite(logit) else np.nan
+    return scores

@@ -1,0 +1,56 @@
+"""The OpenAPI description of POST /predict, with one model's real features."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+from pydantic.json_schema import GenerateJsonSchema
+
+from dinserve.errors import BodyTooLarge, DeadlinePassed, InvalidRequest, Overloaded, RequestError
+from dinserve.model import Model
+from dinserve.predict_endpoint import DEADLINE_HEADER
+from dinserve.request_schema import request_schema
+from dinserve.sampling import example_request
+
+_ERRORS: dict[type[RequestError], str] = {
+    BodyTooLarge: "The body is over the size limit.",
+    InvalidRequest: "The message names the field and what was expected.",
+    Overloaded: "Try again after `Retry-After` seconds.",
+    DeadlinePassed: "The deadline passed.",
+}
+
+
+class Reply(BaseModel):
+    scores: list[float] = Field(description="One click probability per candidate, in the order sent.")
+    model_version: str
+    unknown: dict[str, list[int | str]] = Field({}, description="Ids that the model doesn't know, by feature.")
+    ignored: list[str] = Field([], description="Features that were sent and that the model doesn't use.")
+    degraded: dict[str, list[int]] = Field({}, description="Candidates scored with a stand-in, by reason.")
+
+
+class Error(BaseModel):
+    code: str
+    message: str
+    field: str | None
+
+
+def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema, **more}}}
+
+
+def predict_operation(model: Model) -> dict[str, Any]:
+    body = GenerateJsonSchema().generate(request_schema(model.features, model.limits))
+    error = {"type": "object", "required": ["error"], "properties": {"error": Error.model_json_schema()}}
+    deadline = "Milliseconds from the request's arrival, after which the answer is 504."
+    return {
+        "operationId": "predict",
+        "summary": "Score candidates",
+        "description": "Each feature that isn't a history goes under either `user` or `candidates`.",
+        "parameters": [
+            {"name": DEADLINE_HEADER, "in": "header", "schema": {"type": "number"}, "description": deadline}
+        ],
+        "requestBody": {"required": True, **_json(body, example=example_request(model.features))},
+        "responses": {
+            "200": {"description": "The scores.", **_json(Reply.model_json_schema())},
+            **{str(kind.status): {"description": text, **_json(error)} for kind, text in _ERRORS.items()},
+        },
+    }

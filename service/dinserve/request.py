@@ -1,0 +1,135 @@
+"""Reading a /predict body into columns, by the rules that span several fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dinserve.errors import InvalidRequest, field_path
+from dinserve.features import Features
+from dinserve.request_schema import BodyValidator, Limits
+
+Section = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    count: int
+    """How many candidates there are. With none, `columns` may lack features."""
+    columns: dict[str, list[Any]]
+    """For an input, each candidate's value, or one value for all. For a history feature, the newest entries."""
+    ignored: list[str]
+    null_lists: list[str]
+    """History lists that were null, or `history` itself. They may hide entries that the user has."""
+
+
+class RequestParser:
+    def __init__(self, features: Features, limits: Limits) -> None:
+        self._features = features
+        self._limits = limits
+        self._validate = BodyValidator(features, limits)
+        self._inputs = dict.fromkeys(feature.name for feature in features.inputs)
+        self._history_features = dict.fromkeys(feature.name for feature in features.history_features)
+        self._histories = [
+            ([feature.name for feature in history.features], history.max_length) for history in features.histories
+        ]
+
+    def __call__(self, body: bytes) -> Request:
+        sections = self._validate(body)
+        user, history, candidates = (sections.get("user") or {}, sections.get("history"), sections["candidates"])
+        if isinstance(candidates, list):
+            count, candidates = len(candidates), self._transpose(candidates)
+        else:
+            count = self._count(candidates)
+        request = Request(count, {}, [], ["history"] if history is None and "history" in sections else [])
+
+        for name, value in user.items():
+            if name not in self._inputs:
+                self._ignore(request, "user", name)
+            elif name in candidates:
+                raise InvalidRequest("also sent under candidates; expected it in one place", f"user.{name}")
+            else:
+                request.columns[name] = [value]
+        for name, values in candidates.items():
+            if name in self._inputs:
+                request.columns[name] = [None] if values is None else values
+            else:
+                self._ignore(request, "candidates", name)
+        if count and len(request.columns) < len(self._inputs):
+            missing = next(name for name in self._inputs if name not in request.columns)
+            raise InvalidRequest("missing; expected it under user or candidates", missing)
+
+        self._read_history(request, history or {})
+        if count:
+            for group in self._features.same_length:
+                self._check_same_length(request, group)
+        if request.ignored:
+            request.ignored = list(dict.fromkeys(request.ignored))
+        return request
+
+    def _ignore(self, request: Request, section: str, name: str) -> None:
+        """A feature that the model does use is never ignored for being in the wrong place."""
+        if name in self._history_features:
+            raise InvalidRequest("a history feature; expected it under history", f"{section}.{name}")
+        if name in self._inputs:
+            raise InvalidRequest("not a history feature; expected it under user or candidates", f"history.{name}")
+        request.ignored.append(name)
+
+    def _transpose(self, rows: list[Section]) -> Section:
+        columns: Section = dict.fromkeys(sorted(set().union(*rows)))
+        for name in columns.keys() & self._inputs.keys():
+            try:
+                columns[name] = [row[name] for row in rows]
+            except KeyError:
+                position = next(position for position, row in enumerate(rows) if name not in row)
+                field = field_path("candidates", position, name)
+                raise InvalidRequest("missing; expected it in every candidate, null if not known", field) from None
+        return columns
+
+    def _count(self, columns: Section) -> int:
+        lists = {name: each for name, each in columns.items() if name in self._inputs and each is not None}
+        # Features that the model doesn't use say how many candidates there are only if nothing else does.
+        lists = lists or {name: each for name, each in columns.items() if isinstance(each, list)}
+        if columns and not lists:
+            raise InvalidRequest("expected a list with a value for each candidate", f"candidates.{min(columns)}")
+        count = _common_length("candidates", lists)
+        if count > self._limits.max_candidates:
+            raise InvalidRequest(f"over the limit of {self._limits.max_candidates} candidates", "candidates")
+        return count
+
+    def _read_history(self, request: Request, history: Section) -> None:
+        new_user = True
+        for name, values in history.items():
+            if name not in self._history_features:
+                self._ignore(request, "history", name)
+            elif values is None:
+                request.null_lists.append(name)
+            new_user = new_user and values == []
+        for names, max_length in self._histories:
+            lists = {}
+            for name in names:
+                if name not in history and not new_user:
+                    raise InvalidRequest("missing; expected it unless the history is empty", f"history.{name}")
+                if (values := history.get(name)) is not None:
+                    lists[name] = values
+            length = _common_length("history", lists)
+            for name in names:
+                request.columns[name] = (lists.get(name) or [None] * length)[-max_length:]
+
+    def _check_same_length(self, request: Request, group: tuple[str, ...]) -> None:
+        def lengths(name: str) -> list[int]:
+            column = request.columns[name]
+            each = [len(ids or ()) for ids in column] if name in self._inputs else [len(column)]
+            return each * (request.count // len(each))
+
+        for name in group[1:]:
+            if lengths(name) != lengths(group[0]):
+                raise InvalidRequest(f"expected as many ids as {group[0]}, since they share a length", name)
+
+
+def _common_length(section: str, lists: Section) -> int:
+    first, length = None, 0
+    for name, values in lists.items():
+        if first is None:
+            first, length = name, len(values)
+        elif len(values) != length:
+            raise InvalidRequest(f"expected {length} values, as in {first}, got {len(values)}", f"{section}.{name}")
+    return length

@@ -1,0 +1,128 @@
+"""The pydantic schema of one model's /predict body: it settles each value's type, and describes the API."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+from pydantic_core import CoreSchema, SchemaValidator
+from pydantic_core import core_schema as schema
+
+from dinserve.errors import InvalidRequest, field_path
+from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature
+
+MAX_ID_LENGTH = 1024
+_FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
+_CANDIDATE_FORMS = ("columns", "rows")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 8 * 2**20
+    max_candidates: int = 10_000
+    max_history: int = 10_000
+
+
+def _one_of(expected: str, *choices: CoreSchema) -> CoreSchema:
+    return schema.nullable_schema(
+        schema.union_schema(
+            list(choices),
+            mode="left_to_right",
+            auto_collapse=False,
+            custom_error_type="expected",
+            custom_error_message=f"expected {expected}",
+        )
+    )
+
+
+def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSchema:
+    return schema.list_schema(item, min_length=at_least, max_length=at_most, fail_fast=True)
+
+
+def _id(feature: IdFeature) -> CoreSchema:
+    integer = schema.int_schema(strict=True)
+    # From 2^53 on, a float may be the rounding of another integer.
+    exact = schema.float_schema(strict=True, allow_inf_nan=False, gt=-(2**53), lt=2**53)
+    whole_float = schema.chain_schema([exact, schema.int_schema()])
+    if feature.coding.kind != "rows":
+        text = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH)
+        return _one_of(f"an integer, or text of at most {MAX_ID_LENGTH} characters", integer, text, whole_float)
+    digits = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH, pattern="^(0|-?[1-9][0-9]*)$")
+    expected = "an integer (this model knows only row numbers for it, and no text)"
+    return _one_of(expected, integer, schema.chain_schema([digits, schema.int_schema()]), whole_float)
+
+
+def _value(feature: Feature) -> CoreSchema:
+    if isinstance(feature, DenseFeature):
+        number = _one_of(
+            "a number that is finite in float32",
+            schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
+        )
+        if feature.width == 1:
+            return number
+        return schema.nullable_schema(_list(number, feature.width, feature.width))
+    if isinstance(feature, MultiIdFeature):
+        return schema.nullable_schema(_list(_id(feature), feature.max_length))
+    return _id(feature)
+
+
+def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
+    fields = {name: schema.typed_dict_field(value, required=False) for name, value in values.items()}
+    return schema.typed_dict_schema(fields, extra_behavior="allow")
+
+
+def request_schema(features: Features, limits: Limits) -> CoreSchema:
+    values = {feature.name: _value(feature) for feature in features.inputs}
+    columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
+    history = {
+        feature.name: schema.nullable_schema(_list(_id(feature), limits.max_history))
+        for feature in features.history_features
+    }
+    forms = (_section(columns), _list(_section(values), limits.max_candidates))
+    candidates = schema.union_schema(list(zip(forms, _CANDIDATE_FORMS, strict=True)), mode="left_to_right")
+    sections = {
+        "user": schema.typed_dict_field(schema.nullable_schema(_section(values)), required=False),
+        "history": schema.typed_dict_field(schema.nullable_schema(_section(history)), required=False),
+        "candidates": schema.typed_dict_field(candidates),
+    }
+    return schema.typed_dict_schema(sections, extra_behavior="forbid")
+
+
+class BodyValidator:
+    def __init__(self, features: Features, limits: Limits) -> None:
+        self._validate = SchemaValidator(request_schema(features, limits), {"cache_strings": "keys"}).validate_json
+
+    def __call__(self, body: bytes) -> dict[str, Any]:
+        try:
+            sections: dict[str, Any] = self._validate(body)
+        except ValidationError as error:
+            raise _explain(error) from None
+        return sections
+
+
+def _explain(error: ValidationError) -> InvalidRequest:
+    problems = error.errors(include_url=False, include_input=False)
+    # The form of `candidates` that the caller didn't use fails too, at its root.
+    wrong_form = [("dict_type", ("candidates", "columns")), ("list_type", ("candidates", "rows"))]
+    problems = [each for each in problems if (each["type"], each["loc"]) not in wrong_form]
+    if not problems:
+        return InvalidRequest("expected an object of lists, or a list of objects", "candidates")
+    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
+    steps, context = list(problem["loc"]), problem.get("ctx", {})
+    if steps[:1] == ["candidates"]:
+        del steps[1:2]
+    match problem["type"]:
+        case "extra_forbidden":
+            message = "unknown key; expected user, history and candidates"
+        case "too_long" if steps[0] == "history":
+            message = f"over the limit of {context['max_length']} history entries"
+        case "too_long" if steps[0] == "candidates" and len(steps) < 3:
+            message = f"over the limit of {context['max_length']} candidates"
+        case "too_long":
+            message = f"the model takes at most {context['max_length']} values"
+        case "too_short":
+            message = f"expected {context['min_length']} values, got {context['actual_length']}"
+        case _:
+            message = problem["msg"].replace("Input should be", "expected")
+    return InvalidRequest(message, field_path(*steps) or "body")

@@ -1,0 +1,72 @@
+"""Made-up requests that fit a model: for examples, warm-up, probes and load tests."""
+
+from typing import Any
+
+import numpy as np
+
+from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature
+
+_LIST_LENGTH = 5
+
+
+class RequestSampler:
+    """Ids are popular by Zipf's law, scattered over their table, and never row 0 where there is another.
+
+    No model records which side a feature belongs to. Single ids that no attention unit takes as its query go
+    under `user`, and the rest under `candidates`.
+    """
+
+    def __init__(self, features: Features, seed: int | None = 0) -> None:
+        self._features = features
+        self._random = np.random.default_rng(seed)
+        queries = {name for unit in features.attention for name in unit.query}
+        self._user_side = {each.name for each in features.inputs if each.kind == "id" and queries} - queries
+
+    def request(self, candidates: int, history: int) -> dict[str, Any]:
+        """Histories have `history` entries, or the model's maximum if that is less."""
+        body: dict[str, Any] = {"user": {}, "history": {}, "candidates": {}}
+        lengths = {each.name: min(history, one.max_length) for one in self._features.histories for each in one.features}
+        limits = {each.name: each.max_length for each in self._features.inputs if isinstance(each, MultiIdFeature)}
+        for group in self._features.same_length:
+            shared = min((limits | lengths)[name] for name in group)
+            for one in self._features.histories:
+                if any(each.name in group for each in one.features):
+                    lengths |= {each.name: shared for each in one.features}
+            lengths |= dict.fromkeys(group, shared)
+        for feature in self._features.history_features:
+            body["history"][feature.name] = self._ids(feature, lengths[feature.name])
+        for each in self._features.inputs:
+            if each.name in self._user_side:
+                body["user"][each.name] = self._values(each, 1, None)[0]
+            else:
+                body["candidates"][each.name] = self._values(each, candidates, lengths.get(each.name))
+        return body
+
+    def _values(self, feature: Feature, count: int, length: int | None) -> list[Any]:
+        if isinstance(feature, DenseFeature):
+            shape = (count, feature.width) if feature.width > 1 else (count,)
+            return list(self._random.random(shape).round(3).tolist())
+        if isinstance(feature, MultiIdFeature):
+            drawn = self._random.integers(1, min(feature.max_length, _LIST_LENGTH) + 1, count).tolist()
+            return [self._ids(feature, each if length is None else length) for each in drawn]
+        return self._ids(feature, count)
+
+    def _ids(self, feature: IdFeature, count: int) -> list[Any]:
+        """No id comes twice if the table is large enough for that to be likely of real items."""
+        examples = feature.coding.examples if feature.coding.kind == "vocabulary" else ()
+        rows = self._features.tables[feature.table].rows
+        population = len(examples) or max(rows - 1, 1)
+        ranks = self._zipf(population, count)
+        if population >= 100 * count:
+            while len(ranks := list(dict.fromkeys(ranks))) < count:
+                ranks += self._zipf(population, count - len(ranks))
+        if examples:
+            return [examples[rank] for rank in ranks]
+        return [min(rank * 2_654_435_761 % population + 1, rows - 1) for rank in ranks]  # A prime scatters them.
+
+    def _zipf(self, population: int, count: int) -> list[int]:
+        return list(((population + 1.0) ** self._random.random(count) - 1).astype(np.int64).tolist())
+
+
+def example_request(features: Features) -> dict[str, Any]:
+    return RequestSampler(features).request(candidates=3, history=4)

@@ -1,0 +1,43 @@
+"""A request's path from body to reply, whatever protocol brought it."""
+
+import asyncio
+import time
+from typing import Any
+
+import orjson
+
+from dinserve.batcher import Batcher
+from dinserve.model import Model
+from dinserve.sampling import RequestSampler
+from dinserve.settings import Settings
+
+
+class Service:
+    """Belongs to the event loop that creates it."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model = model
+        self._threads = settings.engine_threads
+        self._batcher = Batcher(model.engine, self._threads, settings.max_queue_ms / 1000)
+
+    async def predict(self, body: bytes, deadline: float) -> dict[str, Any]:
+        self._batcher.admit()
+        return await self._score(body, deadline)
+
+    async def _score(self, body: bytes, deadline: float) -> dict[str, Any]:
+        model = self.model
+        request = model.parse(body)
+        assembled = model.prepare(request)
+        scores = [await self._batcher.score(job, deadline) for job in assembled.jobs]
+        return model.reply(request, assembled, scores)
+
+    async def warm_up(self) -> None:
+        """Load every kernel, start the threads and grow the buffers, so that the first caller pays for none."""
+        sampler, limits = RequestSampler(self.model.features), self.model.limits
+        for candidates, history, copies in [(1000, 100, self._threads), (200, 50, 2), (1, 0, 1), (20, 20, 20)]:
+            request = sampler.request(min(candidates, limits.max_candidates), min(history, limits.max_history))
+            body = orjson.dumps(request)
+            await asyncio.gather(*(self._score(body, time.monotonic() + 600) for _ in range(copies)))
+
+    def close(self) -> None:
+        self._batcher.close()
