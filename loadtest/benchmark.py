@@ -19,7 +19,7 @@ import numpy as np
 
 from dinserve.bundle import Bundle
 from dinserve.probes import TOLERANCE
-from loadtest.benchmark_model import BUNDLE, STOCK_GRAPH, build
+from loadtest.benchmark_model import BUNDLE, FOLDER, STOCK_GRAPH, build
 from loadtest.servers import DINSERVE, Server, running
 from loadtest.workloads import WORKLOADS, request_bodies
 
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--connections", type=int, default=8)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmark"), help="for the model and requests")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="for the model and requests")
     arguments = parser.parse_args()
     folder = arguments.folder
     build(folder)

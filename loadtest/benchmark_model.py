@@ -11,7 +11,7 @@ from dinexport.graphs import quiet_exporter
 from loadtest.deepctr import DIN, DenseFeat, SparseFeat, VarLenSparseFeat, randomize
 
 ITEMS, USERS, CATEGORIES, WIDTH, MAX_HISTORY = 1_000_000, 100_000, 2_000, 16, 1000
-BUNDLE, STOCK_GRAPH = "bundle", "stock.onnx"
+FOLDER, BUNDLE, STOCK_GRAPH = Path("build/benchmark"), "bundle", "stock.onnx"
 
 
 def benchmark_din() -> Any:

@@ -47,7 +47,7 @@ class _HistoryRules:
         self._extras = np.ones((history.max_length, ENTRY_EXTRAS), np.float32)
         self._extras[:, POSITION] = np.arange(history.max_length)
         units = [unit for unit in features.attention if unit.history == history.name]
-        self._interests = [(features.columns[unit.name], unit.softmax) for unit in units]
+        self._softmax_interests = [features.columns[unit.name] for unit in units if unit.softmax]
 
     def attended(self, rows: Mapping[str, Rows], length: int | None, inputs: Floats) -> Floats:
         """The entries to attend among the first `length` positions. With none, writes the interests."""
@@ -67,8 +67,8 @@ class _HistoryRules:
             entries[-1, COUNT] = min(length, history.max_length) - sent
         if not len(entries):
             total = everything[:, :-ENTRY_EXTRAS].sum(axis=0) + self._padding * (history.max_length - sent)
-            for columns, softmax in self._interests:
-                inputs[:, columns] = total / history.max_length if softmax else 0
+            for columns in self._softmax_interests:
+                inputs[:, columns] = total / history.max_length
         return entries
 
 
@@ -83,7 +83,7 @@ class Assembler:
     def __call__(self, request: Request, rows: Mapping[str, Rows]) -> Assembled:
         """`rows` has the look-up of `ids_of` each id feature."""
         result = Assembled(request.count)
-        inputs = np.empty((request.count, self._features.input_width), np.float32)
+        inputs = np.zeros((request.count, self._features.input_width), np.float32)
         for feature, columns in self._inputs:
             values = request.columns[feature.name]
             if feature.kind == "id":

@@ -135,13 +135,13 @@ def _features(args: Args) -> tuple[Features, tuple[str, ...]]:
     length_name = next((each.length_name for each in lists if each.length_name), None)
     if length_name is None:
         raise ExportError("no VarLenSparseFeat has a length_name, which DeepCTR-Torch's DIN needs")
-    sharing = defaultdict(list)
+    history_lengths = {each.length_name for each in keys}
+    own_length = length_name in history_lengths
+    sharing: dict[str | None, list[str]] = {None: [keys[0].name]}  # The history's lengths are all one, None.
     for column in pooled:
         if column.length_name:
-            sharing[column.length_name].append(column.name)
-    own_length = any(each.length_name == length_name for each in keys)
-    if own_length:
-        sharing[length_name].insert(0, keys[0].name)
+            key = None if column.length_name in history_lengths else column.length_name
+            sharing.setdefault(key, []).append(column.name)
 
     before = [each.feature for each in _by_group(sparse)] + [each.pooled for each in pooled]
     after = [DenseFeature(name=each.name, width=each.dimension) for each in dense]

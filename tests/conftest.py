@@ -1,0 +1,40 @@
+import functools
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from dinexport.checkpoint import export_checkpoint
+from loadtest.servers import DINSERVE, running
+from tests.cases import case_folder
+from tests.models import export_shop
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def case_bundle(tmp_path_factory):
+    """A reference case's bundle, exported without its scores, and so unverified."""
+
+    @functools.cache
+    def export(case):
+        folder = case_folder(case)
+        return export_checkpoint(folder / "weights.pt", folder / "model.json", tmp_path_factory.mktemp("case")).path
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    """A torch model with every kind of feature, and its bundle."""
+    return export_shop(tmp_path_factory.mktemp("shop"))
+
+
+@pytest.fixture
+def serve():
+    """Starts `dinserve serve` with these arguments, for the length of the test."""
+    with ExitStack() as stack:
+        yield lambda *arguments, env=None: stack.enter_context(running([*DINSERVE, "serve", *arguments], env))

@@ -1,0 +1,145 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from dinserve.bundle import Bundle
+from dinserve.cli import main
+from tests.cases import case_folder, case_lines
+
+
+class Case:
+    """A copy of a reference case, to spoil."""
+
+    def __init__(self, folder, name):
+        self.folder = shutil.copytree(case_folder(name), folder / name)
+        self.out, self.checkpoint = folder / "out" / "bundle", self.folder / "weights.pt"
+        self.config = json.loads((self.folder / "model.json").read_text())
+        self.args = self.config["args"]
+
+    def export(self, check=False):
+        (self.folder / "model.json").write_text(json.dumps(self.config), "utf-8-sig")
+        options = ["--config", self.folder / "model.json", "--out", self.out]
+        main(
+            list(
+                map(str, ["export", self.checkpoint, *options, *(["--check", self.folder / "requests.jsonl"] * check)])
+            )
+        )
+
+    def refusal(self, check=False):
+        with pytest.raises(SystemExit) as stopped:
+            self.export(check)
+        assert not list(self.out.parent.glob("*"))
+        assert "\n" not in str(stopped.value)
+        return str(stopped.value)
+
+    def change_tensors(self, change):
+        tensors = torch.load(self.checkpoint)
+        change(tensors)
+        torch.save(tensors, self.checkpoint)
+
+
+@pytest.fixture
+def case(tmp_path):
+    return Case(tmp_path, "default_dice")
+
+
+def test_without_a_check_the_bundle_is_unverified(case, capsys):
+    case.config = {"framework": "deepctr-torch", "args": case.args}
+    case.export()
+    assert "unverified" in capsys.readouterr().out
+    assert Bundle.open(case.out).manifest.verified_against is None
+
+
+def test_a_check_verifies_in_spite_of_the_empty_max_pooled_list_and_of_windows(tmp_path, capsys):
+    case = Case(tmp_path, "prelu_groups_max")
+    requests = case.folder / "requests.jsonl"
+    requests.write_text(requests.read_text().replace("\n", "\r\n\r\n"), "utf-8-sig")
+    case.export(check=True)
+    main(["inspect", str(case.out)])
+    printed = capsys.readouterr().out
+    assert printed.count("verified against the scores in requests.jsonl") == 2
+    assert "unverified" not in printed
+
+
+@pytest.mark.parametrize("mistake", ["softmax", "column order"])
+def test_a_check_catches_what_a_state_dict_cannot_reveal(case, mistake):
+    if mistake == "softmax":
+        case.args["att_weight_normalization"] = True
+    else:
+        case.args["dnn_feature_columns"].insert(0, case.args["dnn_feature_columns"].pop(1))
+    assert "requests.jsonl line 1, candidate 0: the bundle scores" in case.refusal(check=True)
+
+
+def test_a_failed_check_leaves_the_bundle_that_was_there(case, case_bundle):
+    shutil.copytree(case_bundle("default_dice"), case.out)
+    before = {path.name: path.read_bytes() for path in case.out.iterdir()}
+    case.args["dnn_activation"] = "sigmoid"
+    with pytest.raises(SystemExit, match="the bundle scores"):
+        case.export(check=True)
+    assert {path.name: path.read_bytes() for path in case.out.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([], "can't show a wrong export"),
+        (case_lines("default_dice")[:4], "can't show a wrong export"),
+        ([{"request": {}}], "line 1: expected"),
+        ([case_lines("default_dice")[8] | {"scores": [0.5]}], "1 scores for 4 candidates"),
+        ([case_lines("default_dice")[8] | {"scores": [None] * 4}], "the bundle scores"),
+    ],
+)
+def test_a_check_file_that_proves_nothing_is_refused(case, lines, message):
+    (case.folder / "requests.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert message in case.refusal(check=True)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"dnn_hidden_units": [48, 25]}, "dnn.linears.1.weight has shape [24, 48] in the checkpoint, and [25, 48]"),
+        ({"dnn_use_bn": True}, "dnn.bn.0.weight of shape [48], which the checkpoint lacks"),
+        ({"att_activation": "relu"}, "no place for: attention.local_att.dnn.activation_layers.0.alpha [64, 1]"),
+        ({"task": "regression"}, "task is 'regression'"),
+        ({"att_weight_normalisation": True}, "args.att_weight_normalisation"),
+        ({"att_activation": {"class": "Module"}}, "unknown activation"),
+        ({"history_feature_list": ["item"]}, "history_feature_list must name"),
+        ({"history_feature_list": ["item_id", "gender"]}, "query is 10 wide, and its keys are 8"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(case, args, message):
+    case.args.update(args)
+    assert message in case.refusal()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.update(extra=torch.zeros(2)), "no place for: extra [2]"),
+        (lambda tensors: tensors["embedding_dict.item_id.weight"][150].fill_(torch.nan), "item_id.weight holds NaN"),
+        (lambda tensors: tensors.update(epoch=3), "isn't a plain state_dict"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(case, change, message):
+    case.change_tensors(change)
+    assert message in case.refusal()
+
+
+def test_a_truncated_or_missing_checkpoint_is_refused(case):
+    case.checkpoint.write_bytes(case.checkpoint.read_bytes()[:5000])
+    assert "is damaged" in case.refusal()
+    case.checkpoint.unlink()
+    assert "No such file" in case.refusal()
+
+
+def test_a_checkpoint_runs_no_code(case, tmp_path):
+    class CreatesAFile:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "created",)
+
+    torch.save(CreatesAFile(), case.checkpoint)
+    assert "isn't a plain state_dict" in case.refusal()
+    assert not (tmp_path / "created").exists()

@@ -1,0 +1,124 @@
+"""Kernel, ONNX and torch agree on random feature descriptions, networks and requests."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from dinexport.export import write_bundle
+from dinexport.layers import MlpConfig
+from dinexport.model import Din
+from dinserve.features import (
+    Attention,
+    DenseFeature,
+    Features,
+    Hashed,
+    History,
+    IdFeature,
+    MultiIdFeature,
+    RowNumbers,
+    Table,
+    Vocabulary,
+)
+from dinserve.model import Model
+from tests.models import Exported, assert_close, randomized
+from tests.service.test_kernel import ACTIVATIONS
+
+ROWS = 12
+CODINGS = [RowNumbers(), Hashed(), Hashed(reserve_padding=True), Vocabulary(name="words", examples=(1, 2, 3))]
+HISTORY_RULES = [
+    {},
+    {"attends": "padded"},
+    {"length_from": "list0"},
+    {"masked_by": ("{}a",)},
+    {"masked_by": ("{}a", "{}b")},
+]
+
+
+def random_model(seed):
+    """The seeds go through every activation and history rule in turn."""
+    draw = random.Random(seed)
+    activation = [*ACTIVATIONS.values(), lambda units: nn.GELU()][seed]
+    by_position = activation is ACTIVATIONS["prelu by position"]
+    tables = {name: Table(rows=ROWS, width=draw.randint(1, 20), unknown_row=draw.choice([None, 0, 5])) for name in "ab"}
+
+    def ids(name, table):
+        return {"name": name, "table": table, "coding": draw.choice(CODINGS)}
+
+    def history(name, rules):
+        features = tuple(IdFeature(**ids(name + table, table)) for table in "ab")
+        masked_by = tuple(each.format(name) for each in rules.get("masked_by", ()))
+        return History(name=name, features=features, max_length=draw.randint(1, 60), **rules | {"masked_by": masked_by})
+
+    lists = [
+        MultiIdFeature(**ids(f"list{index}", "a"), max_length=draw.randint(1, 8), pooling=pooling, pools=pools)
+        for index, (pooling, pools) in enumerate(
+            zip(["sum", "mean", "max"], draw.sample(["sent", "nonzero", "padded"], 3), strict=True)
+        )
+    ]
+    inputs = [IdFeature(**ids(name, name)) for name in "ab"] + lists + [DenseFeature(name="dense", width=2)]
+    rules = [HISTORY_RULES[3 if by_position else (seed + index) % 5] for index in range(1 + seed % 2)]
+    histories = tuple(history(f"history{index}", each) for index, each in enumerate(rules))
+    additive = seed % 3 == 0
+    attention = tuple(
+        Attention(name=f"unit{index}", history=each.name, query=("b",) if additive else ("a", "b"), softmax=softmax)
+        for index, (each, softmax) in enumerate(zip(histories, draw.sample([False, True], 2), strict=False))
+    )
+    draw.shuffle(inputs)
+
+    def hidden():
+        return [draw.randint(1, 50) for _ in range(draw.randint(1, 3))]
+
+    features = Features(tables=tables, inputs=tuple(inputs), histories=histories, attention=attention)
+    head = MlpConfig(hidden(), ACTIVATIONS["dice"] if by_position else activation, draw.choice([None, 1e-5]))
+    return randomized(Din(features, MlpConfig(hidden(), activation, draw.choice([None, 1e-3])), head, additive), seed)
+
+
+@st.composite
+def requests(draw, features):
+    count, rng = draw(st.integers(1, 70)), random.Random(draw(st.integers()))
+
+    def ids(length):
+        return [rng.choice([0, 0, -1, None, *range(ROWS + 1)]) for _ in range(length)]
+
+    def value(feature):
+        if feature.kind == "dense":
+            return [rng.gauss(0, 1) for _ in range(feature.width)]
+        return ids(1)[0] if feature.kind == "id" else ids(rng.randint(0, feature.max_length))
+
+    request = {"user": {}, "history": {}, "candidates": {"unused": [0] * count}}
+    for feature in features.inputs:
+        if rng.random() < 0.3:
+            request["user"][feature.name] = value(feature)
+        else:
+            request["candidates"][feature.name] = [value(feature) for _ in range(count)]
+    for history in features.histories:
+        length = draw(st.integers(0, history.max_length + 3))
+        request["history"] |= {feature.name: ids(length) for feature in history.features}
+    return request
+
+
+@pytest.mark.parametrize("seed", range(len(ACTIVATIONS) + 1))
+def test_all_three_agree_and_neighbours_change_nothing(tmp_path, seed):
+    torch_model = random_model(seed)
+    words = {word: word for word in range(ROWS - 2)}
+    exported = Exported(torch_model, write_bundle(torch_model, tmp_path, "", None, {"words": words}))
+    models = [Model(exported.bundle, attention) for attention in ("fused", "onnx")]
+    assert set(models[0].engine.paths.values()) == {"fused" if seed < len(ACTIVATIONS) else "onnx"}
+
+    @settings(max_examples=15)
+    @given(st.lists(requests(torch_model.features), min_size=1, max_size=3))
+    def check(batch):
+        for model in models:
+            bodies = [json.dumps(request).encode() for request in batch]
+            for request, body in zip(batch, bodies, strict=True):
+                assert_close(model.predict(body)["scores"], exported.torch_scores(request))
+            jobs = [job for body in bodies for job in model.prepare(model.parse(body)).jobs]
+            alone = np.concatenate([model.engine.run([job]) for job in jobs])
+            assert_close(model.engine.run(jobs), alone, tolerance=1e-6)
+
+    check()

@@ -1,0 +1,124 @@
+"""Models of our own for tests, and their torch scores."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dinexport.activations import Dice
+from dinexport.export import write_bundle
+from dinexport.layers import MlpConfig
+from dinexport.model import Din
+from dinexport.padding import padded_batch
+from dinserve.bundle import Bundle
+from dinserve.features import (
+    Attention,
+    DenseFeature,
+    Features,
+    Hashed,
+    History,
+    IdFeature,
+    MultiIdFeature,
+    Table,
+    Vocabulary,
+)
+from dinserve.request import RequestParser
+from dinserve.request_schema import Limits
+from dinserve.tables import Tables
+
+BRANDS = {"acme": 1, 123: 2, "0123": 3, 2**53: 4, 2**53 + 1: 5, "商品": 6, "None": 7, 2**70: 8}
+
+SHOP = Features(
+    tables={
+        "user": Table(rows=50, width=3),
+        "item": Table(rows=5000, width=16),
+        "category": Table(rows=20, width=4),
+        "brand": Table(rows=10, width=3, unknown_row=9),
+        "site": Table(rows=1000, width=2),
+        "tag": Table(rows=30, width=3),
+    },
+    inputs=(
+        IdFeature(name="user_id", table="user"),
+        IdFeature(name="item_id", table="item"),
+        IdFeature(name="cate_id", table="category"),
+        IdFeature(name="brand", table="brand", coding=Vocabulary(name="brands", examples=("acme", 123))),
+        IdFeature(name="site", table="site", coding=Hashed()),
+        MultiIdFeature(name="tags", table="tag", max_length=3, pooling="max", pools="nonzero"),
+        DenseFeature(name="price", fill=0.25),
+        DenseFeature(name="place", width=2),
+    ),
+    histories=(
+        History(
+            name="clicks",
+            features=(IdFeature(name="hist_item_id", table="item"), IdFeature(name="hist_cate_id", table="category")),
+            max_length=2000,
+        ),
+    ),
+    attention=(Attention(name="interest", history="clicks", query=("item_id", "cate_id"), softmax=True),),
+)
+
+
+class Exported(NamedTuple):
+    torch_model: Din
+    bundle: Bundle
+
+    def torch_scores(self, request):
+        features = self.torch_model.features
+        parsed = RequestParser(features, Limits())(json.dumps(request).encode())
+        with torch.no_grad():
+            return self.torch_model(padded_batch(features, Tables.open(self.bundle), parsed)).sigmoid().numpy()
+
+
+@torch.no_grad()
+def randomized(module, seed=0):
+    """Values that matter in every tensor, and that keep activations near 1."""
+    random = torch.Generator().manual_seed(seed)
+    for name, tensor in module.state_dict().items():
+        if name.endswith("running_var"):
+            tensor.uniform_(0.5, 1.5, generator=random)
+        elif tensor.is_floating_point():
+            tensor.normal_(0, tensor.shape[1] ** -0.5 if name.endswith("linear.weight") else 0.4, generator=random)
+    return module.eval()
+
+
+def shop_model(seed=0):
+    return randomized(Din(SHOP, MlpConfig([80, 40], Dice), MlpConfig([24, 12], lambda units: torch.nn.ReLU())), seed)
+
+
+def export_shop(folder, seed=0):
+    model = shop_model(seed)
+    return Exported(model, write_bundle(model, folder, "a shop", None, {"brands": BRANDS}))
+
+
+def shop_request(**changes):
+    """Three candidates. A keyword replaces that feature's value, or removes it if it is `...`."""
+    request = {
+        "user": {"user_id": 7, "site": "news", "place": [0.5, -1.0]},
+        "history": {"hist_item_id": [37, 99, 4], "hist_cate_id": [4, 18, 2]},
+        "candidates": {
+            "item_id": [45, 22, 4999],
+            "cate_id": [2, 13, 2],
+            "brand": ["acme", 123, "商品"],
+            "tags": [[1, 2], [3], [4, 5, 6]],
+            "price": [0.05, 1.4, 0.3],
+        },
+    }
+    for name, value in changes.items():
+        (section,) = (each for each in request.values() if name in each)
+        section[name] = value
+        if value is ...:
+            del section[name]
+    return request
+
+
+def as_rows(request):
+    columns = request["candidates"]
+    return request | {
+        "candidates": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    }
+
+
+def assert_close(scores, expected, tolerance=1e-5):
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=tolerance, strict=False)
+    assert len(scores) == len(expected)

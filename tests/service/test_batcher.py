@@ -1,0 +1,113 @@
+import asyncio
+import json
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from dinserve.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
+from dinserve.engine import Engine
+from dinserve.errors import DeadlinePassed
+from dinserve.job import Job
+from dinserve.model import Model
+from dinserve.sampling import RequestSampler
+from tests.models import SHOP
+
+
+class RecordingEngine(Engine):
+    def __init__(self, bundle):
+        super().__init__(bundle, "fused")
+        self.calls, self.threads = [], set()
+
+    def run(self, jobs):
+        self.calls.append(jobs)
+        self.threads.add(threading.current_thread())
+        return super().run(jobs)
+
+
+@pytest.fixture(scope="module")
+def model(shop):
+    return Model(shop.bundle)
+
+
+@pytest.fixture
+def engine(shop):
+    return RecordingEngine(shop.bundle)
+
+
+def job_of(model, candidates, history):
+    request = RequestSampler(SHOP, candidates).request(candidates, history)
+    (job,) = model.prepare(model.parse(json.dumps(request).encode())).jobs
+    return job
+
+
+def run(engine, scenario, threads=1):
+    async def main():
+        batcher = Batcher(engine, threads, max_queue_seconds=60)
+        try:
+            return await scenario(lambda job, seconds=60: batcher.score(job, time.monotonic() + seconds))
+        finally:
+            batcher.close()
+
+    return asyncio.run(main())
+
+
+def test_concurrent_requests_share_one_call(model, engine):
+    jobs = [job_of(model, candidates, history) for candidates, history in [(1, 0), (7, 3), (30, 20), (2, 100)]]
+    results = run(engine, lambda score: asyncio.gather(*map(score, jobs)))
+    assert [len(call) for call in engine.calls] == [4]
+    for job, scores in zip(jobs, results, strict=True):
+        np.testing.assert_array_equal(scores, model.engine.run([job]))
+
+
+def test_a_lone_request_waits_for_no_timer_and_no_thread(model, engine):
+    async def scenario(score):
+        task = asyncio.ensure_future(score(job_of(model, 20, 20)))
+        for _ in range(4):
+            await asyncio.sleep(0)
+        return task.done()
+
+    assert run(engine, scenario)
+    assert engine.threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_big_request_is_cut_by_work_and_lets_a_small_one_pass(model, engine, threads):
+    big, small, finished = job_of(model, 2000, 500), job_of(model, 5, 5), []
+
+    async def scenario(score):
+        async def note(job):
+            finished.append(await score(job))
+
+        await asyncio.gather(note(big), note(small))
+
+    run(engine, scenario, threads)
+    assert [len(scores) for scores in finished] == [5, 2000]
+    np.testing.assert_array_equal(finished[1], model.engine.run([big]))
+    overshoot = SLICE_STEP * engine.seconds_per_candidate(big)
+    for call in engine.calls:
+        assert sum(len(job.inputs) * engine.seconds_per_candidate(job) for job in call) <= BATCH_SECONDS + overshoot
+    assert len(engine.threads - {threading.current_thread()}) == threads
+
+
+def test_a_job_that_breaks_the_engine_fails_alone(model, engine):
+    good = job_of(model, 4, 4)
+    broken = Job(np.zeros((2, SHOP.input_width + 1), np.float32), good.histories)
+    results = run(engine, lambda score: asyncio.gather(*map(score, [good, broken, good]), return_exceptions=True))
+    assert len(engine.calls[0]) == 3
+    assert isinstance(results[1], Exception)
+    np.testing.assert_array_equal(results[::2], [model.engine.run([good])] * 2)
+
+
+@pytest.mark.parametrize("reason", ["deadline", "cancelled"])
+def test_work_stops_for_a_request_that_has_ended(model, engine, reason):
+    big = job_of(model, 10_000, 2000)
+
+    async def scenario(score):
+        with pytest.raises(DeadlinePassed if reason == "deadline" else TimeoutError):
+            await (score(big, 0.02) if reason == "deadline" else asyncio.wait_for(score(big), 0.02))
+        return await score(job_of(model, 3, 3))
+
+    assert len(run(engine, scenario)) == 3
+    assert sum(len(job.inputs) for call in engine.calls for job in call) < 5000
