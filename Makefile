@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test lint bench constraints redis-server
 
 demo: $(VENV)/.serving
 	$(BIN)/dinserve demo
 
-test: $(VENV)/.developing
-	$(BIN)/pytest
+test: $(VENV)/.developing redis-server
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
@@ -19,6 +19,13 @@ lint: $(VENV)/.developing
 
 bench: $(VENV)/.developing
 	$(BIN)/python -m loadtest.benchmark
+
+# Without it, the tests of the Redis tier skip, or fail if CI is set.
+redis-server:
+	@command -v redis-server >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && apt-get install -qq redis-server; } \
+		|| { command -v brew >/dev/null && brew install redis; } \
+		|| echo "Install redis-server to run all the tests."
 
 # Pins what is installed, after `pip install --upgrade` of whatever should move.
 constraints: $(VENV)/.developing

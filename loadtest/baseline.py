@@ -30,8 +30,8 @@ def create_app(graph: str) -> FastAPI:
         reply = orjson.dumps({"scores": session.run(None, feed)[0]}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Response(reply, media_type="application/json")
 
-    @app.get("/readyz")
-    async def ready() -> None:
+    @app.get("/healthz")
+    async def alive() -> None:
         pass
 
     return app

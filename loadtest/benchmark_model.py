@@ -14,17 +14,17 @@ ITEMS, USERS, CATEGORIES, WIDTH, MAX_HISTORY = 1_000_000, 100_000, 2_000, 16, 10
 FOLDER, BUNDLE, STOCK_GRAPH = Path("build/benchmark"), "bundle", "stock.onnx"
 
 
-def benchmark_din() -> Any:
+def benchmark_din(items: int = ITEMS) -> Any:
     def history(name: str, size: int) -> Any:
         column = SparseFeat(f"hist_{name}", size, WIDTH, embedding_name=name)
         return VarLenSparseFeat(column, MAX_HISTORY, length_name="length")
 
     columns = [
         SparseFeat("user_id", USERS, WIDTH),
-        SparseFeat("item_id", ITEMS, WIDTH),
+        SparseFeat("item_id", items, WIDTH),
         SparseFeat("cate_id", CATEGORIES, WIDTH),
         DenseFeat("price"),
-        history("item_id", ITEMS),
+        history("item_id", items),
         history("cate_id", CATEGORIES),
     ]
     model = DIN(columns, ["item_id", "cate_id"], dnn_hidden_units=(200, 80), att_hidden_size=(80, 40))

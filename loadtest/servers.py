@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,23 +33,33 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _is_ready(client: httpx.Client) -> bool:
+def wait_for(condition: Callable[[], object], seconds: float = 60) -> float:
+    """Returns how long it took."""
+    start = time.monotonic()
+    while not condition():
+        if time.monotonic() > start + seconds:
+            raise TimeoutError(f"still not so after {seconds} s")
+        time.sleep(0.01)
+    return time.monotonic() - start
+
+
+def _is_alive(client: httpx.Client) -> bool:
     try:
-        return client.get("/readyz").is_success
+        return client.get("/healthz").is_success
     except httpx.TransportError:
         return False
 
 
 @contextmanager
 def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """`command` is given `--port`, and must answer /readyz."""
+    """`command` is given `--port`, and must answer /healthz."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile() as log, httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
         start = time.monotonic()
         process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log, env=env)
         try:
-            while not _is_ready(client):
+            while not _is_alive(client):
                 if process.poll() is not None or time.monotonic() > start + 180:
                     raise RuntimeError(f"the server didn't start:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)

@@ -11,7 +11,7 @@ import psutil
 
 from dinserve.bundle import Bundle
 from loadtest.benchmark_model import BUNDLE, FOLDER, build
-from loadtest.servers import DINSERVE, Server, running
+from loadtest.servers import DINSERVE, Server, running, wait_for
 from loadtest.workloads import WORKLOADS, request_bodies
 
 _RESTARTS = 7
@@ -42,8 +42,7 @@ def main() -> None:
 
     start = time.monotonic()
     with running([*command, "--workers", "4"]) as server:
-        while server.log.count("startup complete") < 4:
-            time.sleep(0.02)
+        wait_for(lambda: server.log.count("startup complete") == 4)
         print(f"Four workers all ready after {time.monotonic() - start:.2f} s")
         workers = psutil.Process(server.process.pid).children()
         tables = [each for one in workers for each in one.memory_maps() if Path(each.path).suffix == ".f32"]

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from dinexport.activations import Dice
 from dinexport.export import Original, write_bundle
+from dinexport.items import Items
 from dinexport.layers import MlpConfig
 from dinexport.model import Batch, Din
 from dinserve.demo import DEMO_BUNDLE
-from dinserve.features import Attention, DenseFeature, Features, History, IdFeature, Table
+from dinserve.features import Attention, Catalogue, DenseFeature, Features, History, IdFeature, Table
 
 USERS, ITEMS, CATEGORIES, GENDERS, MAX_HISTORY = 1000, 3000, 30, 3, 50
 STEPS, BATCH = 4000, 256
@@ -40,7 +41,10 @@ FEATURES = Features(
     histories=(
         History(
             name="clicks",
-            features=(IdFeature(name="hist_item_id", table="item"), IdFeature(name="hist_cate_id", table="category")),
+            features=(
+                IdFeature(name="hist_item_id", table="item", attribute="item_id"),
+                IdFeature(name="hist_cate_id", table="category", attribute="cate_id"),
+            ),
             max_length=MAX_HISTORY,
         ),
     ),
@@ -59,6 +63,12 @@ class AdLog:
         self.quality = 0.5 * torch.randn(ITEMS + 1)
         self.price = (0.6 * torch.randn(ITEMS + 1) - 0.8).exp()
         self.appeal = 0.3 * torch.randn(GENDERS, CATEGORIES + 1)
+
+    def items(self) -> Items:
+        ids = torch.arange(1, ITEMS + 1)
+        rows = zip(ids.tolist(), category_of(ids).tolist(), self.price[1:].tolist(), strict=True)
+        catalogue = Catalogue(key="item_id", attributes=("cate_id", "price"))
+        return Items(catalogue, {item: [category, round(price, 2)] for item, category, price in rows})
 
     def impressions(self, count: int) -> tuple[Batch, Tensor]:
         """The rows, and their true click probabilities."""
@@ -95,9 +105,7 @@ class AdLog:
         return Batch(values, {"hist_item_id": lengths, "hist_cate_id": lengths}), logits.sigmoid()
 
 
-def train() -> Din:
-    torch.manual_seed(0)
-    log = AdLog()
+def train(log: AdLog) -> Din:
     model = Din(FEATURES, attention=MlpConfig([32, 16], Dice), head=MlpConfig([64, 32], Dice))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=STEPS)
@@ -118,7 +126,9 @@ def train() -> Din:
 
 
 if __name__ == "__main__":
-    trained = train()
+    torch.manual_seed(0)
+    ad_log = AdLog()
+    trained = train(ad_log)
     original = Original("the torch model that was trained", lambda batch: trained(batch).sigmoid())
     out = Path(sys.argv[1]) if len(sys.argv) > 1 else DEMO_BUNDLE
-    write_bundle(trained, out, "a demo DIN trained on synthetic clicks", original)
+    write_bundle(trained, out, "a demo DIN trained on synthetic clicks", [original], items=ad_log.items())

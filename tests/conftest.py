@@ -1,13 +1,15 @@
 import functools
+import shutil
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from dinexport.checkpoint import export_checkpoint
+from loadtest.redis_servers import RedisServer
 from loadtest.servers import DINSERVE, running
-from tests.cases import case_folder
-from tests.models import export_shop
+from tests.cases import case_folder, unavailable
+from tests.models import export_shop, shop_items
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -38,3 +40,21 @@ def serve():
     """Starts `dinserve serve` with these arguments, for the length of the test."""
     with ExitStack() as stack:
         yield lambda *arguments, env=None: stack.enter_context(running([*DINSERVE, "serve", *arguments], env))
+
+
+@pytest.fixture(scope="session")
+def stocked_shop(tmp_path_factory):
+    """The same model, with an item catalogue."""
+    return export_shop(tmp_path_factory.mktemp("stocked"), items=shop_items())
+
+
+@pytest.fixture(scope="session")
+def needs_redis():
+    if not shutil.which("redis-server"):
+        unavailable("redis-server")
+
+
+@pytest.fixture
+def redis_server(needs_redis):
+    with RedisServer() as server:
+        yield server

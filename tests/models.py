@@ -8,12 +8,15 @@ import torch
 
 from dinexport.activations import Dice
 from dinexport.export import write_bundle
+from dinexport.items import Items
 from dinexport.layers import MlpConfig
 from dinexport.model import Din
 from dinexport.padding import padded_batch
 from dinserve.bundle import Bundle
+from dinserve.catalogue import storable
 from dinserve.features import (
     Attention,
+    Catalogue,
     DenseFeature,
     Features,
     Hashed,
@@ -23,6 +26,7 @@ from dinserve.features import (
     Table,
     Vocabulary,
 )
+from dinserve.model import without_waiting
 from dinserve.request import RequestParser
 from dinserve.request_schema import Limits
 from dinserve.tables import Tables
@@ -51,7 +55,10 @@ SHOP = Features(
     histories=(
         History(
             name="clicks",
-            features=(IdFeature(name="hist_item_id", table="item"), IdFeature(name="hist_cate_id", table="category")),
+            features=(
+                IdFeature(name="hist_item_id", table="item", attribute="item_id"),
+                IdFeature(name="hist_cate_id", table="category", attribute="cate_id"),
+            ),
             max_length=2000,
         ),
     ),
@@ -86,9 +93,33 @@ def shop_model(seed=0):
     return randomized(Din(SHOP, MlpConfig([80, 40], Dice), MlpConfig([24, 12], lambda units: torch.nn.ReLU())), seed)
 
 
-def export_shop(folder, seed=0):
+def export_shop(folder, seed=0, items=None):
     model = shop_model(seed)
-    return Exported(model, write_bundle(model, folder, "a shop", None, {"brands": BRANDS}))
+    return Exported(model, write_bundle(model, folder, "a shop", (), {"brands": BRANDS}, items))
+
+
+def attributes_of(item):
+    """What the catalogue says of items 1 to 3999. The other rows of the item table aren't in it."""
+    return {"cate_id": item % 20, "brand": list(BRANDS)[item % 8], "tags": [item % 29 + 1, 3], "price": item / 4000}
+
+
+def shop_items(as_of_update=0):
+    catalogue = Catalogue(key="item_id", attributes=tuple(attributes_of(1)), as_of_update=as_of_update)
+    return Items(catalogue, {item: storable(list(attributes_of(item).values())) for item in range(1, 4000)})
+
+
+def by_ids(items, history=(37, 99)):
+    """A request that leaves all it can to the catalogue."""
+    return shop_request() | {"history": {"hist_item_id": list(history)}, "candidates": {"item_id": list(items)}}
+
+
+def spelt_out(items, history=(37, 99), **changes):
+    """The same as `by_ids`, with the catalogue's values in the request."""
+    columns = {name: [attributes_of(item)[name] for item in items] for name in attributes_of(1)}
+    categories = [attributes_of(item)["cate_id"] for item in history]
+    return shop_request(
+        **{"item_id": list(items), "hist_item_id": list(history), "hist_cate_id": categories} | columns | changes
+    )
 
 
 def shop_request(**changes):
@@ -110,6 +141,10 @@ def shop_request(**changes):
         if value is ...:
             del section[name]
     return request
+
+
+def jobs_of(model, body):
+    return without_waiting(model.prepare(model.parse(body)))[0].jobs
 
 
 def as_rows(request):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from dinexport.checks import read_expected
 from dinexport.export import Original, write_bundle
 from dinexport.importers import deepctr_torch
+from dinexport.items import read_items
 from dinexport.tensors import Tensors
 from dinserve.bundle import Bundle
 from dinserve.errors import ExportError, first_problem
@@ -19,11 +19,16 @@ class _Config(BaseModel):
     args: deepctr_torch.Args
 
 
-def export_checkpoint(checkpoint: Path, config: Path, out: Path, check: Path | None = None) -> Bundle:
-    original = None
-    if check:
-        advice = "Compare the config's column order, groups, activations and softmax with the training code."
-        original = Original(f"the scores in {check.name}", read_expected(check), advice)
+def export_checkpoint(
+    checkpoint: Path,
+    config: Path,
+    out: Path,
+    check: Path | None = None,
+    items: Path | None = None,
+    item_key: str | None = None,
+    items_as_of: int = 0,
+) -> Bundle:
+    originals = [Original.from_file(check)] if check else []
     try:
         stored: Any = json.loads(config.read_bytes())
         args = _Config.model_validate(stored).args
@@ -32,4 +37,5 @@ def export_checkpoint(checkpoint: Path, config: Path, out: Path, check: Path | N
         raise ExportError(f"{config}: {first_problem(error)}") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ExportError(f"{config} isn't valid JSON: {error}") from None
-    return write_bundle(model, out, f"a DeepCTR-Torch DIN from {checkpoint.name}", original)
+    catalogue = read_items(items, model.features, item_key, items_as_of) if items else None
+    return write_bundle(model, out, f"a DeepCTR-Torch DIN from {checkpoint.name}", originals, items=catalogue)

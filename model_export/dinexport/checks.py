@@ -3,16 +3,20 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.errors import ExportError, RequestError
 from dinserve.features import Features, MultiIdFeature
+from dinserve.json_lines import read_json_lines
 from dinserve.model import Model
 from dinserve.probes import TOLERANCE
+from dinserve.request import Request
 from dinserve.sampling import RequestSampler
+
+_LARGE = 1000
 
 
 class Expected(NamedTuple):
@@ -22,7 +26,7 @@ class Expected(NamedTuple):
 
 
 def probe_requests(features: Features) -> Iterator[bytes]:
-    """Requests that reach each rule: empty, short and full histories, empty lists, and id 0 in each feature."""
+    """Requests that reach each rule: empty, short and full histories, empty lists, id 0, unusual numbers."""
     sampler = RequestSampler(features)
     longest = max((history.max_length for history in features.histories), default=0)
     for candidates, history in [(2, 0), (1, 1), (5, 2), (9, 3), (17, min(longest // 2, 30)), (3, longest)]:
@@ -40,25 +44,31 @@ def probe_requests(features: Features) -> Iterator[bytes]:
     request["user"] = dict.fromkeys(request["user"], 0)
     yield json.dumps(request).encode()
 
+    for dense in (each.name for each in features.sent_inputs if each.kind == "dense"):
+        request = sampler.request(4, 3)
+        columns = request["candidates"]
+        columns[dense] = (np.array(columns[dense]).T * [0, -3, 8, 25]).T.tolist()
+        yield json.dumps(request).encode()
+
 
 def read_expected(path: Path) -> list[Expected]:
     """JSON lines, each with a `request` and its `scores`."""
     expected = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        if not line.strip():
-            continue
-        label = f"{path} line {number}"
+    for label, record in read_json_lines(path, ExportError):
         try:
-            record: Any = json.loads(line)
             scores = np.array(record["scores"], np.float64).ravel()
             expected.append(Expected(label, json.dumps(record["request"]).encode(), scores))
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            form = '{"request": {...}, "scores": [...]}'
-            raise ExportError(f"{label}: expected {form} on one line, in UTF-8 ({error!r})") from None
+        except (ValueError, TypeError, KeyError):
+            raise ExportError(f'{label}: expected {{"request": {{...}}, "scores": [...]}}') from None
     return expected
 
 
-def compare(model: Model, expected: Sequence[Expected], source: str, advice: str) -> None:
+def compare(model: Model, expected: Sequence[Expected], source: str, advice: str) -> int | None:
+    """Raises unless every score matches. Returns the longest history among the requests that could tell.
+
+    Saturated scores, and histories of under two entries, match under many a wrong setting. None if all were such.
+    """
+    telling = []
     for label, body, wanted in expected:
         try:
             request = model.parse(body)
@@ -76,20 +86,22 @@ def compare(model: Model, expected: Sequence[Expected], source: str, advice: str
             at = int(wrong.argmax())
             raise ExportError(
                 f"{label}, candidate {at}: the bundle scores {reply['scores'][at]:.7f} and {source} "
-                f"{wanted[at]:.7f} (allowed difference: {TOLERANCE:g}). {advice}"
+                f"{wanted[at]:.7f} (allowed difference: {TOLERANCE:g}). {advice}{_on_rounding(model.features, request)}"
             )
+        lengths = {each: len(request.columns[each.features[0].name]) for each in model.features.histories}
+        attends = all(length >= min(2, history.max_length) for history, length in lengths.items())
+        if attends and np.any(np.abs(wanted[compared] - 0.5) < 0.5 - 10 * TOLERANCE):
+            telling.append(max(lengths.values(), default=0))
+    return max(telling, default=None)
 
 
-def check_is_telling(model: Model, expected: Sequence[Expected], source: str) -> None:
-    """Short histories and saturated scores match under many a wrong config, so they verify nothing."""
-    for _, body, scores in expected:
-        columns = model.parse(body).columns
-        attends = all(
-            len(columns[history.features[0].name]) >= min(2, history.max_length) for history in model.features.histories
-        )
-        if attends and np.any(np.abs(scores - 0.5) < 0.5 - 10 * TOLERANCE):
-            return
-    raise ExportError(
-        f"{source} can't show a wrong export: no request has both a history of two or more entries and a "
-        "score between 0.0001 and 0.9999"
-    )
+def _on_rounding(features: Features, request: Request) -> str:
+    for feature in features.sent_inputs:
+        if feature.kind == "dense":
+            values = [np.array(each, float) for each in request.columns[feature.name]]
+            if any(np.any(np.abs(each) > _LARGE) for each in values):
+                return (
+                    f" Or the cause is {feature.name}: values over {_LARGE} lose so many digits in float32 that the "
+                    "framework may not reproduce its own scores. Scale them before training."
+                )
+    return ""

@@ -1,91 +1,128 @@
 """Writing our torch model as a bundle, once the bundle has been shown to score as the model does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
-from dinexport.checks import Expected, check_is_telling, compare, probe_requests
+from dinexport.checks import Expected, compare, probe_requests, read_expected
 from dinexport.folding import fold
 from dinexport.graphs import attention_graph, head_graph
+from dinexport.items import Items
 from dinexport.model import Batch, Din
 from dinexport.padding import padded_batch
-from dinserve.assembly import Assembler, ids_of
+from dinserve.assembly import Assembler, derive_lengths, ids_of
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
+from dinserve.catalogue import build_catalogue
 from dinserve.engine import AttentionChoice
 from dinserve.errors import ExportError
+from dinserve.features import Features
 from dinserve.model import Model
+from dinserve.notes import Notes
 from dinserve.probes import probes_to_bytes
 from dinserve.request import RequestParser
 from dinserve.request_schema import Limits
 from dinserve.tables import Tables
 from dinserve.vocabulary import build_vocabulary
 
+Score = Callable[[Batch], torch.Tensor]
+
 
 class Original(NamedTuple):
     """The scores of the model as it was trained: stored ones, or a function that gives them for padded rows."""
 
     name: str
-    scores: list[Expected] | Callable[[Batch], torch.Tensor]
+    scores: list[Expected] | Score
     advice: str = ""
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Original":
+        advice = "Compare the config's column order, groups, maxlen, activations and softmax with the training code."
+        return cls(f"the scores in {path.name}", read_expected(path), advice)
+
+
+class _Probes:
+    def __init__(self, features: Features, tables: Tables) -> None:
+        self._features, self._tables = features, tables
+        self._parse = RequestParser(features, Limits())
+        self._bodies = list(probe_requests(features))
+
+    @torch.no_grad()
+    def scored_by(self, score: Score) -> list[Expected]:
+        batches = [padded_batch(self._features, self._tables, self._parse(body)) for body in self._bodies]
+        scores = [score(batch).double().flatten().cpu().numpy() for batch in batches]
+        return [Expected(f"probe {index}", *each) for index, each in enumerate(zip(self._bodies, scores, strict=True))]
+
+    def to_bytes(self, expected: list[Expected]) -> bytes:
+        features, jobs, job_scores = self._features, [], []
+        assemble = Assembler(features, {name: rows[0] for name, rows in self._tables.special.items()})
+        for _, body, scores in expected:
+            if not np.isfinite(scores).all():
+                raise ExportError("the model's own scores aren't finite")
+            derive_lengths(features, request := self._parse(body))
+            rows = {each.name: self._tables.look_up(each, ids_of(each, request)) for each in features.id_features}
+            assembled = assemble(request, rows, Notes(features, request))
+            jobs += assembled.jobs
+            job_scores.append(scores if assembled.order is None else scores[assembled.order])
+        return probes_to_bytes(jobs, np.concatenate(job_scores, dtype=np.float32))
 
 
 def write_bundle(
     model: Din,
     out: Path,
     description: str,
-    original: Original | None,
+    originals: Sequence[Original] = (),
     vocabularies: Mapping[str, Mapping[int | str, int]] | None = None,
+    items: Items | None = None,
 ) -> Bundle:
-    """`model` is on the CPU, and is put in evaluation mode. Without an `original` the bundle is unverified."""
-    features = model.eval().features
+    """`model` is on the CPU, and is put in evaluation mode. Without an original the bundle is unverified."""
+    features = Features(**model.eval().features.model_dump() | {"catalogue": items and items.catalogue})
     arrays = {name: table.detach().contiguous().numpy() for name, table in model.tables.items()}
     for array in arrays.values():
         array.flags.writeable = False  # As when mapped, so that one compiled kernel serves both.
     vocabulary_arrays = {name: build_vocabulary(rows) for name, rows in (vocabularies or {}).items()}
     tables = Tables(features, arrays, vocabulary_arrays)
-    parse, assemble = RequestParser(features, Limits()), Assembler(features, tables)
-    bodies = list(probe_requests(features))
-
-    @torch.no_grad()
-    def on_probes(score: Callable[[Batch], torch.Tensor]) -> list[Expected]:
-        batches = [padded_batch(features, tables, parse(body)) for body in bodies]
-        scores = [score(batch).double().flatten().cpu().numpy() for batch in batches]
-        return [Expected(f"probe {index}", *each) for index, each in enumerate(zip(bodies, scores, strict=True))]
-
-    own = on_probes(lambda batch: model(batch).sigmoid())
-    jobs, job_scores = [], []
-    for _, body, scores in own:
-        if not np.isfinite(scores).all():
-            raise ExportError("the model's own scores aren't finite")
-        request = parse(body)
-        rows = {each.name: tables.look_up(each, ids_of(each, request)) for each in features.id_features}
-        assembled = assemble(request, rows)
-        jobs += assembled.jobs
-        job_scores.append(scores if assembled.order is None else scores[assembled.order])
+    probes = _Probes(features, tables)
+    own = probes.scored_by(lambda batch: model(batch).sigmoid())
 
     with BundleWriter(out) as writer:
         for name, array in arrays.items():
             writer.add(f"table/{name}", array)
+            writer.add(f"special_rows/{name}", tables.special[name])
         for name, vocabulary in vocabulary_arrays.items():
             writer.add(f"vocabulary/{name}", vocabulary)
+        if items:
+            lines, index = build_catalogue(items.entries)
+            writer.add("catalogue", lines)
+            writer.add("catalogue_index", index)
         for name, unit in model.units.items():
             writer.add(f"attention/{name}", attention_graph(unit))
             if folded := fold(unit):
                 writer.add(f"folded/{name}", folded.to_bytes())
         writer.add("head", head_graph(model.head))
-        writer.add("probes", probes_to_bytes(jobs, np.concatenate(job_scores, dtype=np.float32)))
-        staged = writer.seal(features, description, original.name if original else None)
+        writer.add("probes", probes.to_bytes(own))
 
-        for attention in get_args(AttentionChoice):
-            served = Model(staged, attention)
+        staged = writer.seal(features, description, None)
+        paths = {attention: Model(staged, attention) for attention in get_args(AttentionChoice)}
+        for attention, served in paths.items():
             compare(served, own, "the torch model", f"This is a fault in dinserve's {attention} path.")
-            if original:
-                expected = on_probes(original.scores) if callable(original.scores) else original.scores
-                compare(served, expected, original.name, original.advice)
-        if original and not callable(original.scores):
-            check_is_telling(served, original.scores, original.name)
+        verified = [text for each in originals if (text := _verify(list(paths.values()), probes, each))]
+        writer.seal(features, description, " and ".join(verified) or None)
         return writer.commit()
+
+
+def _verify(paths: list[Model], probes: _Probes, original: Original) -> str | None:
+    """What the bundle may claim. A model that saturates on made-up numbers proves nothing, through no fault."""
+    expected = probes.scored_by(original.scores) if callable(original.scores) else original.scores
+    longest, *_ = [compare(served, expected, original.name, original.advice) for served in paths]
+    if callable(original.scores):
+        return None if longest is None else original.name
+    if longest is None:
+        raise ExportError(
+            f"{original.name} can't show a wrong export: no request has both a history of two or more entries and a "
+            "score between 0.0001 and 0.9999"
+        )
+    return f"{original.name}, with histories of up to {longest} entries"

@@ -53,7 +53,12 @@ class Mlp(nn.Module):
         return cast(list[Layer], list(self.stack))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.after_first_product(self.layers[0].linear(inputs))
+        x: Tensor = self.layers[0].linear(inputs)
+        logits = self.after_first_product(x)
+        if isinstance(self.layers[0].activation, nn.ReLU):
+            return logits
+        # A huge input can overflow here, and a sigmoid would turn that into a plausible score. This makes it NaN.
+        return logits + (x - x).sum(1)
 
     def after_first_product(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         x = self.layers[0].activate(x, positions)

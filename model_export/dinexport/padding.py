@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from dinexport.model import Batch
+from dinserve.assembly import derive_lengths
 from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature
 from dinserve.request import Request
 from dinserve.tables import Tables
@@ -12,6 +13,7 @@ from dinserve.vocabulary import Id
 
 def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
     batch = Batch({}, {})
+    derive_lengths(features, request)
 
     def add_lists(feature: IdFeature, lists: list[list[Id]], max_length: int) -> None:
         rows = np.zeros((len(lists), max_length), np.int64)

@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from dinserve.errors import Unavailable
 from dinserve.features import Features, Frozen
 from dinserve.model import Model
 from dinserve.openapi import predict_operation
@@ -41,6 +42,7 @@ class App(FastAPI):
         self.get("/healthz", summary="The process is alive")(self.healthz)
         self.get("/readyz", summary="The model is checked, warm and taking requests")(self.readyz)
         self.get("/model", summary="The model's version and features")(self.model_info)
+        self.get("/cache", summary="This worker's caches of rows from Redis")(self.cache)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Scoring skips the middleware and the router, which would add a fifth to a small request's time.
@@ -54,11 +56,11 @@ class App(FastAPI):
         service = Service(self._model, self._settings)
         self._predict = PredictEndpoint(service, self._settings.deadline_ms)
         self.router.add_route("/predict", self._predict, methods=["POST"])  # type: ignore[arg-type]
-        await service.warm_up()
+        await service.start()
         gc.collect()
         gc.freeze()  # A full collection would otherwise walk all the imported modules, during some request.
         yield
-        service.close()
+        await service.stop()
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
@@ -68,12 +70,17 @@ class App(FastAPI):
         return {"status": "ok"}
 
     async def readyz(self) -> dict[str, str]:
+        if problem := self._model.source.why_not_ready:
+            raise HTTPException(503, problem, {"Retry-After": "1"})
         return {"status": "ready", "model_version": self._model.manifest.model_version}
+
+    async def cache(self) -> dict[str, dict[str, int]]:
+        return self._model.source.statistics()
 
     async def model_info(self) -> ModelInfo:
         return ModelInfo.model_validate(self._model.manifest, from_attributes=True)
 
 
 async def _http_error(request: Request, error: HTTPException) -> JSONResponse:
-    code = HTTPStatus(error.status_code).name.lower()
+    code = Unavailable.code if error.status_code == Unavailable.status else HTTPStatus(error.status_code).name.lower()
     return JSONResponse(error_body(code, error.detail), error.status_code, error.headers)

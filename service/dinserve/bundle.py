@@ -9,7 +9,8 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 import xxhash
-from pydantic import Field, ValidationError
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, ValidationError
 
 from dinserve.arrays import Floats
 from dinserve.errors import BundleError, first_problem
@@ -21,29 +22,35 @@ MANIFEST = "manifest.json"
 # A file's role is its kind, then a slash and a name where there can be several.
 SUFFIXES = {
     "table": ".f32",  # [rows, width] little-endian float32
+    "special_rows": ".f32",  # A table's padding row, then what stands in for its unknown ids
     "vocabulary": ".u64",  # See vocabulary.py.
+    "catalogue": ".jsonl",  # See catalogue.py.
+    "catalogue_index": ".u64",
     "head": ".onnx",
     "attention": ".onnx",
     "folded": ".npz",  # See folded.py. A unit that the fused kernels don't cover has none.
     "probes": ".npz",  # See probes.py.
 }
 
-Checksum = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+class File(Frozen):
+    checksum: str = Field(pattern="^[0-9a-f]{32}$")
+    size: NonNegativeInt
 
 
 def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def file_name(role: str, digest: str) -> str:
+def file_name(role: str, file: File) -> str:
     """Files are named by their content, so that copying a new model over a served one changes no mapped page."""
     kind = role.partition("/")[0]
-    return f"{kind}-{digest[:16]}{SUFFIXES[kind]}"
+    return f"{kind}-{file.checksum[:16]}{SUFFIXES[kind]}"
 
 
-def model_version(features: Any, files: Mapping[str, str]) -> str:
+def model_version(features: Any, files: Mapping[str, File]) -> str:
     """A digest of all that decides a score. `features` is the description as the manifest holds it."""
-    scoring = {role: digest for role, digest in files.items() if role != "probes"}
+    scoring = {role: [file.checksum, file.size] for role, file in files.items() if role != "probes"}
     return checksum(json.dumps([features, scoring], sort_keys=True).encode())[:12]
 
 
@@ -54,7 +61,13 @@ class Manifest(Frozen):
     verified_against: str | None
     """What gave the scores that the export reproduced. None: nothing but our own reading of the checkpoint."""
     features: Features
-    files: dict[Annotated[str, Field(pattern=f"^({'|'.join(SUFFIXES)})(/|$)")], Checksum]
+    files: dict[Annotated[str, Field(pattern=f"^({'|'.join(SUFFIXES)})(/|$)")], File]
+    left_out: tuple[str, ...] = ()
+    """In a thin bundle, the roles whose content is only in Redis."""
+
+    def count(self, role: str) -> int:
+        """How many ids a vocabulary has."""
+        return self.files[role].size // 24
 
     @property
     def verification(self) -> str:
@@ -62,7 +75,7 @@ class Manifest(Frozen):
             return f"verified against {self.verified_against}"
         return (
             "unverified: its scores were never compared with the framework's, so a config with the wrong "
-            "column order or softmax setting would go unnoticed. Export with --check, or from the live model"
+            "column order or softmax setting would go unnoticed. Export it with a check file of real requests"
         )
 
 
@@ -99,19 +112,27 @@ class Bundle:
 
     def map(self, role: str) -> mmap.mmap:
         """Pages that all workers share. Checking them also faults them in, so that no request has to."""
+        if role in self.manifest.left_out:
+            raise BundleError(f"{self.path} is a thin bundle, whose {role} is only in Redis: it needs --redis-url")
         path = self.file(role)
         try:
             with path.open("rb") as file:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:
             raise BundleError(f"can't read {path} ({role}): {error}") from None
-        if checksum(pages) != self.manifest.files[role]:
+        if checksum(pages) != self.manifest.files[role].checksum:
             raise BundleError(f"{path} ({role}) is damaged or incomplete: its checksum differs")
         return pages
 
     def read(self, role: str) -> bytes:
         with self.map(role) as pages:
             return pages.read()
+
+    def special_rows(self, table: str) -> Floats:
+        return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)
+
+    def vocabulary(self, role: str) -> NDArray[np.uint64]:
+        return np.frombuffer(self.map(role), np.uint64).reshape(3, -1)
 
     def table(self, name: str) -> Floats:
         table = self.manifest.features.tables[name]

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-from dinserve.bundle import FORMAT_VERSION, MANIFEST, Bundle, Manifest, checksum, file_name, model_version
+from dinserve.bundle import FORMAT_VERSION, MANIFEST, Bundle, File, Manifest, checksum, file_name, model_version
 from dinserve.errors import BundleError
 from dinserve.features import Features
 
@@ -16,7 +16,8 @@ class BundleWriter:
 
     def __init__(self, out: Path) -> None:
         self._out = out
-        self._files: dict[str, str] = {}
+        self._files: dict[str, File] = {}
+        self._left_out: list[str] = []
         try:
             self._replaced = Bundle.open(out) if out.exists() and any(out.iterdir()) else None
         except (BundleError, NotADirectoryError) as error:
@@ -33,8 +34,12 @@ class BundleWriter:
 
     def add(self, role: str, data: Any) -> None:
         """`data` is bytes or a contiguous array."""
-        self._files[role] = checksum(data)
+        self._files[role] = File(checksum=checksum(data), size=memoryview(data).nbytes)
         self._write(file_name(role, self._files[role]), data)
+
+    def leave_out(self, role: str, file: File) -> None:
+        self._files[role] = file
+        self._left_out.append(role)
 
     def seal(self, features: Features, description: str, verified_against: str | None) -> Bundle:
         """The complete bundle in its hidden folder, to be checked before `commit`."""
@@ -45,6 +50,7 @@ class BundleWriter:
             verified_against=verified_against,
             features=features,
             files=self._files,
+            left_out=tuple(self._left_out),
         )
         self._write(MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n")
         return Bundle.open(self._stage)
@@ -53,7 +59,7 @@ class BundleWriter:
         if self._stage.parent != self._out:
             self._stage.rename(self._out)
             return Bundle.open(self._out)
-        names = {file_name(role, digest) for role, digest in self._files.items()}
+        names = {file_name(role, file) for role, file in self._files.items() if role not in self._left_out}
         for name in (*names, MANIFEST):  # The manifest's rename is the switch, so it comes last.
             (self._stage / name).replace(self._out / name)
         if self._replaced:

@@ -1,7 +1,9 @@
 """The `dinserve` command. Each subcommand imports what it needs, so that none pays for another."""
 
 import argparse
+import os
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +13,7 @@ from pydantic import ValidationError
 
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, first_problem
+from dinserve.remote.layout import DEFAULT_PREFIX, MIN_ROWS
 from dinserve.settings import Settings
 
 
@@ -41,12 +44,39 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    if missing := [name for name in ("torch", "onnx", "onnxscript") if not find_spec(name)]:
+    if missing := [name for name in ("torch", "onnx", "onnxscript", "duckdb") if not find_spec(name)]:
         raise DinserveError(f"exporting needs {', '.join(missing)}: install dinserve with its [export] extra")
     from dinexport.checkpoint import export_checkpoint
 
-    bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, check=arguments.check)
-    print(f"Wrote model {bundle.manifest.model_version} to {bundle.path}.\nIt is {bundle.manifest.verification}.")
+    options = {name: getattr(arguments, name) for name in ("check", "items", "item_key", "items_as_of")}
+    bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
+    manifest = bundle.manifest
+    print(f"Wrote model {manifest.model_version} to {bundle.path}.\nIt is {manifest.verification}.")
+    if catalogue := manifest.features.catalogue:
+        count = manifest.count("catalogue_index")
+        print(f"Its catalogue has {', '.join(catalogue.attributes)} for {count:,} values of {catalogue.key}.")
+
+
+def _in_redis(name: str) -> Callable[[argparse.Namespace], None]:
+    def run(arguments: argparse.Namespace) -> None:
+        from dinserve.remote import commands
+
+        getattr(commands, name)(arguments)
+
+    return run
+
+
+def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool) -> None:
+    def add(name: str, text: str, default: str | None = None, required: bool = False) -> None:
+        variable = f"DINSERVE_{name.upper()}"
+        value = os.environ.get(variable) or default
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, default=value, required=required and not value, help=f"{text} (or {variable})")
+
+    add("redis_url", "redis://... or rediss://..., of a standalone Redis or any node of a Cluster", required=True)
+    add("redis_prefix", "of Redis keys", DEFAULT_PREFIX)
+    if with_log:
+        add("update_log", "the durable file of live updates; by default PREFIX-updates.sqlite beside the bundle")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +84,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     for name, field in Settings.model_fields.items():
         if not field.is_required():
             choices = [each for each in get_args(field.annotation) if isinstance(each, str)] or None
-            text = f"{field.description} (default: {field.default})"
+            text = field.description if field.default is None else f"{field.description} (default: {field.default})"
             parser.add_argument(f"--{name.replace('_', '-')}", choices=choices, help=text)
 
 
@@ -74,11 +104,31 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint", type=Path, help="a DeepCTR-Torch state_dict")
     export.add_argument("--config", type=Path, required=True, help="JSON with the framework and the model's args")
     export.add_argument("--check", type=Path, help="requests with the framework's scores, which must be matched")
+    export.add_argument("--items", type=Path, help="CSV or Parquet with each item's attributes, for the catalogue")
+    export.add_argument("--item-key", help="the feature that identifies an item (default: the one with most ids)")
+    export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
     export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
 
     serve = command("serve", _serve, "serve a bundle")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
     _add_settings(serve)
+
+    publish = command("publish", _in_redis("publish_command"), "write a bundle's tables and catalogue to Redis")
+    publish.add_argument("bundle", type=Path)
+    publish.add_argument("--thin", type=Path, metavar="DIR", help="also write a bundle without what was published")
+    publish.add_argument(
+        "--min-rows", type=int, default=MIN_ROWS, help="publish tables with more rows (default: %(default)s)"
+    )
+    _add_redis_options(publish, with_log=True)
+
+    versions = command("versions", _in_redis("versions_command"), "list the versions in Redis, or remove one")
+    versions.add_argument("--remove", metavar="VERSION")
+    _add_redis_options(versions, with_log=False)
+
+    update = command("update", _in_redis("update_command"), "change items and embedding rows on running servers")
+    update.add_argument("bundle", type=Path, help="full or thin")
+    update.add_argument("file", type=Path, help="JSON lines, one update on each")
+    _add_redis_options(update, with_log=True)
 
     inspect = command("inspect", _inspect, "check a bundle, and show its features, sizes and an example request")
     inspect.add_argument("bundle", type=Path)

@@ -28,8 +28,12 @@ def _history(history: History) -> str:
 def describe(bundle: Bundle) -> str:
     """Also checks every file."""
     manifest, features = bundle.manifest, bundle.manifest.features
-    megabytes = {role: len(bundle.map(role)) / 1e6 for role in manifest.files}
-    sections = {"Under user or candidates": {each.name: _feature(each) for each in features.inputs}}
+    megabytes = {role: len(bundle.map(role)) / 1e6 for role in manifest.files if role not in manifest.left_out}
+
+    def place(role: str) -> str:
+        return f"{megabytes[role]:,.2f} MB" if role in megabytes else "in Redis"
+
+    sections = {"Under user or candidates": {each.name: _feature(each) for each in features.sent_inputs}}
     for history in features.histories:
         sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in history.features})
     sections["Attention"] = {
@@ -38,9 +42,11 @@ def describe(bundle: Bundle) -> str:
         for unit in features.attention
     }
     sections["Tables"] = {
-        name: f"{table.rows:,} x {table.width}, {megabytes[f'table/{name}']:,.2f} MB"
-        for name, table in features.tables.items()
+        name: f"{table.rows:,} x {table.width}, {place(f'table/{name}')}" for name, table in features.tables.items()
     }
+    if features.catalogue:
+        title = f"Catalogue of {manifest.count('catalogue_index'):,} items ({place('catalogue')}), which can supply"
+        sections[title] = {f"by {key}": ", ".join(names) for key, names in features.from_catalogue.items()}
     lines = [
         f"Model {manifest.model_version}: {manifest.description}",
         f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",

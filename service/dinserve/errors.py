@@ -17,6 +17,14 @@ class ExportError(DinserveError):
     """A model can't be exported so that it keeps its scores. Nothing was written."""
 
 
+class RemoteError(DinserveError):
+    """Redis can't be reached, or doesn't hold what it should."""
+
+
+class UpdateError(DinserveError):
+    """A live update is invalid, or was recorded and not delivered. The message says which."""
+
+
 class RequestError(DinserveError):
     """A request gets no scores. `field` is the path to the part of the body at fault, if one is."""
 
@@ -38,6 +46,10 @@ class InvalidRequest(RequestError):
 
 class Overloaded(RequestError):
     status, code = 503, "overloaded"
+
+
+class Unavailable(RequestError):
+    status, code = 503, "unavailable"
 
 
 class DeadlinePassed(RequestError):

@@ -51,6 +51,8 @@ class IdFeature(Frozen):
     name: str
     table: str
     coding: Annotated[RowNumbers | Vocabulary | Hashed, Field(discriminator="kind")] = RowNumbers()
+    attribute: str | None = None
+    """In a history: the input that says the same of a candidate, by which the catalogue can supply this one."""
 
 
 class MultiIdFeature(IdFeature):
@@ -97,6 +99,15 @@ class Attention(Frozen):
     """With it, a history with nothing attended gives the mean of its padded keys. Without it, zeros."""
 
 
+class Catalogue(Frozen):
+    """Inputs whose values the bundle stores for each item, so that callers needn't send them."""
+
+    key: str
+    attributes: tuple[str, ...] = Field(min_length=1)
+    as_of_update: NonNegativeInt = 0
+    """The live updates up to this number are already in it."""
+
+
 class Features(Frozen):
     """The head's input is `inputs` in order, then each attention unit's interest."""
 
@@ -106,6 +117,32 @@ class Features(Frozen):
     attention: tuple[Attention, ...] = ()
     same_length: tuple[tuple[str, ...], ...] = ()
     """Groups of lists for which the framework has one length input, so that they must be equally long."""
+    lengths_of: dict[str, str] = {}
+    """Inputs that are the length of a list, by which list. Callers don't send them."""
+    catalogue: Catalogue | None = None
+
+    @cached_property
+    def sent_inputs(self) -> tuple[Feature, ...]:
+        return tuple(feature for feature in self.inputs if feature.name not in self.lengths_of)
+
+    @cached_property
+    def by_name(self) -> dict[str, Feature]:
+        return {feature.name: feature for feature in (*self.inputs, *self.history_features)}
+
+    @cached_property
+    def from_catalogue(self) -> dict[str, dict[str, str]]:
+        """For each feature that holds item ids, the features that the catalogue supplies by it, and from what."""
+        if not (catalogue := self.catalogue):
+            return {}
+        supplied = {catalogue.key: {name: name for name in catalogue.attributes}}
+        for history in self.histories:
+            key = next((each.name for each in history.features if each.attribute == catalogue.key), None)
+            targets = {
+                each.name: str(each.attribute) for each in history.features if each.attribute in catalogue.attributes
+            }
+            if key and targets:
+                supplied[key] = targets
+        return supplied
 
     @cached_property
     def history_features(self) -> tuple[IdFeature, ...]:
@@ -157,12 +194,17 @@ class Features(Frozen):
         lists = multi_valued | {each.name for each in self.history_features}
         require([feature.table for feature in self.id_features], set(self.tables), "a table")
         require([name for group in self.same_length for name in group], lists, "a list of ids")
+        require(list(self.lengths_of.values()), lists, "a list of ids")
         for history in self.histories:
             require(list(history.masked_by), {each.name for each in history.features}, f"in {history.name}")
             require([history.length_from] if history.length_from else [], multi_valued, "multi-valued")
         for unit in self.attention:
             require([unit.history], {history.name for history in self.histories}, "a history")
             require(list(unit.query), {feature.name for feature in self.inputs}, "an input")
+        if self.catalogue:
+            require([self.catalogue.key], {each.name for each in self.inputs if each.kind == "id"}, "a single id")
+            others = {each.name for each in self.inputs} - {self.catalogue.key}
+            require(list(self.catalogue.attributes), others, "an input besides the catalogue's key")
         for name, table in self.tables.items():
             if table.unknown_row is not None and table.unknown_row >= table.rows:
                 raise ValueError(f"table {name!r} has no row {table.unknown_row}")

@@ -1,44 +1,76 @@
 """One loaded version of a model."""
 
 import math
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dinserve.arrays import Floats
-from dinserve.assembly import Assembled, Assembler, ids_of
+from dinserve.assembly import Assembled, Assembler, derive_lengths, ids_of
 from dinserve.bundle import Bundle
 from dinserve.engine import AttentionChoice, Engine
-from dinserve.errors import InvalidRequest
+from dinserve.errors import BundleError, InvalidRequest, Unavailable
+from dinserve.filling import Filler
+from dinserve.notes import Notes
 from dinserve.probes import replay_probes
 from dinserve.request import Request, RequestParser
 from dinserve.request_schema import Limits
-from dinserve.tables import Tables
+from dinserve.source import Source
 
 _DEFAULT_LIMITS = Limits()
+Result = TypeVar("Result")
 
 
 class Model:
-    """Immutable, and proven on its probes. A request holds one from start to end."""
+    """Proven on its probes. A request holds one from start to end."""
 
-    def __init__(self, bundle: Bundle, attention: AttentionChoice = "fused", limits: Limits = _DEFAULT_LIMITS) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        attention: AttentionChoice = "fused",
+        limits: Limits = _DEFAULT_LIMITS,
+        source: Source | None = None,
+    ) -> None:
+        if bundle.manifest.left_out and not source:
+            raise BundleError(f"{bundle.path} is a thin bundle, whose rows are in Redis: it needs --redis-url")
         self.manifest = bundle.manifest
-        self.features = bundle.manifest.features
+        self.features = features = bundle.manifest.features
         self.limits = limits
-        self.parse = RequestParser(self.features, limits)
+        self.parse = RequestParser(features, limits)
         self.engine = Engine(bundle, attention)
         replay_probes(bundle, self.engine)
-        self._tables = Tables.open(bundle)
-        self._assemble = Assembler(self.features, self._tables)
+        self.source = source or Source(bundle)
+        self._filler = Filler(features)
+        self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
 
-    def prepare(self, request: Request) -> Assembled:
+    async def prepare(self, request: Request) -> tuple[Assembled, Notes]:
+        """With the bundle's files as the source, this never suspends."""
+        notes, source, overlay = Notes(self.features, request), self.source, self.source.overlay
         if not request.count:
-            return Assembled(0)
-        look_up = self._tables.look_up
-        rows = {each.name: look_up(each, ids_of(each, request)) for each in self.features.id_features}
-        return self._assemble(request, rows)
+            return Assembled([]), notes
+        if problem := source.why_not_ready:
+            raise Unavailable(problem)
+        if wanted := self._filler.wanted(request):
+            to_fetch = {key: overlay.items_to_fetch(ids) for key, ids in wanted.items()} if overlay else wanted
+            entries, unavailable = await source.entries(to_fetch)
+            # From here to the next await is the one moment at which the request reads the live updates.
+            if overlay:
+                for key, ids in wanted.items():
+                    overlay.patch_entries(ids, entries[key])
+            self._filler.fill(request, wanted, entries, unavailable, notes)
+        derive_lengths(self.features, request)
+        all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
+        patches = overlay.take_rows(all_ids) if overlay else None
+        stale = source.may_lack_updates or overlay is not source.overlay
+        rows = await source.rows(all_ids)
+        if overlay and patches:
+            overlay.patch_rows(patches, rows)
+        if stale or source.may_lack_updates:
+            notes.degrade_all("stale:updates")
+        return self._assemble(request, rows, notes), notes
 
-    def reply(self, request: Request, assembled: Assembled, job_scores: list[Floats]) -> dict[str, Any]:
+    def reply(self, request: Request, assembled: Assembled, notes: Notes, job_scores: list[Floats]) -> dict[str, Any]:
         scores = job_scores[0] if job_scores else np.empty(0, np.float32)
         if assembled.order is not None:
             scores = np.empty(request.count, np.float32)
@@ -48,16 +80,26 @@ class Model:
             message = "its score isn't finite; expected numbers of the size that the model was trained on"
             raise InvalidRequest(message, f"candidates[{position}]")
         reply = {"scores": scores, "model_version": self.manifest.model_version}
-        if assembled.unknown:
-            reply["unknown"] = assembled.unknown
+        if notes.unknown:
+            reply["unknown"] = notes.unknown
         if request.ignored:
             reply["ignored"] = request.ignored
-        if assembled.degraded:
-            reply["degraded"] = assembled.degraded
+        if notes.degraded:
+            reply["degraded"] = notes.degraded
         return reply
 
     def predict(self, body: bytes) -> dict[str, Any]:
-        """The reply to a /predict body, computed on this thread."""
+        """The reply to a /predict body, computed on this thread from the bundle's files."""
         request = self.parse(body)
-        assembled = self.prepare(request)
-        return self.reply(request, assembled, [self.engine.run([job]) for job in assembled.jobs])
+        assembled, notes = without_waiting(self.prepare(request))
+        return self.reply(request, assembled, notes, [self.engine.run([job]) for job in assembled.jobs])
+
+
+def without_waiting(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Runs one that never suspends. Unlike `asyncio.run`, it works under a notebook's running loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: Result = finished.value
+        return result
+    raise RuntimeError("this source needs an event loop")

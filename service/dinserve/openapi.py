@@ -14,7 +14,7 @@ from dinserve.sampling import example_request
 _ERRORS: dict[type[RequestError], str] = {
     BodyTooLarge: "The body is over the size limit.",
     InvalidRequest: "The message names the field and what was expected.",
-    Overloaded: "Try again after `Retry-After` seconds.",
+    Overloaded: "The server is overloaded, or can't get rows from Redis. Try again after `Retry-After` seconds.",
     DeadlinePassed: "The deadline passed.",
 }
 

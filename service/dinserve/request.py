@@ -1,5 +1,6 @@
 """Reading a /predict body into columns, by the rules that span several fields."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,18 @@ class Request:
     """For an input, each candidate's value, or one value for all. For a history feature, the newest entries."""
     ignored: list[str]
     null_lists: list[str]
-    """History lists that were null, or `history` itself. They may hide entries that the user has."""
+    """`history`, or its lists, if they were null and so may hide entries that the user has."""
+    omitted: dict[str, Collection[int]]
+    """The places in a column that were left to the catalogue. They hold None until it fills them."""
 
 
 class RequestParser:
     def __init__(self, features: Features, limits: Limits) -> None:
-        self._features = features
         self._limits = limits
         self._validate = BodyValidator(features, limits)
-        self._inputs = dict.fromkeys(feature.name for feature in features.inputs)
+        self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
         self._history_features = dict.fromkeys(feature.name for feature in features.history_features)
+        self._optional = {name for targets in features.from_catalogue.values() for name in targets}
         self._histories = [
             ([feature.name for feature in history.features], history.max_length) for history in features.histories
         ]
@@ -35,11 +38,11 @@ class RequestParser:
     def __call__(self, body: bytes) -> Request:
         sections = self._validate(body)
         user, history, candidates = (sections.get("user") or {}, sections.get("history"), sections["candidates"])
+        request = Request(0, {}, [], ["history"] if history is None and "history" in sections else [], {})
         if isinstance(candidates, list):
-            count, candidates = len(candidates), self._transpose(candidates)
+            request.count, candidates = len(candidates), self._transpose(request, candidates)
         else:
-            count = self._count(candidates)
-        request = Request(count, {}, [], ["history"] if history is None and "history" in sections else [])
+            request.count = self._count(candidates)
 
         for name, value in user.items():
             if name not in self._inputs:
@@ -53,14 +56,14 @@ class RequestParser:
                 request.columns[name] = [None] if values is None else values
             else:
                 self._ignore(request, "candidates", name)
-        if count and len(request.columns) < len(self._inputs):
-            missing = next(name for name in self._inputs if name not in request.columns)
-            raise InvalidRequest("missing; expected it under user or candidates", missing)
+        if request.count and len(request.columns) < len(self._inputs):
+            for name in self._inputs:
+                if name not in request.columns:
+                    if name not in self._optional:
+                        raise InvalidRequest("missing; expected it under user or candidates", name)
+                    request.columns[name], request.omitted[name] = [None], range(request.count)
 
         self._read_history(request, history or {})
-        if count:
-            for group in self._features.same_length:
-                self._check_same_length(request, group)
         if request.ignored:
             request.ignored = list(dict.fromkeys(request.ignored))
         return request
@@ -73,15 +76,17 @@ class RequestParser:
             raise InvalidRequest("not a history feature; expected it under user or candidates", f"history.{name}")
         request.ignored.append(name)
 
-    def _transpose(self, rows: list[Section]) -> Section:
+    def _transpose(self, request: Request, rows: list[Section]) -> Section:
         columns: Section = dict.fromkeys(sorted(set().union(*rows)))
-        for name in columns.keys() & self._inputs.keys():
+        for name in filter(columns.__contains__, self._inputs):
             try:
                 columns[name] = [row[name] for row in rows]
             except KeyError:
-                position = next(position for position, row in enumerate(rows) if name not in row)
-                field = field_path("candidates", position, name)
-                raise InvalidRequest("missing; expected it in every candidate, null if not known", field) from None
+                positions = [position for position, row in enumerate(rows) if name not in row]
+                if name not in self._optional:
+                    field = field_path("candidates", positions[0], name)
+                    raise InvalidRequest("missing; expected it in every candidate, null if not known", field) from None
+                columns[name], request.omitted[name] = [row.get(name) for row in rows], set(positions)
         return columns
 
     def _count(self, columns: Section) -> int:
@@ -100,29 +105,21 @@ class RequestParser:
         for name, values in history.items():
             if name not in self._history_features:
                 self._ignore(request, "history", name)
-            elif values is None:
-                request.null_lists.append(name)
             new_user = new_user and values == []
         for names, max_length in self._histories:
             lists = {}
             for name in names:
-                if name not in history and not new_user:
-                    raise InvalidRequest("missing; expected it unless the history is empty", f"history.{name}")
                 if (values := history.get(name)) is not None:
                     lists[name] = values
+                elif name not in history and not new_user:
+                    if name not in self._optional:
+                        raise InvalidRequest("missing; expected it unless the history is empty", f"history.{name}")
+                    request.omitted[name] = range(max_length)
             length = _common_length("history", lists)
             for name in names:
                 request.columns[name] = (lists.get(name) or [None] * length)[-max_length:]
-
-    def _check_same_length(self, request: Request, group: tuple[str, ...]) -> None:
-        def lengths(name: str) -> list[int]:
-            column = request.columns[name]
-            each = [len(ids or ()) for ids in column] if name in self._inputs else [len(column)]
-            return each * (request.count // len(each))
-
-        for name in group[1:]:
-            if lengths(name) != lengths(group[0]):
-                raise InvalidRequest(f"expected as many ids as {group[0]}, since they share a length", name)
+            if not lists:
+                request.null_lists += filter(history.__contains__, names)
 
 
 def _common_length(section: str, lists: Section) -> int:

@@ -14,6 +14,7 @@ from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiI
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
+_SECTIONS = {"user", "history", "candidates"}
 _CANDIDATE_FORMS = ("columns", "rows")
 
 
@@ -53,7 +54,7 @@ def _id(feature: IdFeature) -> CoreSchema:
     return _one_of(expected, integer, schema.chain_schema([digits, schema.int_schema()]), whole_float)
 
 
-def _value(feature: Feature) -> CoreSchema:
+def value_schema(feature: Feature) -> CoreSchema:
     if isinstance(feature, DenseFeature):
         number = _one_of(
             "a number that is finite in float32",
@@ -73,7 +74,7 @@ def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
 
 
 def request_schema(features: Features, limits: Limits) -> CoreSchema:
-    values = {feature.name: _value(feature) for feature in features.inputs}
+    values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
         feature.name: schema.nullable_schema(_list(_id(feature), limits.max_history))
@@ -84,9 +85,11 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
     sections = {
         "user": schema.typed_dict_field(schema.nullable_schema(_section(values)), required=False),
         "history": schema.typed_dict_field(schema.nullable_schema(_section(history)), required=False),
-        "candidates": schema.typed_dict_field(candidates),
+        "candidates": schema.typed_dict_field(candidates, required=False),
     }
-    return schema.typed_dict_schema(sections, extra_behavior="forbid")
+    # Unknown keys are refused after validation, since pydantic would build an error for each of a million.
+    closed = {"pydantic_js_updates": {"additionalProperties": False, "required": ["candidates"]}}
+    return schema.typed_dict_schema(sections, extra_behavior="allow", metadata=closed)
 
 
 class BodyValidator:
@@ -98,6 +101,11 @@ class BodyValidator:
             sections: dict[str, Any] = self._validate(body)
         except ValidationError as error:
             raise _explain(error) from None
+        if not sections.keys() <= _SECTIONS:
+            unknown = next(key for key in sections if key not in _SECTIONS)
+            raise InvalidRequest(f"unknown key; expected {', '.join(sorted(_SECTIONS))}", unknown[:MAX_ID_LENGTH])
+        if "candidates" not in sections:
+            raise InvalidRequest("missing; expected an object of lists, or a list of objects", "candidates")
         return sections
 
 
@@ -108,13 +116,11 @@ def _explain(error: ValidationError) -> InvalidRequest:
     problems = [each for each in problems if (each["type"], each["loc"]) not in wrong_form]
     if not problems:
         return InvalidRequest("expected an object of lists, or a list of objects", "candidates")
-    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
+    problem = problems[0]
     steps, context = list(problem["loc"]), problem.get("ctx", {})
     if steps[:1] == ["candidates"]:
         del steps[1:2]
     match problem["type"]:
-        case "extra_forbidden":
-            message = "unknown key; expected user, history and candidates"
         case "too_long" if steps[0] == "history":
             message = f"over the limit of {context['max_length']} history entries"
         case "too_long" if steps[0] == "candidates" and len(steps) < 3:

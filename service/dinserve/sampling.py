@@ -12,7 +12,7 @@ _LIST_LENGTH = 5
 class RequestSampler:
     """Ids are popular by Zipf's law, scattered over their table, and never row 0 where there is another.
 
-    No model records which side a feature belongs to. Single ids that no attention unit takes as its query go
+    No model records which side a feature belongs to. Single ids that are in no attention query or catalogue go
     under `user`, and the rest under `candidates`.
     """
 
@@ -21,6 +21,8 @@ class RequestSampler:
         self._random = np.random.default_rng(seed)
         queries = {name for unit in features.attention for name in unit.query}
         self._user_side = {each.name for each in features.inputs if each.kind == "id" and queries} - queries
+        if features.catalogue:
+            self._user_side -= {features.catalogue.key, *features.catalogue.attributes}
 
     def request(self, candidates: int, history: int) -> dict[str, Any]:
         """Histories have `history` entries, or the model's maximum if that is less."""
@@ -35,7 +37,7 @@ class RequestSampler:
             lengths |= dict.fromkeys(group, shared)
         for feature in self._features.history_features:
             body["history"][feature.name] = self._ids(feature, lengths[feature.name])
-        for each in self._features.inputs:
+        for each in self._features.sent_inputs:
             if each.name in self._user_side:
                 body["user"][each.name] = self._values(each, 1, None)[0]
             else:

@@ -24,7 +24,12 @@ def _load_app(settings: Settings) -> Any:
     from dinserve.model import Model
 
     try:
-        model = Model(Bundle.open(settings.bundle), settings.attention, settings.limits)
+        bundle, source = Bundle.open(settings.bundle), None
+        if settings.redis_url:
+            from dinserve.remote.source import RedisSource
+
+            source = RedisSource(bundle, settings, settings.redis_url.get_secret_value())
+        model = Model(bundle, settings.attention, settings.limits, source)
     except DinserveError as error:
         log.error("%s", error)
         sys.exit(STARTUP_FAILURE)

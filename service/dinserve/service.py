@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from dinserve.batcher import Batcher
+from dinserve.errors import RequestError
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
 from dinserve.settings import Settings
@@ -27,17 +28,24 @@ class Service:
     async def _score(self, body: bytes, deadline: float) -> dict[str, Any]:
         model = self.model
         request = model.parse(body)
-        assembled = model.prepare(request)
+        assembled, notes = await model.prepare(request)
         scores = [await self._batcher.score(job, deadline) for job in assembled.jobs]
-        return model.reply(request, assembled, scores)
+        return model.reply(request, assembled, notes, scores)
 
-    async def warm_up(self) -> None:
-        """Load every kernel, start the threads and grow the buffers, so that the first caller pays for none."""
-        sampler, limits = RequestSampler(self.model.features), self.model.limits
+    async def start(self) -> None:
+        """Also loads every kernel, starts the threads and grows the buffers, so that no caller pays for that."""
+        await self.model.source.start()
+        features, limits = self.model.features, self.model.limits
+        sampler = RequestSampler(features)
         for candidates, history, copies in [(1000, 100, self._threads), (200, 50, 2), (1, 0, 1), (20, 20, 20)]:
             request = sampler.request(min(candidates, limits.max_candidates), min(history, limits.max_history))
-            body = orjson.dumps(request)
-            await asyncio.gather(*(self._score(body, time.monotonic() + 600) for _ in range(copies)))
+            if features.catalogue and copies == 1:
+                del request["candidates"][features.catalogue.attributes[0]]
+            calls = [self._score(orjson.dumps(request), time.monotonic() + 600) for _ in range(copies)]
+            for outcome in await asyncio.gather(*calls, return_exceptions=True):
+                if isinstance(outcome, Exception) and not isinstance(outcome, RequestError):
+                    raise outcome
 
-    def close(self) -> None:
+    async def stop(self) -> None:
+        await self.model.source.stop()
         self._batcher.close()

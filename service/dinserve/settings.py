@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dinserve.remote.layout import DEFAULT_PREFIX
 from dinserve.request_schema import Limits
 
 
@@ -24,6 +25,18 @@ class Settings(BaseSettings):
     max_history: int = Field(Limits.max_history, ge=1, description="the most entries in a history list")
     max_queue_ms: float = Field(5000, gt=0, description="estimated waiting work at which requests get a 503")
     deadline_ms: float = Field(30_000, gt=0, allow_inf_nan=False, description="for requests that send none")
+    redis_url: SecretStr | None = Field(None, description="the Redis that has the published rows and live updates")
+    redis_prefix: str = Field(
+        DEFAULT_PREFIX, description="of Redis keys; unrelated models in one Redis each need their own"
+    )
+    redis_timeout_ms: float = Field(50, gt=0, description="how long a request waits for one answer from Redis")
+    cache_rows: int = Field(100_000, ge=0, description="rows that each worker keeps of each table in Redis")
+    rows_from: Literal["redis", "files"] = Field(
+        "redis", description="with files, Redis supplies only what the bundle lacks"
+    )
+    unavailable_rows: Literal["error", "zeros"] = Field(
+        "error", description="a 503, or degraded scores, for rows not to be had"
+    )
 
     @property
     def limits(self) -> Limits:

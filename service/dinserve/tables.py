@@ -9,7 +9,7 @@ import numpy as np
 
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle import Bundle
-from dinserve.features import Features, Hashed, IdFeature, RowNumbers, Vocabulary
+from dinserve.features import Features, Hashed, IdFeature, RowNumbers, Table
 from dinserve.kernels.rows import gather
 from dinserve.vocabulary import Id, VocabularyArray, find_rows
 
@@ -22,6 +22,7 @@ class Rows(NamedTuple):
     vectors: Floats  # [ids, width]
     numbers: Ints  # The row that was used, or -1 for zeros.
     absent: Sequence[int]  # The positions of null and unknown ids.
+    unavailable: Sequence[int] = ()  # The positions whose rows couldn't be fetched, and are zeros.
 
 
 def _numbered_rows(ids: Sequence[Any], coding: RowNumbers, size: int) -> Ints:
@@ -47,8 +48,25 @@ def _hashed_rows(ids: Sequence[Id], coding: Hashed, size: int) -> Ints:
     return rows
 
 
+def row_numbers(ids: Sequence[Id], coding: RowNumbers | Hashed, size: int) -> Ints:
+    """Those of null and unknown ids lie outside the table."""
+    return _numbered_rows(ids, coding, size) if coding.kind == "rows" else _hashed_rows(ids, coding, size)
+
+
+def special_rows(table: Table, rows: Floats) -> Floats:
+    """The padding row, then what stands in for an unknown id. Even a thin bundle has these."""
+    return np.stack([rows[0], np.zeros_like(rows[0]) if table.unknown_row is None else rows[table.unknown_row]])
+
+
+def with_stand_ins(table: Table, special: Floats, vectors: Floats, numbers: Ints) -> Rows:
+    """Completes, in place, a look-up in which some numbers lie outside the table."""
+    absent = np.flatnonzero((numbers < 0) | (numbers >= table.rows))
+    numbers[absent], vectors[absent] = -1 if table.unknown_row is None else table.unknown_row, special[1]
+    return Rows(vectors, numbers, absent.tolist())
+
+
 class Tables:
-    """A model's tables and vocabularies, in memory or mapped from its bundle."""
+    """Tables and vocabularies in memory, or mapped from a bundle."""
 
     def __init__(
         self, features: Features, tables: Mapping[str, Floats], vocabularies: Mapping[str, VocabularyArray]
@@ -56,34 +74,28 @@ class Tables:
         self._features = features
         self._tables = tables
         self._vocabularies = vocabularies
+        self.special = {name: special_rows(features.tables[name], rows) for name, rows in tables.items()}
 
     @classmethod
     def open(cls, bundle: Bundle) -> Self:
-        features = bundle.manifest.features
-        names = {each.coding.name for each in features.id_features if isinstance(each.coding, Vocabulary)}
-        vocabularies = {
-            name: np.frombuffer(bundle.map(f"vocabulary/{name}"), np.uint64).reshape(3, -1) for name in names
-        }
-        return cls(features, {name: bundle.table(name) for name in features.tables}, vocabularies)
+        """All that the bundle hasn't left out."""
+        present = [role.partition("/") for role in bundle.manifest.files if role not in bundle.manifest.left_out]
+        return cls(
+            bundle.manifest.features,
+            {name: bundle.table(name) for kind, _, name in present if kind == "table"},
+            {name: bundle.vocabulary(f"{kind}/{name}") for kind, _, name in present if kind == "vocabulary"},
+        )
 
-    def padding(self, feature: IdFeature) -> Floats:
-        return np.array(self._tables[feature.table][0])
+    def __contains__(self, table: str) -> bool:
+        return table in self._tables
 
     def look_up(self, feature: IdFeature, ids: Sequence[Id]) -> Rows:
         table, coding = self._tables[feature.table], feature.coding
-        if coding.kind == "rows":
-            numbers = _numbered_rows(ids, coding, len(table))
-        elif coding.kind == "hash":
-            numbers = _hashed_rows(ids, coding, len(table))
-        else:
+        if coding.kind == "vocabulary":
             numbers = find_rows(self._vocabularies[coding.name], ids)
+        else:
+            numbers = row_numbers(ids, coding, len(table))
         vectors, outside = gather(table, numbers)
         if not outside:
             return Rows(vectors, numbers, ())
-        absent = np.flatnonzero((numbers < 0) | (numbers >= len(table)))
-        unknown_row = self._features.tables[feature.table].unknown_row
-        if unknown_row is None:
-            numbers[absent] = -1
-        else:
-            numbers[absent], vectors[absent] = unknown_row, table[unknown_row]
-        return Rows(vectors, numbers, absent.tolist())
+        return with_stand_ins(self._features.tables[feature.table], self.special[feature.table], vectors, numbers)

@@ -4,7 +4,7 @@ One is [3, ids] little-endian uint64: the two words of the XXH3-128 of each id's
 the first word. Two ids with one such hash are too unlikely to guard against: 1e-20 among a billion.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,13 @@ Id = int | str | None
 VocabularyArray = NDArray[np.uint64]
 
 
+def digests(ids: Iterable[Id]) -> Iterator[bytes]:
+    """Null gets the digest of "None", which may be a real id, so callers must set nulls aside."""
+    return map(xxh3_128_digest, map(str.encode, map(str, ids)))
+
+
 def _keys(ids: Iterable[Id]) -> NDArray[np.uint64]:
-    return np.frombuffer(b"".join(map(xxh3_128_digest, map(str.encode, map(str, ids)))), np.uint64)
+    return np.frombuffer(b"".join(digests(ids)), np.uint64)
 
 
 def build_vocabulary(rows_by_id: Mapping[int | str, int]) -> VocabularyArray:
@@ -33,6 +38,6 @@ def build_vocabulary(rows_by_id: Mapping[int | str, int]) -> VocabularyArray:
 def find_rows(vocabulary: VocabularyArray, ids: Sequence[Id]) -> Ints:
     """-1 for null and for an id that isn't there."""
     rows = search(vocabulary, _keys(ids))
-    if None in ids:  # Its text, "None", may be a real id.
+    if None in ids:
         rows[[id_ is None for id_ in ids]] = -1
     return rows

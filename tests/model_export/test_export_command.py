@@ -64,6 +64,12 @@ def test_a_check_verifies_in_spite_of_the_empty_max_pooled_list_and_of_windows(t
     assert "unverified" not in printed
 
 
+def test_candidates_that_are_not_compared_verify_nothing(tmp_path):
+    case, line = Case(tmp_path, "prelu_groups_max"), case_lines("prelu_groups_max")[-1]
+    (case.folder / "requests.jsonl").write_text(json.dumps(line | {"scores": [0.5] * 3}))
+    assert "can't show a wrong export" in case.refusal(check=True)
+
+
 @pytest.mark.parametrize("mistake", ["softmax", "column order"])
 def test_a_check_catches_what_a_state_dict_cannot_reveal(case, mistake):
     if mistake == "softmax":

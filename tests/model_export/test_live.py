@@ -93,8 +93,10 @@ def test_scores_match_the_frameworks_predict(tmp_path, seed):
             assert_close(model.predict(json.dumps(request).encode())["scores"], din.predict(rows)[:, 0])
 
     request["candidates"]["hist_user"][2].pop()
-    with pytest.raises(InvalidRequest, match=r"hist_user: expected as many ids as hist_\w+"):
+    with pytest.raises(InvalidRequest, match=r"candidates\[2\]: hist_\w+, hist_user share a length"):
         model.predict(json.dumps(request).encode())
+    request["candidates"]["hist_user"][2] = None
+    assert model.predict(json.dumps(request).encode())["degraded"] == {"null:hist_user": [2]}
 
 
 def test_a_model_that_computes_something_else_is_refused(tmp_path):
@@ -108,3 +110,55 @@ def test_a_model_that_computes_something_else_is_refused(tmp_path):
 def test_another_kind_of_model_is_refused(tmp_path):
     with pytest.raises(ExportError, match=r"expected a DeepCTR-Torch DIN, got .*Linear"):
         export_model(nn.Linear(1, 1), tmp_path)
+
+
+def small_din(*more_columns, **options):
+    history = VarLenSparseFeat(SparseFeat("hist_item", 30, embedding_name="item"), 5, length_name="length")
+    model = DIN([SparseFeat("item", 30), history, *more_columns], ["item"], dnn_hidden_units=[9], **options)
+    randomize(model)
+    return model
+
+
+@pytest.mark.parametrize("column", [DenseFeat("length"), SparseFeat("length", 6)])
+def test_a_length_that_is_also_a_feature_is_derived(tmp_path, column):
+    din = small_din(column)
+    export_model(din, tmp_path)
+    request = {"user": {"length": 1}, "history": {"hist_item": [4, 5, 6]}, "candidates": {"item": [7]}}
+    reply = Model(Bundle.open(tmp_path)).predict(json.dumps(request).encode())
+    rows = {"item": np.array([7]), "hist_item": np.array([[4, 5, 6, 0, 0]]), "length": np.array([3])}
+    assert_close(reply["scores"], din.predict(rows)[:, 0])
+    assert reply["ignored"] == ["length"]
+
+
+def test_a_model_that_saturates_on_made_up_numbers_needs_real_ones(tmp_path):
+    din = small_din(DenseFeat("year"))
+    with torch.no_grad():
+        din.dnn.linears[0].weight[:, -1] = -din.dnn_linear.weight[0].sign() * 0.5
+        din.dnn.linears[0].bias -= 200 * din.dnn.linears[0].weight[:, -1]
+    with pytest.warns(UserWarning, match="unverified"):
+        export_model(din, tmp_path / "bundle")
+    assert Bundle.open(tmp_path / "bundle").manifest.verified_against is None
+
+    rows = {"item": [7], "hist_item": [[4, 5, 6, 0, 0]], "length": [3], "year": [200]}
+    scores = din.predict({name: np.array(each) for name, each in rows.items()}).tolist()
+    request = {"history": {"hist_item": [4, 5, 6]}, "candidates": {"item": [7], "year": [200]}}
+    (tmp_path / "real.jsonl").write_text(json.dumps({"request": request, "scores": scores}))
+    export_model(din, tmp_path / "bundle", check=tmp_path / "real.jsonl")
+    verified = Bundle.open(tmp_path / "bundle").manifest.verified_against
+    assert verified == "the scores in real.jsonl, with histories of up to 3 entries"
+
+
+def test_a_model_that_clips_its_numbers_is_refused(tmp_path):
+    din = small_din(DenseFeat("price"))
+    din.register_forward_pre_hook(lambda _, rows: torch.cat([rows[0][:, :-1], rows[0][:, -1:].clamp(0, 5)], 1))
+    with pytest.raises(ExportError, match="computes something"):
+        export_model(din, tmp_path)
+
+
+def test_overflow_does_not_hide_behind_a_sigmoid(tmp_path):
+    din = small_din(DenseFeat("vector", 2), dnn_activation="sigmoid")
+    with torch.no_grad():
+        din.dnn.linears[0].weight[:, -2:] = 2
+    export_model(din, tmp_path)
+    with pytest.raises(InvalidRequest, match="isn't finite"):
+        Model(Bundle.open(tmp_path)).predict(b'{"candidates": {"item": [7], "vector": [[3e38, -3e38]]}}')

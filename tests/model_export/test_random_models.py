@@ -25,7 +25,7 @@ from dinserve.features import (
     Vocabulary,
 )
 from dinserve.model import Model
-from tests.models import Exported, assert_close, randomized
+from tests.models import Exported, assert_close, jobs_of, randomized
 from tests.service.test_kernel import ACTIVATIONS
 
 ROWS = 12
@@ -106,7 +106,7 @@ def requests(draw, features):
 def test_all_three_agree_and_neighbours_change_nothing(tmp_path, seed):
     torch_model = random_model(seed)
     words = {word: word for word in range(ROWS - 2)}
-    exported = Exported(torch_model, write_bundle(torch_model, tmp_path, "", None, {"words": words}))
+    exported = Exported(torch_model, write_bundle(torch_model, tmp_path, "", (), {"words": words}))
     models = [Model(exported.bundle, attention) for attention in ("fused", "onnx")]
     assert set(models[0].engine.paths.values()) == {"fused" if seed < len(ACTIVATIONS) else "onnx"}
 
@@ -117,7 +117,7 @@ def test_all_three_agree_and_neighbours_change_nothing(tmp_path, seed):
             bodies = [json.dumps(request).encode() for request in batch]
             for request, body in zip(batch, bodies, strict=True):
                 assert_close(model.predict(body)["scores"], exported.torch_scores(request))
-            jobs = [job for body in bodies for job in model.prepare(model.parse(body)).jobs]
+            jobs = [job for body in bodies for job in jobs_of(model, body)]
             alone = np.concatenate([model.engine.run([job]) for job in jobs])
             assert_close(model.engine.run(jobs), alone, tolerance=1e-6)
 

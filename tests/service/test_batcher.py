@@ -12,7 +12,7 @@ from dinserve.errors import DeadlinePassed
 from dinserve.job import Job
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
-from tests.models import SHOP
+from tests.models import SHOP, jobs_of
 
 
 class RecordingEngine(Engine):
@@ -38,7 +38,7 @@ def engine(shop):
 
 def job_of(model, candidates, history):
     request = RequestSampler(SHOP, candidates).request(candidates, history)
-    (job,) = model.prepare(model.parse(json.dumps(request).encode())).jobs
+    (job,) = jobs_of(model, json.dumps(request).encode())
     return job
 
 

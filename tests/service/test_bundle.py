@@ -82,7 +82,7 @@ def test_the_version_follows_the_content_and_replacing_disturbs_nothing(shop, co
 def test_a_folder_of_other_things_is_not_overwritten(tmp_path):
     (tmp_path / MANIFEST).write_text('{"name": "a web app"}')
     with pytest.raises(BundleError, match="won't overwrite"):
-        write_bundle(shop_model(), tmp_path, "", None, {"brands": {"acme": 1}})
+        write_bundle(shop_model(), tmp_path, "", (), {"brands": {"acme": 1}})
     assert [path.read_text() for path in tmp_path.iterdir()] == ['{"name": "a web app"}']
 
 

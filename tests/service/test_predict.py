@@ -257,7 +257,7 @@ def test_a_score_that_overflowed_is_never_sent(tmp_path, serve):
     model = shop_model()
     with torch.no_grad():
         model.head.layers[0].linear.weight[:, SHOP.columns["price"]] *= 20
-    client = serve(write_bundle(model, tmp_path, "steep in price", None, {"brands": BRANDS}).path).client
+    client = serve(write_bundle(model, tmp_path, "steep in price", (), {"brands": BRANDS}).path).client
     for price in (3e38, -3e38):
         reply = client.post("/predict", json=shop_request(price=[0.1, price, 0.1]))
         assert (reply.status_code, reply.json()["error"]["field"]) == (422, "candidates[1]")

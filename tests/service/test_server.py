@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,19 +14,11 @@ import pytest
 from dinserve.cli import main
 from dinserve.demo import DEMO_BUNDLE, DEMO_REQUEST
 from dinserve.model import Model
-from loadtest.servers import DINSERVE, free_port, running
+from loadtest.servers import DINSERVE, free_port, running, wait_for
 from tests.cases import ROOT
 from tests.models import shop_request
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def wait_for(condition, seconds=60):
-    end = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < end
-        time.sleep(0.02)
-    return result
 
 
 @linux_only

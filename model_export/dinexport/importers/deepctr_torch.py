@@ -151,7 +151,10 @@ def _features(args: Args) -> tuple[Features, tuple[str, ...]]:
         histories=(
             History(
                 name="history",
-                features=tuple(each.feature for each in _by_group(column.sparsefeat for column in keys)),
+                features=tuple(
+                    each.feature.model_copy(update={"attribute": each.name.removeprefix("hist_")})
+                    for each in _by_group(column.sparsefeat for column in keys)
+                ),
                 max_length=keys[0].maxlen,
                 length_from=None if own_length else sharing[length_name][0],
             ),
@@ -165,6 +168,12 @@ def _features(args: Args) -> tuple[Features, tuple[str, ...]]:
             ),
         ),
         same_length=tuple(tuple(names) for names in sharing.values() if len(set(names)) > 1),
+        # A column that has a length input's name is that same input.
+        lengths_of={
+            each.length_name: each.name
+            for each in reversed(lists)
+            if each.length_name and any(column.name == each.length_name for column in args.dnn_feature_columns)
+        },
     )
     return features, (*(each.name for each in before), _UNIT, *(each.name for each in after))
 

@@ -75,6 +75,29 @@ def search(vocabulary: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Ints:
 
 
 @kernel
+def json_array(lines: NDArray[np.uint8], starts: Ints) -> NDArray[np.uint8]:
+    """The JSON lines that begin at `starts`, as one JSON array, with null for a start of -1."""
+    ends = starts.copy()
+    for index in range(len(ends)):
+        while ends[index] >= 0 and lines[ends[index]] != 10:
+            ends[index] += 1
+    text = np.empty((ends - starts).sum() + 5 * len(starts) + 2, np.uint8)
+    text[0], size = 91, 1  # [
+    for index, start in enumerate(starts):
+        for position in range(start, ends[index]):
+            text[size] = lines[position]
+            size += 1
+        if start < 0:
+            text[size], text[size + 1], text[size + 2], text[size + 3] = 110, 117, 108, 108  # null
+            size += 4
+        text[size] = 44  # ,
+        size += 1
+    size = max(size, 2)
+    text[size - 1] = 93  # ]
+    return text[:size]
+
+
+@kernel
 def probabilities(logits: Floats) -> Floats:
     """The sigmoid, to full relative precision. A logit that overflowed gives NaN, not a plausible 0 or 1."""
     scores = np.empty(len(logits), np.float32)

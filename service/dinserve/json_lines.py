@@ -1,0 +1,20 @@
+"""Reading a file of JSON lines."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dinserve.errors import DinserveError
+
+
+def read_json_lines(path: Path, error_type: type[DinserveError]) -> Iterator[tuple[str, Any]]:
+    """Each value, after a label that says where it stands. Empty lines are skipped."""
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if line.strip():
+            label = f"{path} line {number}"
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise error_type(f"{label}: expected one JSON value on each line, in UTF-8: {error}") from None
+            yield label, value

@@ -1,0 +1,1 @@
+"""Rows, the catalogue and live updates in Redis."""

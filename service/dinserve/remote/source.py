@@ -1,0 +1,195 @@
+"""Rows and catalogue entries from an LRU, then Redis, then the bundle's own files if it has them."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from dinserve.arrays import Ints
+from dinserve.bundle import Bundle
+from dinserve.errors import Unavailable
+from dinserve.features import IdFeature
+from dinserve.overlay import Overlay
+from dinserve.remote.cache import RecordCache
+from dinserve.remote.connection import FAILURES, Link
+from dinserve.remote.fetcher import Fetcher
+from dinserve.remote.follower import Follower
+from dinserve.remote.health import Health
+from dinserve.remote.layout import ABSENT, Keys, stores_of
+from dinserve.remote.warming import leave_keys, warm
+from dinserve.settings import Settings
+from dinserve.source import Entries, Source
+from dinserve.tables import Rows, row_numbers, with_stand_ins
+from dinserve.vocabulary import Id, digests
+
+_LEAVE_KEYS_SECONDS = 60
+_NO_ROW = (-1).to_bytes(8, "little", signed=True)
+
+
+def _digest_keys(ids: Sequence[Id]) -> list[bytes | None]:
+    keys: list[bytes | None] = list(digests(ids))
+    return [None if id_ is None else key for id_, key in zip(ids, keys, strict=True)] if None in ids else keys
+
+
+class RedisSource(Source):
+    """Belongs to the event loop that starts it."""
+
+    def __init__(self, bundle: Bundle, settings: Settings, url: str) -> None:
+        super().__init__(bundle)
+        self._manifest, self._settings = bundle.manifest, settings
+        self._special = {name: bundle.special_rows(name) for name in self._features.tables}
+        self._link, self._keys = Link(url), Keys(settings.redis_prefix)
+        self._health = Health(settings.redis_timeout_ms / 1000)
+        self._follower = Follower(bundle.manifest, self._link, self._keys, self._health)
+        self._fetcher = Fetcher(self._link, self._health)
+        self._caches: dict[str | None, RecordCache] = {}
+        """By feature, and under None the catalogue's. The others are read from files."""
+        self._joined = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._misses_when_left: dict[RecordCache, int] = {}
+
+    @property
+    def overlay(self) -> Overlay:
+        return self._follower.overlay
+
+    @property
+    def may_lack_updates(self) -> bool:
+        return not self._follower.is_current
+
+    @property
+    def why_not_ready(self) -> str | None:
+        """A thin bundle is ready once it has met Redis. It stays so through an outage, to serve its cache."""
+        if self._joined or not self._manifest.left_out:
+            return None
+        return self._follower.fault or "the cache is warming"
+
+    def statistics(self) -> dict[str, dict[str, int]]:
+        return {cache.store.name: cache.statistics() for cache in self._caches.values()}
+
+    async def start(self) -> None:
+        await self._follower.poll()
+        self._tasks = [asyncio.create_task(self._follower.run())]
+        await self._join()
+        self._tasks.append(asyncio.create_task(self._look_after_caches()))
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._leave_keys()
+        await self._link.close()
+
+    async def _join(self) -> None:
+        """Learns which tables are published, and warms their caches."""
+        if self._follower.fault or not self._follower.published:
+            return
+        own = {name for name in self._features.tables if name in self._tables}
+        tables = set(self._features.tables) - own
+        if self._settings.rows_from == "redis":
+            tables.update(self._follower.published.tables)
+        stores = stores_of(self._manifest, tables)
+        if self._settings.rows_from == "files" and self._catalogue:
+            del stores[None]
+        version, capacity = self._manifest.model_version, self._settings.cache_rows
+        caches = {each: RecordCache(each, self._keys.pages(version, each), capacity) for each in stores.values()}
+        with contextlib.suppress(*FAILURES):  # A cold cache is only slower.
+            for cache in caches.values():
+                await warm(cache, self._link, self._keys, self._fetcher)
+        self._caches, self._joined = {name: caches[store] for name, store in stores.items()}, True
+
+    async def _look_after_caches(self) -> None:
+        while not self._joined:
+            await asyncio.sleep(0.1)
+            await self._join()
+        while True:
+            await asyncio.sleep(_LEAVE_KEYS_SECONDS)
+            await self._leave_keys()
+
+    async def _leave_keys(self) -> None:
+        """An idle worker's keys say nothing new, and would replace a busy one's."""
+        for cache in self._caches.values():
+            if cache.misses != self._misses_when_left.get(cache, 0) and cache.capacity and not self._health.fault:
+                self._misses_when_left[cache] = cache.misses
+                with contextlib.suppress(*FAILURES):
+                    await leave_keys(cache, self._link, self._keys)
+
+    async def _records(self, lists: Sequence[tuple[RecordCache, list[Any]]]) -> list[list[bytes | None]]:
+        """For each key its record, or None if that is unavailable. A key of None is ABSENT."""
+        wanted: defaultdict[RecordCache, set[Any]] = defaultdict(set)
+        for cache, keys in lists:
+            wanted[cache].update(keys)
+            wanted[cache].discard(None)
+        found = await self._fetcher.get(wanted)
+        for records in found.values():
+            records[None] = ABSENT
+        return [list(map(found[cache].get, keys)) for cache, keys in lists]
+
+    def _unavailable(self, name: str, records: list[bytes | None]) -> list[int]:
+        """The positions to score with zeros, if the operator chose that."""
+        if self._settings.unavailable_rows == "error":
+            raise Unavailable(f"its rows can't be fetched. {self._health.fault or 'Redis has lost them'}", name)
+        return [position for position, record in enumerate(records) if record is None]
+
+    async def entries(self, items: Mapping[str, Sequence[Id]]) -> tuple[Entries, Mapping[str, Collection[int]]]:
+        if not (cache := self._caches.get(None)):
+            return await super().entries(items)
+        entries: Entries = {}
+        unavailable = {}
+        fetched = await self._records([(cache, _digest_keys(ids)) for ids in items.values()])
+        for (name, ids), records in zip(items.items(), fetched, strict=True):
+            if None in records:
+                if self._catalogue:
+                    entries[name] = self._catalogue.entries(ids)
+                    continue
+                unavailable[name] = self._unavailable(name, records)
+            entries[name] = orjson.loads(b"[%b]" % b",".join([record or b"null" for record in records]))
+        return entries, unavailable
+
+    async def rows(self, ids: Mapping[str, Sequence[Id]]) -> dict[str, Rows]:
+        remote = [
+            (each, *self._keys_of(each, ids[each.name]))
+            for each in self._features.id_features
+            if each.name in self._caches
+        ]
+        fetched = await self._records([(self._caches[feature.name], keys) for feature, keys, _ in remote])
+        rows = {}
+        for (feature, _, numbers), records in zip(remote, fetched, strict=True):
+            if None not in records:
+                rows[feature.name] = self._decode(feature, records, numbers, ())
+            elif feature.table not in self._tables:
+                rows[feature.name] = self._decode(feature, records, numbers, self._unavailable(feature.name, records))
+        for feature in self._features.id_features:
+            if feature.name not in rows:
+                rows[feature.name] = self._tables.look_up(feature, ids[feature.name])
+        return rows
+
+    def _keys_of(self, feature: IdFeature, ids: Sequence[Id]) -> tuple[list[Any], Ints | None]:
+        """Also the row numbers, unless only the records know them."""
+        if feature.coding.kind == "vocabulary":
+            return _digest_keys(ids), None
+        size = self._features.tables[feature.table].rows
+        numbers = row_numbers(ids, feature.coding, size)
+        keys = numbers.tolist()
+        if keys and numbers.view(np.uint64).max() >= size:
+            keys = [key if 0 <= key < size else None for key in keys]
+        return keys, numbers
+
+    def _decode(self, feature: IdFeature, records: list[Any], numbers: Ints | None, unavailable: Sequence[int]) -> Rows:
+        table, complete = self._features.tables[feature.table], all(records)
+        if not complete:
+            blank = (_NO_ROW if numbers is None else b"") + bytes(4 * table.width)
+            records = [record or blank for record in records]
+        joined = bytearray().join(records)
+        if numbers is None:
+            parts = np.frombuffer(joined, np.dtype([("number", np.int64), ("vector", np.float32, (table.width,))]))
+            numbers, vectors = parts["number"].copy(), parts["vector"].copy()
+        else:
+            vectors = np.frombuffer(joined, np.float32).reshape(-1, table.width)
+        if complete:
+            return Rows(vectors, numbers, ())
+        numbers[list(unavailable)] = table.rows - 1  # Inside the table, so that it isn't called unknown.
+        return with_stand_ins(table, self._special[feature.table], vectors, numbers)._replace(unavailable=unavailable)

@@ -1,0 +1,43 @@
+"""The record of which model versions a Redis holds."""
+
+import json
+from itertools import islice
+from typing import Any, Self
+
+from pydantic import AwareDatetime
+
+from dinserve.errors import RemoteError
+from dinserve.features import Frozen
+from dinserve.remote.layout import FORMAT_VERSION, Keys
+
+
+class Published(Frozen):
+    format_version: int = FORMAT_VERSION
+    complete: bool
+    """Until then, servers don't use the version."""
+    time: AwareDatetime
+    description: str
+    tables: tuple[str, ...]
+
+    @classmethod
+    def read(cls, stored: bytes) -> Self:
+        if (version := json.loads(stored).get("format_version")) != FORMAT_VERSION:
+            raise RemoteError(f"Redis holds a model in format version {version}; this release reads {FORMAT_VERSION}")
+        return cls.model_validate_json(stored)
+
+
+def list_versions(client: Any, keys: Keys) -> dict[str, Published]:
+    """Oldest first."""
+    found = {version.decode(): Published.read(stored) for version, stored in client.hgetall(keys.versions).items()}
+    return dict(sorted(found.items(), key=lambda each: each[1].time))
+
+
+def remove_version(client: Any, keys: Keys, version: str) -> None:
+    """It stays listed as incomplete until the last key is gone, so that an interrupted removal can be rerun."""
+    if not (published := list_versions(client, keys).get(version)):
+        raise RemoteError(f"Redis holds no version {version!r} under the prefix {keys.prefix!r}")
+    client.hset(keys.versions, version, published.model_copy(update={"complete": False}).model_dump_json())
+    found = client.scan_iter(match=f"{keys.of_version(version)}*", count=5000)
+    while batch := list(islice(found, 5000)):
+        client.unlink(*batch)
+    client.hdel(keys.versions, version)
