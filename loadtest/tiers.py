@@ -79,9 +79,7 @@ def compare_rates(folder: Path, thin: list[object], seconds: int, rounds: int) -
             }
             fetched, hits, misses = (sum(each[key] for each in grown.values()) for key in ("fetched", "hits", "misses"))
             by_store = ", ".join(f"{store} {n['hits'] / (n['hits'] + n['misses']):.0%}" for store, n in grown.items())
-            print(
-                f"{name}: {fetched / len(bodies):.0f} rows fetched a request; {hits / (hits + misses):.0%} hits ({by_store})"
-            )
+            print(f"{name}: {fetched / len(bodies):.0f} rows a request, {hits / (hits + misses):.0%} hits ({by_store})")
 
 
 def measure_replica(folder: Path, thin: list[object], label: str) -> None:

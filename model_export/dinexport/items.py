@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
-from dinexport.table_file import read_table
+from dinexport.table_file import Column, read_table
 from dinserve.catalogue import Entry, storable
 from dinserve.errors import ExportError
 from dinserve.features import Catalogue, Feature, Features, IdFeature
@@ -30,14 +30,15 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
     """Columns are named after the model's features, in any letter case. Others are left out."""
     if as_of_update < 0:
         raise ExportError("--items-as-of is the number of a live update, and can't be negative")
-    table = read_table(path)
+    expected = {_plain(feature.name) for feature in features.sent_inputs}
+    table = read_table(path, lambda name: _plain(name) in expected)
     columns = _match_columns(path, table, features)
     ids = [each for each in features.sent_inputs if each.kind == "id" and each.name in columns]
     key = key or max(ids, key=lambda each: features.tables[each.table].rows, default=IdFeature(name="", table="")).name
     if key not in [each.name for each in ids] or len(columns) < 2:
         raise ExportError(
-            f"{path} has the columns {', '.join(table)}; expected {key or 'an item id'} and at least one more "
-            f"of {', '.join(each.name for each in features.sent_inputs)}"
+            f"{path} has the columns {', '.join(name for name, _ in table)}; "
+            f"expected {key or 'an item id'} and more of {', '.join(each.name for each in features.sent_inputs)}"
         )
     attributes = tuple(name for name in columns if name != key)
     values = {name: _values(path, features.by_name[name], cells, columns[key]) for name, cells in columns.items()}
@@ -54,19 +55,18 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
     return Items(Catalogue(key=key, attributes=attributes, as_of_update=as_of_update), entries)
 
 
-def _match_columns(path: Path, table: dict[str, list[Any]], features: Features) -> dict[str, list[Any]]:
-    def plain(name: str) -> str:
-        return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
+
+def _match_columns(path: Path, table: list[Column], features: Features) -> dict[str, list[Any]]:
     columns = {}
     for name in (feature.name for feature in features.sent_inputs):
-        matches = [each for each in table if plain(each) == plain(name)]
-        # DuckDB renames a repeated header, in any letter case, to this.
-        repeats = [each for each in table if plain(each) == plain(f"{name}_1") and each not in features.by_name]
-        if len(matches) > 1 or (matches and repeats):
+        matches = [cells for header, cells in table if _plain(header) == _plain(name)]
+        if len(matches) > 1:
             raise ExportError(f"{path} has more than one column that may be {name}")
         if matches:
-            columns[name] = table[matches[0]]
+            columns[name] = matches[0]
     return columns
 
 

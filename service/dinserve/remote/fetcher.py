@@ -7,6 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dinserve.kernels.slots import Words
 from dinserve.remote.cache import RecordCache
 from dinserve.remote.connection import FAILURES, Link
 from dinserve.remote.health import Health, finishes_within
@@ -37,27 +41,35 @@ class Fetcher:
         self._slots = asyncio.Semaphore(_CONCURRENT_TRIPS)
         self._next_warning = 0.0
 
-    async def get(self, wanted: Mapping[RecordCache, set[Any]]) -> Records:
-        """Leaves out what can't be had in time."""
-        found: Records = {}
-        awaited: defaultdict[_Trip, list[tuple[RecordCache, set[Any]]]] = defaultdict(list)
-        for cache, keys in wanted.items():
-            found[cache], missing = cache.get(keys)
-            if missing and not self._health.fault:
-                for trip in self._trips:
-                    if not trip.over.is_set() and (shared := missing & trip.keys[cache]):
-                        awaited[trip].append((cache, shared))
-                        missing -= shared
-                if missing:
-                    trip = self._boarding or self._new_trip()
-                    trip.keys[cache] |= missing
-                    awaited[trip].append((cache, missing))
-        for trip, parts in awaited.items():
-            await trip.over.wait()
-            for cache, keys in parts:
-                records = trip.records.get(cache, {})
-                found[cache] |= {key: records[key] for key in keys if key in records}
-        return found
+    async def get(self, lists: Sequence[tuple[RecordCache, Words]]) -> list[tuple[NDArray[Any], list[int]]]:
+        """For each list of keys their records, and the positions of those that couldn't be had in time."""
+        results, awaited = [], []
+        for cache, keys in lists:
+            records, missing = cache.get(keys)
+            results.append((records, unavailable := missing.tolist()))
+            if unavailable and not self._health.fault:
+                needed = cache.store.key_list(keys[missing])
+                awaited.append((cache, records, unavailable, needed, self._board(cache, set(needed))))
+        for cache, records, unavailable, needed, trips in awaited:
+            fetched: dict[Any, bytes] = {}
+            for trip in trips:
+                await trip.over.wait()
+                fetched |= trip.records.get(cache, {})
+            records[unavailable] = np.array([fetched.get(key, cache.store.absent) for key in needed], records.dtype)
+            unavailable[:] = [position for position, key in zip(unavailable, needed, strict=True) if key not in fetched]
+        return results
+
+    def _board(self, cache: RecordCache, keys: set[Any]) -> list[_Trip]:
+        """The trips that will bring these keys. A key that is already on its way isn't asked for again."""
+        trips = []
+        for trip in self._trips:
+            if trip is not self._boarding and not trip.over.is_set() and (shared := keys & trip.keys[cache]):
+                trips.append(trip)
+                keys -= shared
+        if keys:
+            trips.append(self._boarding or self._new_trip())
+            trips[-1].keys[cache] |= keys
+        return trips
 
     def _new_trip(self) -> _Trip:
         trip = self._boarding = _Trip()
@@ -70,7 +82,7 @@ class Fetcher:
                 self._boarding = None
                 if self._health.fault:
                     return
-                wanted = {cache: list(keys) for cache, keys in trip.keys.items()}
+                wanted = {cache: list(keys) for cache, keys in trip.keys.items() if keys}
                 fetching = asyncio.create_task(self.fetch(wanted))
                 allowed = self._health.timeout + _SECONDS_PER_KEY * sum(map(len, wanted.values()))
                 if await finishes_within(fetching, allowed):

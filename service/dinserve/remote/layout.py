@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 DEFAULT_PREFIX = "dinserve"
 MIN_ROWS = 1000  # Tables with more rows go to Redis by default.
 CATALOGUE = "catalogue"
-ABSENT = b""  # The record of a key that doesn't exist.
+NO_KEY = np.uint64(2**64 - 1)  # The first word of a null id's key
 
 _RECORDS_PER_PAGE = 8  # Enough to make Redis's overhead per key small beside the rows.
 _DIGEST = 16
@@ -60,7 +60,14 @@ class Keys:
 
 
 class Store(ABC):
-    """A kind of record, of which there are `size`."""
+    """A kind of record, of which there are `size`. In an array, a key is a row of `key_words` words."""
+
+    key_words: int
+    key_limit: np.uint64
+    """No key's first word reaches it."""
+    record_type: np.dtype[Any]
+    absent: bytes
+    """The record of a key that doesn't exist."""
 
     def __init__(self, name: str, number: int, size: int, table: str | None) -> None:
         self.name, self.number, self.size, self.table = name, number, size, table
@@ -77,10 +84,10 @@ class Store(ABC):
     def keys_in(self, number: int, page: bytes) -> Sequence[Any]: ...
 
     @abstractmethod
-    def pack_keys(self, keys: Sequence[Any]) -> bytes: ...
+    def key_array(self, keys: Sequence[Any]) -> NDArray[np.uint64]: ...
 
     @abstractmethod
-    def unpack_keys(self, packed: bytes) -> list[Any]: ...
+    def key_list(self, keys: NDArray[np.uint64]) -> list[Any]: ...
 
     @abstractmethod
     def pages(self, bundle: Bundle) -> Iterator[bytes]: ...
@@ -91,7 +98,9 @@ class NumberedRows(Store):
 
     def __init__(self, number: int, table: str, rows: int, width: int) -> None:
         super().__init__(f"table/{table}", number, rows, table)
+        self.key_words, self.key_limit = 1, np.uint64(rows)
         self._row_bytes = 4 * width
+        self.record_type, self.absent = np.dtype(f"V{4 * width}"), bytes(4 * width)
 
     def pages_of(self, keys: Sequence[int]) -> list[int]:
         return [row // _RECORDS_PER_PAGE for row in keys]
@@ -103,11 +112,11 @@ class NumberedRows(Store):
     def keys_in(self, number: int, page: bytes) -> Sequence[int]:
         return range(self.size)[number * _RECORDS_PER_PAGE : (number + 1) * _RECORDS_PER_PAGE]
 
-    def pack_keys(self, keys: Sequence[int]) -> bytes:
-        return np.array(keys, np.int64).tobytes()
+    def key_array(self, keys: Sequence[int]) -> NDArray[np.uint64]:
+        return np.array(keys, np.uint64).reshape(-1, 1)
 
-    def unpack_keys(self, packed: bytes) -> list[int]:
-        return [row for row in np.frombuffer(packed, np.int64).tolist() if 0 <= row < self.size]
+    def key_list(self, keys: NDArray[np.uint64]) -> list[int]:
+        return list(keys.ravel().tolist())
 
     def pages(self, bundle: Bundle) -> Iterator[bytes]:
         rows, step = bundle.map(self.name), _RECORDS_PER_PAGE * self._row_bytes
@@ -122,6 +131,7 @@ class _ByDigest(Store):
 
     def __init__(self, name: str, number: int, manifest: Manifest, index: str, table: str | None) -> None:
         super().__init__(name, number, manifest.count(index), table)
+        self.key_words, self.key_limit = 2, NO_KEY
         self._index = index
         self._page_span = (2**64 - 1) // self.page_count + 1
 
@@ -133,18 +143,18 @@ class _ByDigest(Store):
         if bounds + 4 > len(page):
             return None
         if (at := page.find(key, 4, bounds)) < 0:
-            return ABSENT
+            return self.absent
         start, end = struct.unpack_from("<II", page, bounds + (at - 4) // _DIGEST * 4)
         return page[start:end] if end <= len(page) else None
 
     def keys_in(self, number: int, page: bytes) -> Sequence[bytes]:
-        return self.unpack_keys(page[4 : 4 + _DIGEST * int.from_bytes(page[:4], "little")])
+        return [page[4 + _DIGEST * at : 4 + _DIGEST * (at + 1)] for at in range(int.from_bytes(page[:4], "little"))]
 
-    def pack_keys(self, keys: Sequence[bytes]) -> bytes:
-        return b"".join(keys)
+    def key_array(self, keys: Sequence[bytes]) -> NDArray[np.uint64]:
+        return np.frombuffer(bytearray().join(keys), np.uint64).reshape(-1, 2)
 
-    def unpack_keys(self, packed: bytes) -> list[bytes]:
-        return [packed[start : start + _DIGEST] for start in range(0, len(packed) - _DIGEST + 1, _DIGEST)]
+    def key_list(self, keys: NDArray[np.uint64]) -> list[bytes]:
+        return list(keys.view(f"V{_DIGEST}").ravel().tolist())
 
     def pages(self, bundle: Bundle) -> Iterator[bytes]:
         index, records_at = bundle.vocabulary(self._index), self._reader(bundle)
@@ -175,6 +185,8 @@ class VocabularyRows(_ByDigest):
 
     def __init__(self, number: int, manifest: Manifest, table: str, vocabulary: str) -> None:
         super().__init__(f"table/{table}/by/{vocabulary}", number, manifest, f"vocabulary/{vocabulary}", table)
+        self.absent = (-1).to_bytes(8, "little", signed=True) + bytes(4 * manifest.features.tables[table].width)
+        self.record_type = np.dtype(f"V{len(self.absent)}")
 
     def _reader(self, bundle: Bundle) -> Callable[[list[int]], list[bytes]]:
         table = bundle.table(str(self.table))
@@ -186,6 +198,7 @@ class CatalogueEntries(_ByDigest):
 
     def __init__(self, number: int, manifest: Manifest) -> None:
         super().__init__(CATALOGUE, number, manifest, "catalogue_index", None)
+        self.record_type, self.absent = np.dtype(object), b"null"
 
     def _reader(self, bundle: Bundle) -> Callable[[list[int]], list[bytes]]:
         lines = bundle.map(CATALOGUE)

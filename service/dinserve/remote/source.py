@@ -2,24 +2,25 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from dinserve.arrays import Ints
 from dinserve.bundle import Bundle
 from dinserve.errors import Unavailable
 from dinserve.features import IdFeature
+from dinserve.kernels.slots import Words
 from dinserve.overlay import Overlay
 from dinserve.remote.cache import RecordCache
 from dinserve.remote.connection import FAILURES, Link
 from dinserve.remote.fetcher import Fetcher
 from dinserve.remote.follower import Follower
 from dinserve.remote.health import Health
-from dinserve.remote.layout import ABSENT, Keys, stores_of
+from dinserve.remote.layout import NO_KEY, Keys, stores_of
 from dinserve.remote.warming import leave_keys, warm
 from dinserve.settings import Settings
 from dinserve.source import Entries, Source
@@ -27,12 +28,13 @@ from dinserve.tables import Rows, row_numbers, with_stand_ins
 from dinserve.vocabulary import Id, digests
 
 _LEAVE_KEYS_SECONDS = 60
-_NO_ROW = (-1).to_bytes(8, "little", signed=True)
 
 
-def _digest_keys(ids: Sequence[Id]) -> list[bytes | None]:
-    keys: list[bytes | None] = list(digests(ids))
-    return [None if id_ is None else key for id_, key in zip(ids, keys, strict=True)] if None in ids else keys
+def _digest_keys(ids: Sequence[Id]) -> Words:
+    keys = np.frombuffer(bytearray().join(digests(ids)), np.uint64).reshape(-1, 2)
+    if None in ids:
+        keys[[id_ is None for id_ in ids]] = NO_KEY
+    return keys
 
 
 class RedisSource(Source):
@@ -117,79 +119,56 @@ class RedisSource(Source):
                 with contextlib.suppress(*FAILURES):
                     await leave_keys(cache, self._link, self._keys)
 
-    async def _records(self, lists: Sequence[tuple[RecordCache, list[Any]]]) -> list[list[bytes | None]]:
-        """For each key its record, or None if that is unavailable. A key of None is ABSENT."""
-        wanted: defaultdict[RecordCache, set[Any]] = defaultdict(set)
-        for cache, keys in lists:
-            wanted[cache].update(keys)
-            wanted[cache].discard(None)
-        found = await self._fetcher.get(wanted)
-        for records in found.values():
-            records[None] = ABSENT
-        return [list(map(found[cache].get, keys)) for cache, keys in lists]
-
-    def _unavailable(self, name: str, records: list[bytes | None]) -> list[int]:
-        """The positions to score with zeros, if the operator chose that."""
+    def _refuse_unless_zeros(self, name: str) -> None:
         if self._settings.unavailable_rows == "error":
             raise Unavailable(f"its rows can't be fetched. {self._health.fault or 'Redis has lost them'}", name)
-        return [position for position, record in enumerate(records) if record is None]
 
     async def entries(self, items: Mapping[str, Sequence[Id]]) -> tuple[Entries, Mapping[str, Collection[int]]]:
         if not (cache := self._caches.get(None)):
             return await super().entries(items)
         entries: Entries = {}
         unavailable = {}
-        fetched = await self._records([(cache, _digest_keys(ids)) for ids in items.values()])
-        for (name, ids), records in zip(items.items(), fetched, strict=True):
-            if None in records:
-                if self._catalogue:
-                    entries[name] = self._catalogue.entries(ids)
-                    continue
-                unavailable[name] = self._unavailable(name, records)
-            entries[name] = orjson.loads(b"[%b]" % b",".join([record or b"null" for record in records]))
+        fetched = await self._fetcher.get([(cache, _digest_keys(ids)) for ids in items.values()])
+        for (name, ids), (records, lost) in zip(items.items(), fetched, strict=True):
+            if lost and self._catalogue:
+                entries[name] = self._catalogue.entries(ids)
+                continue
+            if lost:
+                self._refuse_unless_zeros(name)
+                unavailable[name] = lost
+            entries[name] = orjson.loads(b"[%b]" % b",".join(records.tolist()))
         return entries, unavailable
 
     async def rows(self, ids: Mapping[str, Sequence[Id]]) -> dict[str, Rows]:
-        remote = [
-            (each, *self._keys_of(each, ids[each.name]))
-            for each in self._features.id_features
-            if each.name in self._caches
-        ]
-        fetched = await self._records([(self._caches[feature.name], keys) for feature, keys, _ in remote])
+        features = self._features.id_features
+        remote = [(each, *self._keys_of(each, ids[each.name])) for each in features if each.name in self._caches]
+        fetched = await self._fetcher.get([(self._caches[feature.name], keys) for feature, keys, _ in remote])
         rows = {}
-        for (feature, _, numbers), records in zip(remote, fetched, strict=True):
-            if None not in records:
-                rows[feature.name] = self._decode(feature, records, numbers, ())
-            elif feature.table not in self._tables:
-                rows[feature.name] = self._decode(feature, records, numbers, self._unavailable(feature.name, records))
-        for feature in self._features.id_features:
+        for (feature, _, numbers), (records, lost) in zip(remote, fetched, strict=True):
+            if not lost or feature.table not in self._tables:
+                rows[feature.name] = self._decode(feature, records, numbers, lost)
+        for feature in features:
             if feature.name not in rows:
                 rows[feature.name] = self._tables.look_up(feature, ids[feature.name])
         return rows
 
-    def _keys_of(self, feature: IdFeature, ids: Sequence[Id]) -> tuple[list[Any], Ints | None]:
+    def _keys_of(self, feature: IdFeature, ids: Sequence[Id]) -> tuple[Words, Ints | None]:
         """Also the row numbers, unless only the records know them."""
         if feature.coding.kind == "vocabulary":
             return _digest_keys(ids), None
-        size = self._features.tables[feature.table].rows
-        numbers = row_numbers(ids, feature.coding, size)
-        keys = numbers.tolist()
-        if keys and numbers.view(np.uint64).max() >= size:
-            keys = [key if 0 <= key < size else None for key in keys]
-        return keys, numbers
+        numbers = row_numbers(ids, feature.coding, self._features.tables[feature.table].rows)
+        return numbers.view(np.uint64).reshape(-1, 1), numbers
 
-    def _decode(self, feature: IdFeature, records: list[Any], numbers: Ints | None, unavailable: Sequence[int]) -> Rows:
-        table, complete = self._features.tables[feature.table], all(records)
-        if not complete:
-            blank = (_NO_ROW if numbers is None else b"") + bytes(4 * table.width)
-            records = [record or blank for record in records]
-        joined = bytearray().join(records)
+    def _decode(self, feature: IdFeature, records: NDArray[Any], numbers: Ints | None, lost: list[int]) -> Rows:
+        table = self._features.tables[feature.table]
         if numbers is None:
-            parts = np.frombuffer(joined, np.dtype([("number", np.int64), ("vector", np.float32, (table.width,))]))
+            parts = records.view([("number", np.int64), ("vector", np.float32, (table.width,))])
             numbers, vectors = parts["number"].copy(), parts["vector"].copy()
         else:
-            vectors = np.frombuffer(joined, np.float32).reshape(-1, table.width)
-        if complete:
-            return Rows(vectors, numbers, ())
-        numbers[list(unavailable)] = table.rows - 1  # Inside the table, so that it isn't called unknown.
-        return with_stand_ins(table, self._special[feature.table], vectors, numbers)._replace(unavailable=unavailable)
+            vectors = records.view(np.float32).reshape(-1, table.width)
+        if lost:
+            self._refuse_unless_zeros(feature.name)
+            numbers[lost] = table.rows - 1  # Inside the table, so that it isn't called unknown.
+        if np.maximum.reduce(numbers.view(np.uint64), initial=0) < table.rows:
+            return Rows(vectors, numbers, (), lost)
+        return with_stand_ins(table, self._special[feature.table], vectors, numbers)._replace(unavailable=lost)

@@ -34,7 +34,7 @@ def test_a_thin_bundle_is_the_same_version_without_the_large_parts(deployment, c
 def test_an_interrupted_publish_is_invisible_and_can_be_rerun(deployment, redis_server, from_files, capsys):
     deployment.publish()
     redis_server.client.flushall()
-    redis_server.client.config_set("maxmemory", redis_server.client.info("memory")["used_memory"] + 150_000)
+    redis_server.client.config_set("maxmemory", redis_server.client.info("memory")["used_memory"] + 700_000)
     with pytest.raises(SystemExit, match="maxmemory"):
         deployment.publish()
     assert redis_server.client.dbsize() > 100

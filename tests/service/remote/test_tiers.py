@@ -109,7 +109,7 @@ def test_a_malformed_url_is_not_repeated(stocked_shop, url):
 
 def test_misses_travel_together_and_once(deployment, redis_server):
     bundle = Bundle.open(deployment.publish("--min-rows", 0).thin)
-    source = RedisSource(bundle, Settings(bundle=bundle.path, cache_rows=7, redis_timeout_ms=2000), deployment.url)
+    source = RedisSource(bundle, Settings(bundle=bundle.path, cache_rows=1000, redis_timeout_ms=2000), deployment.url)
     model = Model(bundle, source=source)
 
     async def cost(*requests):
@@ -121,9 +121,9 @@ def test_misses_travel_together_and_once(deployment, redis_server):
     async def scenario():
         await source.start()
         try:
-            assert await cost(spelt_out(range(100, 200), range(300, 350))) == (1, 150)
-            assert await cost(by_ids(range(400, 500), range(600, 650))) == (2, 150)
-            assert await cost(*[spelt_out(range(700, 800), [700])] * 20) == (1, 100)
+            assert await cost(spelt_out(range(2100, 2200), range(2300, 2350))) == (1, 150)
+            assert await cost(by_ids(range(2400, 2500), range(2600, 2650))) == (2, 150)
+            assert await cost(*[spelt_out(range(2700, 2720), [2700])] * 20) == (1, 20)
             absent = by_ids([90210], [])
             absent["user"]["brand"] = "never heard of"
             assert (await cost(absent))[0] == 2
