@@ -1,6 +1,6 @@
 """What serving through Redis costs, on the benchmark's model and the standard workload.
 
-    python -m loadtest.tiers [--seconds 10] [--rounds 3]
+    python -m loadtest.tiers [--seconds 10] [--rounds 5]
 
 Needs Linux, two idle cores, wrk and redis-server. Servers take turns on one core; wrk and Redis share the other.
 """
@@ -71,8 +71,9 @@ def compare_rates(folder: Path, thin: list[object], seconds: int, rounds: int) -
         bodies = _write_bodies(path, features, 1, seed=rounds + 1)
         for name in ("default cache", "no cache"):
             before = _counts(servers[name])
-            for body in bodies:
-                servers[name].client.post("/predict", content=body).raise_for_status()
+            replies = [servers[name].client.post("/predict", content=body) for body in bodies]
+            if refused := [reply.text for reply in replies if not reply.is_success]:
+                print(f"{name}: {len(refused)} of {len(bodies)} requests were refused: {refused[0]}")
             grown = {
                 store: {key: value - before[store][key] for key, value in counts.items()}
                 for store, counts in _counts(servers[name]).items()
@@ -121,7 +122,7 @@ def measure_updates(folder: Path, thin: list[object], url: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=10, help="of each round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     for items in (ITEMS, 10 * ITEMS):
         with tempfile.TemporaryDirectory() as name, RedisServer(launcher=on_core(1)) as redis:
