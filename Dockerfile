@@ -1,21 +1,34 @@
+# The default target serves on the CPU, and `--target gpu` on CUDA.
 # Any image with Python 3.11 or later, and its venv module, will do.
 ARG BASE_IMAGE=python:3.11-slim
 
-FROM ${BASE_IMAGE} AS build
+FROM ${BASE_IMAGE} AS build-cpu
 RUN python3 -m venv /opt/dinserve
 COPY pyproject.toml constraints.txt README.md /src/
 COPY service /src/service
 COPY model_export /src/model_export
 RUN /opt/dinserve/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src
 
-FROM ${BASE_IMAGE} AS cpu
+FROM build-cpu AS build-gpu
+RUN /opt/dinserve/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[gpu]'
+
+FROM ${BASE_IMAGE} AS runtime
 RUN useradd --uid 10001 --create-home dinserve
-COPY --from=build /opt/dinserve /opt/dinserve
 COPY service/dinserve/demo_bundle /demo
 ENV PATH=/opt/dinserve/bin:$PATH DINSERVE_HOST=0.0.0.0 DINSERVE_BUNDLE=/demo
-USER 10001
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=3s --start-period=60s \
     CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('DINSERVE_PORT') or 8000)); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["dinserve"]
 CMD ["serve"]
+
+FROM runtime AS gpu
+# Triton builds its launcher when it first runs, with a C compiler and Python's headers.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+COPY --from=build-gpu /opt/dinserve /opt/dinserve
+ENV DINSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/dinserve /opt/dinserve
+USER 10001

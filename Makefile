@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench constraints redis-server
+.PHONY: demo test lint bench gpu-check constraints redis-server
 
 demo: $(VENV)/.serving
 	$(BIN)/dinserve demo
@@ -19,6 +19,10 @@ lint: $(VENV)/.developing
 
 bench: $(VENV)/.developing
 	$(BIN)/python -m loadtest.benchmark
+
+# Installs nothing: it runs in the venv if there is one, and otherwise with $(PYTHON)'s own packages.
+gpu-check:
+	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m loadtest.gpu_check $(ARGS)
 
 # Without it, the tests of the Redis tier skip, or fail if CI is set.
 redis-server:

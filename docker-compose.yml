@@ -40,6 +40,27 @@ services:
         condition: service_completed_successfully
     restart: unless-stopped
 
+  # docker compose --profile gpu up dinserve-gpu: the same, on the first card and on port 8001
+  dinserve-gpu:
+    <<: *dinserve
+    profiles: [gpu]
+    build:
+      context: .
+      target: gpu
+    ports:
+      - 127.0.0.1:8001:8000
+    depends_on:
+      publish:
+        condition: service_completed_successfully
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+    restart: unless-stopped
+
 volumes:
   home: # The update log and the compiled kernels
   redis:

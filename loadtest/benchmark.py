@@ -64,7 +64,7 @@ def main() -> None:
     features = Bundle.open(folder / BUNDLE).manifest.features
     commands = {
         "baseline": [sys.executable, "-m", "loadtest.baseline", folder / STOCK_GRAPH],
-        "dinserve": [*DINSERVE, "serve", folder / BUNDLE],
+        "dinserve": [*DINSERVE, "serve", folder / BUNDLE, "--device", "cpu"],
     }
 
     with ExitStack() as stack:

@@ -35,9 +35,15 @@ def benchmark_din(items: int = ITEMS) -> Any:
     return model.eval()
 
 
-class _HistorySentOnce(nn.Module):
+def stock_scores(din: Any, user: Tensor, query: Tensor, price: Tensor, keys: Tensor) -> Tensor:
     """The framework's own layers, spared its padding, its mask and its look-up of the history per candidate."""
+    weights = din.attention.local_att(query[:, None], keys.expand(query.shape[0], -1, -1))
+    inputs = torch.cat([user, query, weights[..., 0] @ keys, price], dim=1)
+    scores: Tensor = din.out(din.dnn_linear(din.dnn(inputs)))[:, 0]
+    return scores
 
+
+class _HistorySentOnce(nn.Module):
     def __init__(self, din: Any) -> None:
         super().__init__()
         self.din = din
@@ -54,10 +60,7 @@ class _HistorySentOnce(nn.Module):
         din, tables, count = self.din, self.din.embedding_dict, item_id.shape[0]
         query = torch.cat([tables["item_id"](item_id), tables["cate_id"](cate_id)], dim=1)
         keys = torch.cat([tables["item_id"](hist_item_id), tables["cate_id"](hist_cate_id)], dim=1)
-        weights = din.attention.local_att(query[:, None], keys.expand(count, -1, -1))
-        user = tables["user_id"](user_id).expand(count, -1)
-        inputs = torch.cat([user, query, weights[..., 0] @ keys, price[:, None]], dim=1)
-        return din.out(din.dnn_linear(din.dnn(inputs)))[:, 0]
+        return stock_scores(din, tables["user_id"](user_id).expand(count, -1), query, price[:, None], keys)
 
 
 def build(folder: Path) -> None:

@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 from contextlib import ExitStack
 
@@ -10,6 +11,9 @@ from loadtest.redis_servers import RedisServer
 from loadtest.servers import DINSERVE, running
 from tests.cases import case_folder, unavailable
 from tests.models import export_shop, shop_items
+
+# Triton reads this when it is imported, which only the GPU tests do.
+os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

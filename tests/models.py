@@ -14,6 +14,7 @@ from dinexport.model import Din
 from dinexport.padding import padded_batch
 from dinserve.bundle import Bundle
 from dinserve.catalogue import storable
+from dinserve.cpu_engine import CpuEngine
 from dinserve.features import (
     Attention,
     Catalogue,
@@ -26,7 +27,7 @@ from dinserve.features import (
     Table,
     Vocabulary,
 )
-from dinserve.model import without_waiting
+from dinserve.model import Model, without_waiting
 from dinserve.request import RequestParser
 from dinserve.request_schema import Limits
 from dinserve.tables import Tables
@@ -141,6 +142,10 @@ def shop_request(**changes):
         if value is ...:
             del section[name]
     return request
+
+
+def on_cpu(bundle, attention):
+    return Model(bundle, CpuEngine(bundle.network(), attention))
 
 
 def jobs_of(model, body):

@@ -1,7 +1,23 @@
-"""The activations that DINs use and torch lacks. Each takes [rows, units]."""
+"""Batch norm, and the activations that DINs use and torch lacks. Each takes [rows, units]."""
 
 import torch
 from torch import Tensor, nn
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """At inference a plain scale and shift, so that no graph depends on cuDNN's limits on epsilon and on rows."""
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        assert self.running_mean is not None
+        assert self.running_var is not None
+        scale = (self.running_var + self.eps).rsqrt() * (self.weight if self.affine else 1)
+        return scale, (self.bias if self.affine else 0) - self.running_mean * scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(x)
+        scale, shift = self.scale_and_shift()
+        return x * scale + shift
 
 
 class Dice(nn.Module):
@@ -9,7 +25,7 @@ class Dice(nn.Module):
 
     def __init__(self, units: int, eps: float = 1e-8, affine: bool = False) -> None:
         super().__init__()
-        self.bn = nn.BatchNorm1d(units, eps=eps, affine=affine)
+        self.bn = BatchNorm(units, eps=eps, affine=affine)
         self.alpha = nn.Parameter(torch.zeros(units))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from dinserve.assembly import Assembler, derive_lengths, ids_of
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
 from dinserve.catalogue import build_catalogue
+from dinserve.cpu_engine import CpuEngine
 from dinserve.engine import AttentionChoice
 from dinserve.errors import ExportError
 from dinserve.features import Features
@@ -106,7 +107,9 @@ def write_bundle(
         writer.add("probes", probes.to_bytes(own))
 
         staged = writer.seal(features, description, None)
-        paths = {attention: Model(staged, attention) for attention in get_args(AttentionChoice)}
+        paths = {
+            attention: Model(staged, CpuEngine(staged.network(), attention)) for attention in get_args(AttentionChoice)
+        }
         for attention, served in paths.items():
             compare(served, own, "the torch model", f"This is a fault in dinserve's {attention} path.")
         verified = [text for each in originals if (text := _verify(list(paths.values()), probes, each))]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dinexport.activations import Dice, PositionalPReLU, RowDice
+from dinexport.activations import BatchNorm, Dice, PositionalPReLU, RowDice
 from dinexport.layers import AttentionUnit
 from dinserve.arrays import Floats
 from dinserve.folded import Activation, FoldedLayer, FoldedUnit
@@ -15,16 +15,12 @@ def _array(tensor: Tensor) -> Floats:
 
 
 def _affine(norm: nn.Module, units: int) -> tuple[Tensor, Tensor]:
-    """What a batch norm, or none, does at inference: a scale and a shift, in float64."""
-    if not isinstance(norm, nn.BatchNorm1d) or norm.running_mean is None or norm.running_var is None:
-        return torch.ones(units).double(), torch.zeros(units).double()
-    scale = (norm.running_var.double() + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
-    return scale, (norm.bias if norm.affine else 0) - norm.running_mean * scale
+    return norm.scale_and_shift() if isinstance(norm, BatchNorm) else (torch.ones(units), torch.zeros(units))
 
 
 def _activation(module: nn.Module, units: int) -> tuple[Activation, Tensor] | None:
     def shape(*rows: Tensor | float) -> Tensor:
-        return torch.stack([torch.zeros(units).double() + row for row in (*rows, 0, 0, 0, 0)[:4]])
+        return torch.stack([torch.zeros(units) + row for row in (*rows, 0, 0, 0, 0)[:4]])
 
     match module:
         case nn.Identity():

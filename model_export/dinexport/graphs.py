@@ -28,7 +28,7 @@ def quiet_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _export(module: nn.Module, examples: dict[str, Tensor], outputs: list[str]) -> bytes:
+def export_graph(module: nn.Module, examples: dict[str, Tensor], outputs: list[str]) -> bytes:
     """Every axis of an input but the last may vary."""
     shapes = [dict.fromkeys(range(each.dim() - 1), torch.export.Dim.DYNAMIC) for each in examples.values()]
     with quiet_exporter():
@@ -49,7 +49,7 @@ def _export(module: nn.Module, examples: dict[str, Tensor], outputs: list[str]) 
 
 
 def head_graph(head: Mlp) -> bytes:
-    return _export(head, {"inputs": torch.zeros(2, head.layers[0].linear.in_features)}, ["logits"])
+    return export_graph(head, {"inputs": torch.zeros(2, head.layers[0].linear.in_features)}, ["logits"])
 
 
 def attention_graph(unit: AttentionUnit) -> bytes:
@@ -57,4 +57,4 @@ def attention_graph(unit: AttentionUnit) -> bytes:
         "query": torch.zeros(2, 3, unit.query_width),
         "entries": torch.zeros(2, 5, unit.key_width + ENTRY_EXTRAS),
     }
-    return _export(unit, examples, ["interest", "weights"])
+    return export_graph(unit, examples, ["interest", "weights"])

@@ -17,6 +17,7 @@ from dinserve.features import Catalogue, Feature, Features, IdFeature
 from dinserve.request_schema import value_schema
 
 _NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _COMMA_FOR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -34,8 +35,14 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
     table = read_table(path, lambda name: _plain(name) in expected)
     columns = _match_columns(path, table, features)
     ids = [each for each in features.sent_inputs if each.kind == "id" and each.name in columns]
-    key = key or max(ids, key=lambda each: features.tables[each.table].rows, default=IdFeature(name="", table="")).name
-    if key not in [each.name for each in ids] or len(columns) < 2:
+    queries = [
+        each
+        for each in features.inputs
+        if each.kind == "id" and any(each.name in unit.query for unit in features.attention)
+    ]
+    if not key and (queries or ids):
+        key = max(queries or ids, key=lambda each: features.tables[each.table].rows).name
+    if not key or key not in [each.name for each in ids] or len(columns) < 2:
         raise ExportError(
             f"{path} has the columns {', '.join(name for name, _ in table)}; "
             f"expected {key or 'an item id'} and more of {', '.join(each.name for each in features.sent_inputs)}"
@@ -73,6 +80,10 @@ def _match_columns(path: Path, table: list[Column], features: Features) -> dict[
 def _values(path: Path, feature: Feature, cells: list[Any], keys: list[Any]) -> list[Any]:
     if feature.kind == "dense" and feature.width == 1:
         cells = _with_decimal_points(cells)
+    elif feature.kind == "id" and all(_WHOLE_FLOAT.fullmatch(cell) for cell in cells if isinstance(cell, str) and cell):
+        cells = [
+            cell.removesuffix(".0") if isinstance(cell, str) else cell for cell in cells
+        ]  # As pandas writes integers
     parsed = [_parse(feature, cell) for cell in cells]
     try:
         values = SchemaValidator(core_schema.list_schema(value_schema(feature), fail_fast=True)).validate_python(parsed)
@@ -93,15 +104,15 @@ def _with_decimal_points(cells: list[Any]) -> list[Any]:
         return cells
     if all(map(_COMMA_FOR_THOUSANDS.fullmatch, commas)):
         return cells
-    return [cell and cell.replace(",", ".") for cell in cells]
+    return [cell.replace(",", ".") if isinstance(cell, str) else cell for cell in cells]
 
 
 def _parse(feature: Feature, cell: Any) -> Any:
     """What can't be read is passed on, for validation to refuse."""
     if feature.kind == "id" or (feature.kind == "dense" and feature.width == 1):
         return _parse_one(feature, cell)
-    if cell is None and feature.kind == "multi_id":
-        return []
+    if cell == "" and feature.kind == "dense":
+        return None
     if isinstance(cell, str):
         takes_text = feature.kind == "multi_id" and feature.coding.kind != "rows"
         try:
@@ -117,7 +128,7 @@ def _parse(feature: Feature, cell: Any) -> Any:
 
 def _parse_one(feature: Feature, cell: Any) -> Any:
     if isinstance(cell, Decimal):
-        cell = str(cell)
+        return int(cell) if cell == cell.to_integral_value() else float(cell)
     if isinstance(cell, float) and cell != cell:
         return None
     if not isinstance(cell, str):
@@ -128,7 +139,7 @@ def _parse_one(feature: Feature, cell: Any) -> Any:
     if not text or text.casefold() in _NO_NUMBER:
         return None
     if feature.kind != "dense":
-        return text.removesuffix(".0")  # As pandas writes an integer column that has a gap.
+        return text.removesuffix(".0")
     try:
         return float(text)
     except ValueError:

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from dinexport.activations import PositionalPReLU
+from dinexport.activations import BatchNorm, PositionalPReLU
 from dinserve.errors import ExportError
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION
 
@@ -29,7 +29,7 @@ class Layer(nn.Module):
     def __init__(self, inputs: int, units: int, batch_norm_eps: float | None, activation: nn.Module) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, units)
-        self.norm = nn.Identity() if batch_norm_eps is None else nn.BatchNorm1d(units, eps=batch_norm_eps)
+        self.norm = nn.Identity() if batch_norm_eps is None else BatchNorm(units, eps=batch_norm_eps)
         self.activation = activation
 
     def activate(self, x: Tensor, positions: Tensor | None) -> Tensor:

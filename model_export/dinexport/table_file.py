@@ -1,7 +1,9 @@
 """Reading a CSV or Parquet file, with every CSV cell as its exact text."""
 
+import csv
 import glob
-from collections.abc import Callable
+import gzip
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,45 @@ from dinserve.errors import ExportError
 
 Column = tuple[str, list[Any]]
 
-_CSV_RULE = "A CSV must be UTF-8, with one kind of line ending and as many cells in every row. "
+_SEPARATORS = ",;\t|"
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
 def read_table(path: Path, is_expected: Callable[[str], bool]) -> list[Column]:
-    """The columns with their names. DuckDB works out a CSV's separator and quoting.
-
-    A CSV's header is its first row with an expected name, so that a title above it does no harm.
-    """
-    pattern, is_parquet = glob.escape(str(path.resolve(strict=True))), path.suffix.lower() in (".parquet", ".pq")
+    """The columns with their names. A CSV starts at the first line that has an expected name among several."""
     try:
-        with duckdb.connect(config=_OFFLINE) as database:
-            if is_parquet:
-                table = database.read_parquet(pattern)
-            else:
-                table = database.read_csv(pattern, header=False, all_varchar=True, comment="", hive_partitioning=False)
-            names, rows = table.columns, table.fetchall()
-    except duckdb.Error as error:
-        cause = " ".join(str(error).splitlines()[:3])[:400]
-        raise ExportError(f"can't read {path}. {'' if is_parquet else _CSV_RULE}{cause}") from None
-    if rows and not is_parquet:
-        if len(names) == 1:
-            raise ExportError(f"{path} doesn't split into columns. {_CSV_RULE}")
-        header = next((at for at, row in enumerate(rows) if any(map(is_expected, filter(None, row)))), 0)
-        names, rows = [name or "" for name in rows[header]], rows[header + 1 :]
+        names, *rows = (
+            _parquet_rows(path) if path.suffix.lower() in (".parquet", ".pq") else _csv_rows(path, is_expected)
+        )
+    except UnicodeDecodeError:
+        raise ExportError(f"can't read {path}: save it as UTF-8") from None
+    except (duckdb.Error, csv.Error, gzip.BadGzipFile, EOFError) as error:
+        raise ExportError(f"can't read {path}: {str(error).splitlines()[0]}") from None
     return [(name, [row[index] for row in rows]) for index, name in enumerate(names)]
+
+
+def _parquet_rows(path: Path) -> list[Sequence[Any]]:
+    with duckdb.connect(config=_OFFLINE) as database:
+        table = database.read_parquet(glob.escape(str(path.resolve(strict=True))), hive_partitioning=False)
+        return [table.columns, *table.fetchall()]
+
+
+def _csv_rows(path: Path, is_expected: Callable[[str], bool]) -> Iterator[Sequence[Any]]:
+    """Not DuckDB's reader, which may take an apostrophe for the quote, or skip rows of data as a title."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        for header_line, line in enumerate(file, 1):  # noqa: B007
+            splits = {separator: next(csv.reader([line], delimiter=separator)) for separator in _SEPARATORS}
+            separator, names = max(splits.items(), key=lambda each: sum(map(is_expected, each[1])))
+            if len(names) > 1 and any(map(is_expected, names)):
+                break
+        else:
+            raise ExportError(f"{path} has no header line with the names of the model's features")
+        yield names
+        reader = csv.reader(file, delimiter=separator, strict=True)
+        for row in reader:
+            if any(map(str.strip, row)):
+                if len(row) < len(names) or any(row[len(names) :]):
+                    where = f"line {header_line + reader.line_num}"
+                    raise ExportError(f"{path} has {len(names)} cells in its header, and {len(row)} in {where}")
+                yield row

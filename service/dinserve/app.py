@@ -39,7 +39,7 @@ class App(FastAPI):
             exception_handlers={HTTPException: _http_error},
         )
         self._model, self._settings = model, settings
-        self.get("/healthz", summary="The process is alive")(self.healthz)
+        self.get("/healthz", summary="The process is alive, and needs no restart")(self.healthz)
         self.get("/readyz", summary="The model is checked, warm and taking requests")(self.readyz)
         self.get("/model", summary="The model's version and features")(self.model_info)
         self.get("/cache", summary="This worker's caches of rows from Redis")(self.cache)
@@ -67,10 +67,12 @@ class App(FastAPI):
         return schema | {"paths": {"/predict": {"post": predict_operation(self._model)}, **schema["paths"]}}
 
     async def healthz(self) -> dict[str, str]:
+        if fault := self._model.engine.fault:  # Only a restart can mend it.
+            raise HTTPException(503, fault, {"Retry-After": "1"})
         return {"status": "ok"}
 
     async def readyz(self) -> dict[str, str]:
-        if problem := self._model.source.why_not_ready:
+        if problem := self._model.engine.fault or self._model.source.why_not_ready:
             raise HTTPException(503, problem, {"Retry-After": "1"})
         return {"status": "ready", "model_version": self._model.manifest.model_version}
 

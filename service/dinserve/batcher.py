@@ -21,7 +21,6 @@ from dinserve.errors import DeadlinePassed, Overloaded
 from dinserve.job import Job
 
 BATCH_SECONDS = 0.004
-INLINE_SECONDS = 0.001  # A batch this short runs on the event loop: a thread would cost more than it saves.
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
 
 
@@ -97,7 +96,7 @@ class Batcher:
         self._dispatch_is_due = False
         while self._free_threads and self._queue:
             batch, seconds = self._take()
-            if seconds <= INLINE_SECONDS and not self._queue:
+            if seconds <= self._engine.inline_seconds and not self._queue:
                 self._deliver(batch, self._run(batch))
             else:
                 self._free_threads -= 1

@@ -15,6 +15,8 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from dinserve.arrays import Floats
 from dinserve.errors import BundleError, first_problem
 from dinserve.features import Features, Frozen
+from dinserve.folded import FoldedUnit
+from dinserve.network import Network, Unit
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -127,6 +129,25 @@ class Bundle:
     def read(self, role: str) -> bytes:
         with self.map(role) as pages:
             return pages.read()
+
+    def network(self) -> Network:
+        features, units = self.manifest.features, []
+        for unit in features.attention:
+            role = f"folded/{unit.name}"
+            units.append(
+                Unit(
+                    unit.name,
+                    features.histories.index(features.history_of(unit)),
+                    features.column_numbers(unit.query),
+                    features.columns[unit.name],
+                    unit.softmax,
+                    self.read(f"attention/{unit.name}"),
+                    FoldedUnit.from_bytes(self.read(role)) if role in self.manifest.files else None,
+                )
+            )
+        key_widths = [features.key_width(history) for history in features.histories]
+        max_lengths = [history.max_length for history in features.histories]
+        return Network(features.input_width, key_widths, max_lengths, units, self.read("head"))
 
     def special_rows(self, table: str) -> Floats:
         return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)

@@ -105,7 +105,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--config", type=Path, required=True, help="JSON with the framework and the model's args")
     export.add_argument("--check", type=Path, help="requests with the framework's scores, which must be matched")
     export.add_argument("--items", type=Path, help="CSV or Parquet with each item's attributes, for the catalogue")
-    export.add_argument("--item-key", help="the feature that identifies an item (default: the one with most ids)")
+    export.add_argument(
+        "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"
+    )
     export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
     export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
 

@@ -1,61 +1,57 @@
-"""The CPU engine: attention, then the head, over a batch of jobs."""
+"""What every engine is. Engines import nothing but numpy and their own runtimes, so they can be tried anywhere."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
-from dinserve.arrays import Floats
-from dinserve.attention import AttentionPath, FusedAttention, OnnxAttention
-from dinserve.bundle import Bundle
-from dinserve.folded import FoldedUnit
+from dinserve.arrays import Floats, Ints
 from dinserve.job import Job
-from dinserve.kernels.rows import probabilities
-from dinserve.onnx_session import cpu_session
+from dinserve.network import Network
 
 AttentionChoice = Literal["fused", "onnx"]
+Precision = Literal["fp32", "fp16", "bf16"]
 
-_MULTIPLY_ADDS_PER_SECOND = 100e9  # A recent server core. It sizes batches, and needn't be exact.
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
+"""How far a score may be from the torch model's."""
 
 
-class Engine:
-    """Thread-safe. The heavy calls release the GIL."""
+class Engine(ABC):
+    """Attention, then the head, over a batch of jobs. Thread-safe, and the heavy calls release the GIL."""
 
-    def __init__(self, bundle: Bundle, attention: AttentionChoice) -> None:
-        features = bundle.manifest.features
-        self._units: list[tuple[AttentionPath, int]] = []
-        self.paths: dict[str, AttentionChoice] = {}
-        """What runs each unit: its graph, where the fused kernel doesn't cover it."""
-        for unit in features.attention:
-            path: AttentionPath
-            if attention == "fused" and f"folded/{unit.name}" in bundle.manifest.files:
-                path = FusedAttention(features, unit, FoldedUnit.from_bytes(bundle.read(f"folded/{unit.name}")))
-                self.paths[unit.name] = "fused"
-            else:
-                path = OnnxAttention(features, unit, bundle.read(f"attention/{unit.name}"))
-                self.paths[unit.name] = "onnx"
-            self._units.append((path, features.histories.index(features.history_of(unit))))
-        head = bundle.read("head")
-        self._head = cpu_session(head)
-        self._head_cost = len(head) / 4 + 10_000
+    precision: Precision = "fp32"
+    threads: int | None = None
+    """How many calls it takes at once, unless that is one for each core."""
+    inline_seconds = 0.0
+    """A call this short should run on the event loop, since a thread would cost more than it saves."""
+    holds_rows_of: frozenset[str] = frozenset()
+    """Features whose table the engine has. For these, a job may hold references in place of rows."""
+    fault: str | None = None
+    """Why it will never work again."""
 
+    def __init__(self, network: Network, attention: AttentionChoice) -> None:
+        self.paths: dict[str, AttentionChoice] = {
+            unit.name: attention if unit.folded else "onnx" for unit in network.units
+        }
+
+    @abstractmethod
     def seconds_per_candidate(self, job: Job) -> float:
-        """An estimate from the job's shape alone."""
-        cost = self._head_cost
-        for path, history in self._units:
-            cost += path.pair_cost * len(job.histories[history])
-        return cost / _MULTIPLY_ADDS_PER_SECOND
+        """An estimate from the job's shape alone. It sizes batches, and needn't be exact."""
+
+    @abstractmethod
+    def logits(self, jobs: Sequence[Job]) -> Floats: ...
 
     def run(self, jobs: Sequence[Job]) -> Floats:
-        """The scores of all the jobs' candidates in order, with NaN wherever the arithmetic overflowed."""
-        inputs = _joined([job.inputs for job in jobs])
-        candidate_bounds = [0, *accumulate([len(job.inputs) for job in jobs])]
-        for path, history in self._units:
-            entries = [job.histories[history] for job in jobs]
-            path(inputs, _joined(entries), np.array([candidate_bounds, [0, *accumulate(map(len, entries))]]))
-        return probabilities(self._head.run(["logits"], {"inputs": inputs})[0])
+        """The scores of all the jobs' candidates in order. Overflow gives NaN, and not a plausible 0 or 1."""
+        logits = self.logits(jobs)
+        scores: Floats = (1 / (1 + np.exp(np.minimum(-logits, 700), dtype=np.float64))).astype(np.float32)
+        scores[np.isinf(logits)] = np.nan
+        return scores
 
 
-def _joined(arrays: list[Floats]) -> Floats:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+def bounds_of(jobs: Sequence[Job], history: int) -> Ints:
+    """[2, jobs + 1]: where each job's candidates, and its entries, start when they are joined."""
+    counts = [len(job.inputs) for job in jobs], [len(job.histories[history]) for job in jobs]
+    return np.array([[0, *accumulate(each)] for each in counts])

@@ -1,8 +1,9 @@
 """The errors that users can act on, and the HTTP status of each."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import ValidationError
+if TYPE_CHECKING:  # Engines raise these errors, and run without pydantic.
+    from pydantic import ValidationError
 
 
 class DinserveError(Exception):
@@ -15,6 +16,10 @@ class BundleError(DinserveError):
 
 class ExportError(DinserveError):
     """A model can't be exported so that it keeps its scores. Nothing was written."""
+
+
+class DeviceError(DinserveError):
+    """Something that a device needs is missing."""
 
 
 class RemoteError(DinserveError):
@@ -64,7 +69,7 @@ def field_path(*steps: str | int) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
 
 
-def first_problem(error: ValidationError) -> str:
+def first_problem(error: "ValidationError") -> str:
     """One line on what is wrong with a file or setting."""
     problem = error.errors(include_input=False)[0]
     message = problem["msg"].removeprefix("Value error, ")

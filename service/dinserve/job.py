@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
-from dinserve.arrays import Floats
+import numpy as np
+
+from dinserve.arrays import Floats, Ints
 
 # The last two columns of a history's entries.
 COUNT = -2  # How many equal entries this one stands for. Attended padding is one entry with a count.
 POSITION = -1  # Its index in the padded history.
 ENTRY_EXTRAS = 2
+
+REFERENCE_WIDTH = 2
 
 
 class Job(NamedTuple):
@@ -19,3 +23,10 @@ class Job(NamedTuple):
 
     histories: tuple[Floats, ...]
     """For each history, [attended entries, key width + ENTRY_EXTRAS]."""
+
+
+def references(numbers: Ints, width: int) -> Floats:
+    """Vectors that stand for rows which the engine holds: a NaN, which no row has, then the number as an int32."""
+    vectors = np.zeros((len(numbers), width), np.float32)
+    vectors[:, 0], vectors.view(np.int32)[:, 1] = np.nan, numbers
+    return vectors

@@ -9,7 +9,8 @@ import numpy as np
 from dinserve.arrays import Floats
 from dinserve.assembly import Assembled, Assembler, derive_lengths, ids_of
 from dinserve.bundle import Bundle
-from dinserve.engine import AttentionChoice, Engine
+from dinserve.cpu_engine import CpuEngine
+from dinserve.engine import Engine
 from dinserve.errors import BundleError, InvalidRequest, Unavailable
 from dinserve.filling import Filler
 from dinserve.notes import Notes
@@ -28,7 +29,7 @@ class Model:
     def __init__(
         self,
         bundle: Bundle,
-        attention: AttentionChoice = "fused",
+        engine: Engine | None = None,
         limits: Limits = _DEFAULT_LIMITS,
         source: Source | None = None,
     ) -> None:
@@ -38,9 +39,9 @@ class Model:
         self.features = features = bundle.manifest.features
         self.limits = limits
         self.parse = RequestParser(features, limits)
-        self.engine = Engine(bundle, attention)
-        replay_probes(bundle, self.engine)
-        self.source = source or Source(bundle)
+        self.engine = engine or CpuEngine(bundle.network())
+        replay_probes(bundle.read("probes"), self.engine)
+        self.source = source or Source(bundle, self.engine.holds_rows_of)
         self._filler = Filler(features)
         self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
 

@@ -13,7 +13,7 @@ from pydantic_core import SchemaValidator
 
 from dinserve.catalogue import Entry
 from dinserve.features import Features, IdFeature
-from dinserve.request_schema import value_schema
+from dinserve.request_schema import id_schema, value_schema
 from dinserve.tables import Rows
 from dinserve.vocabulary import Id
 
@@ -40,11 +40,19 @@ def _keys(feature: IdFeature, ids: Sequence[Id]) -> Sequence[Id]:
     return ids if feature.coding.kind == "rows" else [None if id_ is None else str(id_) for id_ in ids]
 
 
+def _valid(validator: SchemaValidator, value: Any) -> Any:
+    try:
+        return validator.validate_python(value)
+    except ValidationError:
+        return None
+
+
 class Overlay:
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._validators = {name: SchemaValidator(value_schema(each)) for name, each in features.by_name.items()}
         self._attributes = features.catalogue.attributes if features.catalogue else ()
+        self._values = {name: SchemaValidator(value_schema(features.by_name[name])) for name in self._attributes}
+        self._ids = {feature.name: SchemaValidator(id_schema(feature)) for feature in features.id_features}
         self._items: dict[Id, _Item] = {}
         spaces: dict[tuple[str, str, str], dict[Id, bytes | None]] = {}
         self._rows = {each.name: (each, spaces.setdefault(_id_space(each), {})) for each in features.id_features}
@@ -60,20 +68,14 @@ class Overlay:
                 row = None if vector is None else np.array(vector, np.float32).tobytes()
                 self._rows[name][1][self._key(name, text)] = row
 
-    def _valid(self, name: str, value: Any) -> Any:
-        try:
-            return self._validators[name].validate_python(value)
-        except ValidationError:
-            return None
-
     def _key(self, name: str, text: str) -> Id:
-        return _keys(self._rows[name][0], [self._valid(name, text)])[0]
+        return _keys(self._rows[name][0], [_valid(self._ids[name], text)])[0]
 
     def _changed(self, key: Id, changes: Mapping[str, Any]) -> tuple[Any, ...]:
         width = len(self._attributes)
         before = (self._items[key].values or (None,) * width) if key in self._items else (_UNCHANGED,) * width
         return tuple(
-            self._valid(name, changes[name]) if name in changes else value
+            _valid(self._values[name], changes[name]) if name in changes else value
             for name, value in zip(self._attributes, before, strict=True)
         )
 

@@ -1,4 +1,4 @@
-"""Jobs stored in a bundle with their torch scores, which an engine must reproduce before it serves."""
+"""Jobs stored with their expected scores, which an engine must reproduce before it serves."""
 
 import io
 from collections.abc import Sequence
@@ -6,32 +6,35 @@ from collections.abc import Sequence
 import numpy as np
 
 from dinserve.arrays import Floats, archive
-from dinserve.bundle import Bundle
-from dinserve.engine import Engine
+from dinserve.engine import TOLERANCES, Engine
 from dinserve.errors import BundleError
 from dinserve.job import Job
 
-TOLERANCE = 1e-5
+TOLERANCE = TOLERANCES["fp32"]
 
 
 def probes_to_bytes(jobs: Sequence[Job], scores: Floats) -> bytes:
-    arrays = {"scores": scores, "jobs": np.array(len(jobs))}
+    arrays = {"scores": scores, "counts": np.array([len(jobs), len(jobs[0].histories)])}
     for index, job in enumerate(jobs):
         arrays[f"inputs{index}"] = job.inputs
         arrays |= {f"history{index}.{number}": entries for number, entries in enumerate(job.histories)}
     return archive(arrays)
 
 
-def replay_probes(bundle: Bundle, engine: Engine) -> None:
-    histories = range(len(bundle.manifest.features.histories))
-    with np.load(io.BytesIO(bundle.read("probes"))) as saved:
-        jobs = [
+def probes_from_bytes(data: bytes) -> tuple[list[Job], Floats]:
+    with np.load(io.BytesIO(data)) as saved:
+        jobs, histories = map(range, saved["counts"])
+        return [
             Job(saved[f"inputs{index}"], tuple(saved[f"history{index}.{number}"] for number in histories))
-            for index in range(saved["jobs"])
-        ]
-        difference = np.abs(engine.run(jobs) - saved["scores"]).max()
-    if not difference <= TOLERANCE:
+            for index in jobs
+        ], saved["scores"]
+
+
+def replay_probes(data: bytes, engine: Engine) -> None:
+    jobs, expected = probes_from_bytes(data)
+    difference, tolerance = np.abs(engine.run(jobs) - expected).max(), TOLERANCES[engine.precision]
+    if not difference <= tolerance:
         raise BundleError(
             f"the engine's scores for the model's probes are up to {difference:.2g} from the torch model's "
-            f"(allowed: {TOLERANCE:g}), with attention {engine.paths}"
+            f"(allowed in {engine.precision}: {tolerance:g}), with attention {engine.paths}"
         )

@@ -41,7 +41,7 @@ def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSc
     return schema.list_schema(item, min_length=at_least, max_length=at_most, fail_fast=True)
 
 
-def _id(feature: IdFeature) -> CoreSchema:
+def id_schema(feature: IdFeature) -> CoreSchema:
     integer = schema.int_schema(strict=True)
     # From 2^53 on, a float may be the rounding of another integer.
     exact = schema.float_schema(strict=True, allow_inf_nan=False, gt=-(2**53), lt=2**53)
@@ -64,8 +64,8 @@ def value_schema(feature: Feature) -> CoreSchema:
             return number
         return schema.nullable_schema(_list(number, feature.width, feature.width))
     if isinstance(feature, MultiIdFeature):
-        return schema.nullable_schema(_list(_id(feature), feature.max_length))
-    return _id(feature)
+        return schema.nullable_schema(_list(id_schema(feature), feature.max_length))
+    return id_schema(feature)
 
 
 def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
@@ -77,7 +77,7 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
     values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
-        feature.name: schema.nullable_schema(_list(_id(feature), limits.max_history))
+        feature.name: schema.nullable_schema(_list(id_schema(feature), limits.max_history))
         for feature in features.history_features
     }
     forms = (_section(columns), _list(_section(values), limits.max_candidates))

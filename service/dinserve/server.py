@@ -21,15 +21,17 @@ log = logging.getLogger(__name__)
 def _load_app(settings: Settings) -> Any:
     # Imported here so that a parent of several workers doesn't load the engine.
     from dinserve.app import App
+    from dinserve.devices import open_engine
     from dinserve.model import Model
 
     try:
         bundle, source = Bundle.open(settings.bundle), None
+        engine = open_engine(bundle, settings)
         if settings.redis_url:
             from dinserve.remote.source import RedisSource
 
-            source = RedisSource(bundle, settings, settings.redis_url.get_secret_value())
-        model = Model(bundle, settings.attention, settings.limits, source)
+            source = RedisSource(bundle, settings, settings.redis_url.get_secret_value(), engine.holds_rows_of)
+        model = Model(bundle, engine, settings.limits, source)
     except DinserveError as error:
         log.error("%s", error)
         sys.exit(STARTUP_FAILURE)

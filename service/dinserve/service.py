@@ -8,6 +8,7 @@ import orjson
 
 from dinserve.batcher import Batcher
 from dinserve.errors import RequestError
+from dinserve.kernels.loading import load_kernels
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
 from dinserve.settings import Settings
@@ -18,7 +19,8 @@ class Service:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
-        self._threads = settings.engine_threads
+        self._uses_redis = settings.redis_url is not None
+        self._threads = model.engine.threads or settings.engine_threads
         self._batcher = Batcher(model.engine, self._threads, settings.max_queue_ms / 1000)
 
     async def predict(self, body: bytes, deadline: float) -> dict[str, Any]:
@@ -34,6 +36,7 @@ class Service:
 
     async def start(self) -> None:
         """Also loads every kernel, starts the threads and grows the buffers, so that no caller pays for that."""
+        load_kernels(self._uses_redis)
         await self.model.source.start()
         features, limits = self.model.features, self.model.limits
         sampler = RequestSampler(features)

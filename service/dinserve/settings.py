@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dinserve.engine import AttentionChoice, Precision
 from dinserve.remote.layout import DEFAULT_PREFIX
 from dinserve.request_schema import Limits
 
@@ -19,7 +20,10 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
     workers: int = Field(1, ge=1, description="server processes, which share one copy of the tables")
     threads: int = Field(0, ge=0, description="engine threads in each worker; 0 divides the cores among them")
-    attention: Literal["fused", "onnx"] = Field("fused", description="the fused kernel, or the exported graph")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="auto, cpu, cuda or cuda:N")
+    precision: Precision = Field("fp32", description="of attention's products on a GPU")
+    gpu_buffer_mb: int = Field(1024, ge=1, description="the most that one working buffer or arena on the card may take")
+    attention: AttentionChoice = Field("fused", description="the fused kernel, or the exported graph")
     max_body_bytes: int = Field(Limits.max_body_bytes, ge=1, description="the largest request body")
     max_candidates: int = Field(Limits.max_candidates, ge=1, description="the most candidates in a request")
     max_history: int = Field(Limits.max_history, ge=1, description="the most entries in a history list")

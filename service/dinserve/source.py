@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from dinserve.bundle import Bundle
 from dinserve.catalogue import CatalogueFiles, Entry
+from dinserve.features import IdFeature
 from dinserve.overlay import Overlay
 from dinserve.tables import Rows, Tables
 from dinserve.vocabulary import Id
@@ -14,7 +15,9 @@ Entries = dict[str, list[Entry | None]]
 class Source:
     """It answers as the model was exported. Live updates are in `overlay`, for the caller to lay on top."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, by_reference: Collection[str] = ()) -> None:
+        """`by_reference` names the features whose rows the engine holds."""
+        self._by_reference = by_reference
         manifest = bundle.manifest
         self._features = manifest.features
         self._tables = Tables.open(bundle)
@@ -49,4 +52,7 @@ class Source:
 
     async def rows(self, ids: Mapping[str, Sequence[Id]]) -> dict[str, Rows]:
         """`ids` has a list for each id feature."""
-        return {each.name: self._tables.look_up(each, ids[each.name]) for each in self._features.id_features}
+        return {each.name: self._from_files(each, ids[each.name]) for each in self._features.id_features}
+
+    def _from_files(self, feature: IdFeature, ids: Sequence[Id]) -> Rows:
+        return self._tables.look_up(feature, ids, feature.name in self._by_reference)

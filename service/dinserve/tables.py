@@ -10,6 +10,7 @@ import numpy as np
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle import Bundle
 from dinserve.features import Features, Hashed, IdFeature, RowNumbers, Table
+from dinserve.job import references
 from dinserve.kernels.rows import gather
 from dinserve.vocabulary import Id, VocabularyArray, find_rows
 
@@ -58,6 +59,10 @@ def special_rows(table: Table, rows: Floats) -> Floats:
     return np.stack([rows[0], np.zeros_like(rows[0]) if table.unknown_row is None else rows[table.unknown_row]])
 
 
+def any_outside(numbers: Ints, size: int) -> bool:
+    return bool(np.maximum.reduce(numbers.view(np.uint64), initial=0) >= size)
+
+
 def with_stand_ins(table: Table, special: Floats, vectors: Floats, numbers: Ints) -> Rows:
     """Completes, in place, a look-up in which some numbers lie outside the table."""
     absent = np.flatnonzero((numbers < 0) | (numbers >= table.rows))
@@ -89,13 +94,16 @@ class Tables:
     def __contains__(self, table: str) -> bool:
         return table in self._tables
 
-    def look_up(self, feature: IdFeature, ids: Sequence[Id]) -> Rows:
+    def look_up(self, feature: IdFeature, ids: Sequence[Id], by_reference: bool = False) -> Rows:
         table, coding = self._tables[feature.table], feature.coding
         if coding.kind == "vocabulary":
             numbers = find_rows(self._vocabularies[coding.name], ids)
         else:
             numbers = row_numbers(ids, coding, len(table))
-        vectors, outside = gather(table, numbers)
+        if by_reference:
+            vectors, outside = references(numbers, table.shape[1]), int(any_outside(numbers, len(table)))
+        else:
+            vectors, outside = gather(table, numbers)
         if not outside:
             return Rows(vectors, numbers, ())
         return with_stand_ins(self._features.tables[feature.table], self.special[feature.table], vectors, numbers)

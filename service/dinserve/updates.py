@@ -20,7 +20,7 @@ from dinserve.remote.layout import DEFAULT_PREFIX, Keys
 from dinserve.remote.stream import Streams, count_changes
 from dinserve.remote.update_log import UpdateLog
 from dinserve.remote.versions import list_versions
-from dinserve.request_schema import value_schema
+from dinserve.request_schema import id_schema, value_schema
 
 __all__ = ["UpdateError", "Updater"]
 
@@ -41,8 +41,7 @@ def _update_schema(features: Features) -> CoreSchema:
         )
 
     def by_id(feature: IdFeature, value: CoreSchema) -> CoreSchema:
-        single = IdFeature(name=feature.name, table=feature.table, coding=feature.coding)
-        return schema.dict_schema(value_schema(single), schema.nullable_schema(value))
+        return schema.dict_schema(id_schema(feature), schema.nullable_schema(value))
 
     def vectors(feature: IdFeature) -> CoreSchema:
         number, width = value_schema(DenseFeature(name=feature.name))["schema"], features.width(feature)
@@ -139,12 +138,16 @@ class Updater:
                         f"over the limit of {MAX_CHANGES_PER_VERSION} changed items and rows for one version: "
                         "export the current items with --items-as-of, and publish that"
                     )
+                if not last:
+                    raise RemoteError(f"Redis doesn't hold model {own_version}")
                 number = record()
                 # Listed again: a publish that completes from now on reads this update from the log itself.
                 complete = {version for version, each in list_versions(client, self._keys).items() if each.complete}
                 if missed := [version for version in sorted({own_version} | complete) if not streams.deliver(version)]:
                     raise RemoteError(f"Redis doesn't hold model {', '.join(missed)}")
         except RemoteError as error:
+            if not self._log.path.exists():  # Only Redis could show that this isn't a stray second log.
+                raise UpdateError(f"nothing was recorded, as there is no {self._log.path} yet. {error}") from None
             raise UpdateError(
                 f"update {number or record()} is recorded in {self._log.path} but hasn't reached every server. "
                 f"The next update or publish delivers it. {error}"

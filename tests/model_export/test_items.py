@@ -40,6 +40,8 @@ def read(tmp_path, content, name="items [new].csv", key=None):
         CLEAN.replace("\n2", "\n\n,,,,,\n2") + "\n",
         CLEAN.replace("item_id,cate_id", "Item ID, CATE_ID "),
         CLEAN.replace(",4,", ",4.0,").replace(",19,", ", 19 ,").replace("2,,9", "2,NA,9"),
+        CLEAN.replace("\n2", "\r\n   \n2"),
+        CLEAN.replace('"Shoes, red"', "'90s hits").replace("#1 hat", "for kids'"),
         CLEAN.replace("1|2", '"[1, 2]"'),
         CLEAN.replace("1|2", "1 2") + "3,19,#商品,7,,again\n",
     ],
@@ -71,15 +73,23 @@ def test_gzip_and_parquet(tmp_path):
         ("item_id,price\n1,2\n1,3\n", "different rows for item_id 1"),
         ("item_id,price\n,2\n", "no item_id"),
         ("item_id,price,Price\n1,2,3\n", "more than one column that may be price"),
-        ("id,cost\n1,2\n", "has the columns id, cost"),
+        ("id,cost\n1,2\n", "no header line"),
         ("item_id,price\n", "no items"),
-        ("item_id,price\n1,2\n2,3,4\n3,4\n", "items"),
+        ("item_id,price\n1,2\n2,3,4\n3,4\n", "2 cells in its header, and 3 in line 3"),
+        ("item_id,price\n1,2\nitem_id,cate_id,price\n2,3,4\n", "2 cells in its header"),
+        ("item_id,cate_id,price\n1,2,3\n2,3\n", "3 cells in its header, and 2 in line 3"),
+        ("id,cate_id,price\n1,2,3\n", "expected item_id"),
         ("item_id,brand\n1,café\n".encode("cp1252"), "can't read"),
     ],
 )
 def test_an_ambiguous_or_bad_file_names_the_cause(tmp_path, content, message):
     with pytest.raises(ExportError, match=message):
         read(tmp_path, content)
+
+
+def test_late_quotes_and_ids_written_as_floats(tmp_path):
+    rows = "".join(f"{item},a,{item % 5}.0\n" for item in range(60_000))
+    assert read(tmp_path, f'item_id,brand,site\n{rows}60000,"b",4.0\n').entries["60000"] == ["b", "4"]
 
 
 def test_the_key_can_be_chosen(tmp_path):

@@ -13,7 +13,7 @@ from dinserve.bundle import Bundle
 from dinserve.errors import InvalidRequest
 from dinserve.model import Model
 from loadtest.deepctr import DIN, DenseFeat, SparseFeat, VarLenSparseFeat, randomize
-from tests.models import assert_close
+from tests.models import assert_close, on_cpu
 
 ACTIVATIONS = ["Dice", "PReLU", "linear", "sigmoid", nn.Tanh, nn.LeakyReLU, nn.ELU, "relu"]
 
@@ -87,7 +87,7 @@ def test_scores_match_the_frameworks_predict(tmp_path, seed):
         "the live DeepCTR-Torch model",
     )
     for attention in ("fused", "onnx"):
-        model = Model(bundle, attention)
+        model = on_cpu(bundle, attention)
         for length in range(7):
             request, rows = random_rows(rng, length)
             assert_close(model.predict(json.dumps(request).encode())["scores"], din.predict(rows)[:, 0])

@@ -24,8 +24,7 @@ from dinserve.features import (
     Table,
     Vocabulary,
 )
-from dinserve.model import Model
-from tests.models import Exported, assert_close, jobs_of, randomized
+from tests.models import Exported, assert_close, jobs_of, on_cpu, randomized
 from tests.service.test_kernel import ACTIVATIONS
 
 ROWS = 12
@@ -107,7 +106,7 @@ def test_all_three_agree_and_neighbours_change_nothing(tmp_path, seed):
     torch_model = random_model(seed)
     words = {word: word for word in range(ROWS - 2)}
     exported = Exported(torch_model, write_bundle(torch_model, tmp_path, "", (), {"words": words}))
-    models = [Model(exported.bundle, attention) for attention in ("fused", "onnx")]
+    models = [on_cpu(exported.bundle, attention) for attention in ("fused", "onnx")]
     assert set(models[0].engine.paths.values()) == {"fused" if seed < len(ACTIVATIONS) else "onnx"}
 
     @settings(max_examples=15)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dinserve.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
-from dinserve.engine import Engine
+from dinserve.cpu_engine import CpuEngine
 from dinserve.errors import DeadlinePassed
 from dinserve.job import Job
 from dinserve.model import Model
@@ -15,9 +15,9 @@ from dinserve.sampling import RequestSampler
 from tests.models import SHOP, jobs_of
 
 
-class RecordingEngine(Engine):
+class RecordingEngine(CpuEngine):
     def __init__(self, bundle):
-        super().__init__(bundle, "fused")
+        super().__init__(bundle.network())
         self.calls, self.threads = [], set()
 
     def run(self, jobs):

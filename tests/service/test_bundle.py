@@ -11,7 +11,7 @@ from dinserve.describe import describe
 from dinserve.errors import BundleError
 from dinserve.folded import FoldedUnit
 from dinserve.model import Model
-from tests.models import export_shop, shop_model, shop_request
+from tests.models import export_shop, on_cpu, shop_model, shop_request
 
 BODY = json.dumps(shop_request()).encode()
 
@@ -58,9 +58,9 @@ def test_an_engine_that_misses_the_probes_does_not_load(shop, tmp_path):
         folded.query[:] *= 1.1
         writer.add("folded/interest", folded.to_bytes())
         bundle = writer.seal(shop.bundle.manifest.features, "", None)
-        Model(bundle, "onnx")
+        on_cpu(bundle, "onnx")
         with pytest.raises(BundleError, match="probes"):
-            Model(bundle, "fused")
+            on_cpu(bundle, "fused")
 
 
 def test_the_version_follows_the_content_and_replacing_disturbs_nothing(shop, copied):

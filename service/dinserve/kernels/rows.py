@@ -95,12 +95,3 @@ def json_array(lines: NDArray[np.uint8], starts: Ints) -> NDArray[np.uint8]:
     size = max(size, 2)
     text[size - 1] = 93  # ]
     return text[:size]
-
-
-@kernel
-def probabilities(logits: Floats) -> Floats:
-    """The sigmoid, to full relative precision. A logit that overflowed gives NaN, not a plausible 0 or 1."""
-    scores = np.empty(len(logits), np.float32)
-    for index, logit in enumerate(logits):
-        scores[index] = 1.0 / (1.0 + np.exp(-np.float64(logit))) if np.isfinite(logit) else np.nan
-    return scores

@@ -6,13 +6,12 @@ The URL may hold a password, so no message here or elsewhere includes it.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import redis
 import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.connection import parse_url
 from redis.exceptions import RedisClusterException, RedisError
 
 from dinserve.errors import RemoteError
@@ -23,13 +22,17 @@ _PROTOCOL = 2  # RESP2, which every server and proxy speaks
 
 def check_url(url: str) -> str:
     try:
-        parse_url(url)  # type: ignore[no-untyped-call]
+        redis.ConnectionPool.from_url(url).make_connection()  # It doesn't connect.
+        fixed = {"decode_responses", "protocol"} & parse_qs(urlsplit(url).query).keys()
         # An unescaped / ? or # ends the host early, and the start of the password would be logged as its port.
-        if url.count("@") == urlsplit(url).netloc.count("@"):
+        if url.count("@") == urlsplit(url).netloc.count("@") and not fixed:
             return url
-    except ValueError:
+    except (ValueError, TypeError):
         pass
-    raise RemoteError("expected a Redis URL such as redis://:password@host:6379, with the password percent-encoded")
+    raise RemoteError(
+        "expected a Redis URL such as redis://:password@host:6379, with the password percent-encoded "
+        "and only connection options after the ?, and rediss:// for those of TLS"
+    )
 
 
 @contextmanager

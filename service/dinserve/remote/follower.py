@@ -13,14 +13,13 @@ from dinserve.overlay import Overlay
 from dinserve.remote.connection import FAILURES, Link
 from dinserve.remote.health import Health, finishes_within
 from dinserve.remote.layout import Keys
-from dinserve.remote.stream import StreamEntry
+from dinserve.remote.stream import StreamEntry, read_from
 from dinserve.remote.versions import Published
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _TRUSTED_SECONDS = 1.0
-_BATCH = 200
 
 
 class Follower:
@@ -57,10 +56,11 @@ class Follower:
         except FAILURES as error:
             self._health.report_failure(error)
             fault = self._health.fault
-        except RemoteError as error:
-            fault = str(error)
+        except Exception as error:  # Whatever it is, the next poll must still come.
+            expected = isinstance(error, RemoteError)
+            fault = str(error) if expected else f"can't read the live updates: {type(error).__name__}"
             if fault != self.fault:
-                log.warning("%s", fault)
+                log.warning("%s", fault, exc_info=not expected)
         self.fault = fault
 
     async def _read_record(self) -> None:
@@ -81,18 +81,17 @@ class Follower:
         published = stored and Published.read(stored)
         if not published or not published.complete:
             raise RemoteError(f"Redis doesn't hold model {self._manifest.model_version}: run dinserve publish")
+        left_out = [role.removeprefix("table/") for role in self._manifest.left_out if role.startswith("table/")]
+        if lacking := [name for name in left_out if name not in published.tables]:
+            raise RemoteError(f"this bundle needs table {lacking[0]} in Redis: publish with a lower --min-rows")
         self.published = published
-
-    async def _read(self, start: str, count: int) -> list[StreamEntry]:
-        stored = await self._link.client.xrange(self._keys.updates(self._manifest.model_version), start, count=count)
-        return list(map(StreamEntry.read, stored))
 
     async def _catch_up(self) -> None:
         """Each read starts at the last entry applied, which proves that the stream is still the one followed."""
-        overlay, last = self.overlay, self._last
+        overlay, last, key = self.overlay, self._last, self._keys.updates(self._manifest.model_version)
         while True:
             asked_at = time.monotonic()
-            entries = await self._read(last.id if last else "-", _BATCH)
+            entries, at_end = await read_from(self._link.client, key, last.id if last else "-")
             if not entries:
                 raise RemoteError("Redis has lost live updates: run dinserve publish with the update log")
             if last and entries[0].token != last.token:  # Refilled from another log, which is now the truth.
@@ -101,8 +100,8 @@ class Follower:
             for entry in entries[1:]:
                 overlay.apply(orjson.loads(entry.body))
             last = entries[-1]
-            if overlay is self.overlay or len(entries) < _BATCH:
+            if overlay is self.overlay or at_end:
                 self.overlay, self._last = overlay, last
-            if len(entries) < _BATCH:
+            if at_end:
                 self._confirmed_at = asked_at
                 return

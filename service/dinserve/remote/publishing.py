@@ -41,6 +41,7 @@ def publish(bundle: Bundle, client: Any, keys: Keys, log: UpdateLog, tables: Col
     for store in stores:
         _check_kept(client, keys.pages(version, store), store)
     streams.create(version, as_of)
+    streams.deliver(version)  # Servers trust the stream from the next line on, and updaters deliver to it.
     client.hset(keys.versions, version, record.model_copy(update={"complete": True}).model_dump_json())
     if not (last := streams.deliver(version)):
         raise RemoteError("Redis lost the version's updates during the publish: run it again")

@@ -24,7 +24,7 @@ from dinserve.remote.layout import NO_KEY, Keys, stores_of
 from dinserve.remote.warming import leave_keys, warm
 from dinserve.settings import Settings
 from dinserve.source import Entries, Source
-from dinserve.tables import Rows, row_numbers, with_stand_ins
+from dinserve.tables import Rows, any_outside, row_numbers, with_stand_ins
 from dinserve.vocabulary import Id, digests
 
 _LEAVE_KEYS_SECONDS = 60
@@ -40,8 +40,8 @@ def _digest_keys(ids: Sequence[Id]) -> Words:
 class RedisSource(Source):
     """Belongs to the event loop that starts it."""
 
-    def __init__(self, bundle: Bundle, settings: Settings, url: str) -> None:
-        super().__init__(bundle)
+    def __init__(self, bundle: Bundle, settings: Settings, url: str, by_reference: Collection[str] = ()) -> None:
+        super().__init__(bundle, by_reference)
         self._manifest, self._settings = bundle.manifest, settings
         self._special = {name: bundle.special_rows(name) for name in self._features.tables}
         self._link, self._keys = Link(url), Keys(settings.redis_prefix)
@@ -93,14 +93,16 @@ class RedisSource(Source):
         tables = set(self._features.tables) - own
         if self._settings.rows_from == "redis":
             tables.update(self._follower.published.tables)
-        stores = stores_of(self._manifest, tables)
+        stores = {
+            name: each for name, each in stores_of(self._manifest, tables).items() if name not in self._by_reference
+        }
         if self._settings.rows_from == "files" and self._catalogue:
             del stores[None]
         version, capacity = self._manifest.model_version, self._settings.cache_rows
         caches = {each: RecordCache(each, self._keys.pages(version, each), capacity) for each in stores.values()}
-        with contextlib.suppress(*FAILURES):  # A cold cache is only slower.
+        with contextlib.suppress(*FAILURES, ValueError):  # A cold cache is only slower.
             for cache in caches.values():
-                await warm(cache, self._link, self._keys, self._fetcher)
+                await warm(cache, self._link, self._keys, self._fetcher, self._health)
         self._caches, self._joined = {name: caches[store] for name, store in stores.items()}, True
 
     async def _look_after_caches(self) -> None:
@@ -149,7 +151,7 @@ class RedisSource(Source):
                 rows[feature.name] = self._decode(feature, records, numbers, lost)
         for feature in features:
             if feature.name not in rows:
-                rows[feature.name] = self._tables.look_up(feature, ids[feature.name])
+                rows[feature.name] = self._from_files(feature, ids[feature.name])
         return rows
 
     def _keys_of(self, feature: IdFeature, ids: Sequence[Id]) -> tuple[Words, Ints | None]:
@@ -169,6 +171,6 @@ class RedisSource(Source):
         if lost:
             self._refuse_unless_zeros(feature.name)
             numbers[lost] = table.rows - 1  # Inside the table, so that it isn't called unknown.
-        if np.maximum.reduce(numbers.view(np.uint64), initial=0) < table.rows:
+        if not any_outside(numbers, table.rows):
             return Rows(vectors, numbers, (), lost)
         return with_stand_ins(table, self._special[feature.table], vectors, numbers)._replace(unavailable=lost)

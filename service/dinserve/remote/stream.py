@@ -1,6 +1,7 @@
 """Each version's stream of live updates in Redis, which mirrors the log.
 
-An entry's id is `<update number>-1`. The first entry marks where the version starts. A stream is one key, so Redis
+An entry's id is `<update number>-1`. A long one is followed by an empty `<update number>-2`, so that reading the last
+entry is always cheap. The first entry marks where the version starts. A stream is one key, so Redis
 loses all of it or none, and it grows only by entries that name the token of the one before.
 """
 
@@ -13,7 +14,8 @@ from dinserve.errors import UpdateError
 from dinserve.remote.layout import Keys
 from dinserve.remote.update_log import UpdateLog
 
-_BATCH = 500
+_BATCH_BYTES = 2**20
+_LONG_BYTES = 2000
 _NO_UPDATE = "start"
 
 _APPEND = """
@@ -25,21 +27,38 @@ end
 """
 
 
+_READ = f"""
+local found, size, start = {{}}, 0, ARGV[1]
+while #found < 2 or size < {_BATCH_BYTES} do
+    local entry = redis.call('XRANGE', KEYS[1], start, '+', 'COUNT', 1)[1]
+    if entry == nil then return {{1, found}} end
+    found[#found + 1] = {{entry[1], entry[2][2], entry[2][4], entry[2][6]}}
+    size, start = size + #entry[2][6] + 1000, '(' .. entry[1]
+end
+return {{0, found}}
+"""
+
+
 class StreamEntry(NamedTuple):
-    number: int
+    id: str
     token: str
     changes: int
     """How many items and rows the stream has changed, up to and including this entry."""
     body: bytes
 
     @property
-    def id(self) -> str:
-        return f"{self.number}-1"
+    def number(self) -> int:
+        return int(self.id.partition("-")[0])
 
     @classmethod
-    def read(cls, stored: tuple[bytes, dict[bytes, bytes]]) -> Self:
-        id_, fields = stored
-        return cls(int(id_.partition(b"-")[0]), fields[b"token"].decode(), int(fields[b"changes"]), fields[b"body"])
+    def read(cls, id_: bytes, token: bytes, changes: bytes, body: bytes) -> Self:
+        return cls(id_.decode(), token.decode(), int(changes), body)
+
+
+async def read_from(client: Any, key: str, start: str) -> tuple[list[StreamEntry], bool]:
+    """A few entries from `start` on, and whether they reach the end."""
+    at_end, found = await client.eval(_READ, 1, key, start)
+    return [StreamEntry.read(*each) for each in found], bool(at_end)
 
 
 def count_changes(update: dict[str, Any]) -> int:
@@ -59,7 +78,7 @@ class Streams:
     def _last_entry(self, key: str) -> StreamEntry | None:
         if not (stored := self._client.xrevrange(key, count=1)):
             return None
-        last = StreamEntry.read(stored[0])
+        last = StreamEntry.read(stored[0][0], *stored[0][1].values())
         if self._token(last.number) != last.token:
             raise UpdateError(
                 f"Redis has an update {last.number} that isn't in {self._log.path}: "
@@ -68,7 +87,7 @@ class Streams:
         return last
 
     def _token(self, number: int) -> str | None:
-        return next((each.token for each in self._log.read(number, 1)), None) if number else _NO_UPDATE
+        return next((each.token for each in self._log.read(number, 0)), None) if number else _NO_UPDATE
 
     def check_log_reaches(self, number: int) -> str:
         if (token := self._token(number)) is None:
@@ -96,7 +115,7 @@ class Streams:
         return self._extend(self._keys.updates(version), version)
 
     def _extend(self, key: str, version: str) -> StreamEntry | None:
-        while (last := self._last_entry(key)) and (pending := self._log.read(last.number + 1, _BATCH)):
+        while (last := self._last_entry(key)) and (pending := self._log.read(last.number + 1, _BATCH_BYTES)):
             arguments: list[Any] = []
             changes = last.changes
             for logged in pending:
@@ -104,6 +123,8 @@ class Streams:
                 if logged.model_version != version:  # Rows mean nothing to another network.
                     update.pop("rows", None)
                 changes += count_changes(update)
-                arguments += [f"{logged.number}-1", logged.token, changes, orjson.dumps(update)]
+                arguments += [f"{logged.number}-1", logged.token, changes, body := orjson.dumps(update)]
+                if len(body) > _LONG_BYTES:
+                    arguments += [f"{logged.number}-2", logged.token, changes, b"{}"]
             self._client.eval(_APPEND, 1, key, last.token, *arguments)
         return last

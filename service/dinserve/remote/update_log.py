@@ -66,7 +66,13 @@ class UpdateLog:
             database.execute("COMMIT")
         return int(number)
 
-    def read(self, first: int, count: int) -> list[Logged]:
-        with self._opened() as database:
-            query = "SELECT * FROM updates WHERE number >= ? ORDER BY number LIMIT ?"
-            return list(map(Logged._make, database.execute(query, (first, count))))
+    def read(self, first: int, size: int) -> list[Logged]:
+        """The updates from number `first` on, until they hold more than `size` characters."""
+        found = []
+        query = "SELECT * FROM updates WHERE number >= ? ORDER BY number"
+        with self._opened() as database, closing(database.execute(query, (first,))) as rows:
+            for row in rows:
+                found.append(Logged(*row))
+                if (size := size - len(found[-1].body) - 100) < 0:
+                    break
+        return found

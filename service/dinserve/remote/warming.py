@@ -5,19 +5,22 @@ import numpy as np
 from dinserve.remote.cache import RecordCache
 from dinserve.remote.connection import Link
 from dinserve.remote.fetcher import Fetcher
+from dinserve.remote.health import Health
 from dinserve.remote.layout import Keys
 
 _BATCH = 2000
 _KEEP_SECONDS = 7 * 86_400
 
 
-async def warm(cache: RecordCache, link: Link, keys: Keys, fetcher: Fetcher) -> None:
+async def warm(cache: RecordCache, link: Link, keys: Keys, fetcher: Fetcher, health: Health) -> None:
     """With the keys that another worker had. If none left any, or all fit, with the store's first pages."""
     store = cache.store
     if store.size > cache.capacity and (packed := await link.client.get(keys.hot(store))):
         words = np.frombuffer(packed, np.uint64).reshape(-1, store.key_words)
         hot = store.key_list(words[words[:, 0] < store.key_limit][: cache.capacity])[::-1]
         for start in range(0, len(hot), _BATCH):
+            if health.fault:
+                break
             await fetcher.fetch({cache: hot[start : start + _BATCH]})
         return
     page_count = store.page_count * min(cache.capacity, store.size) // store.size

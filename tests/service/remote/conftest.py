@@ -38,10 +38,10 @@ class Deployment:
         main(["publish", *map(str, [*arguments, *options])])
         return self
 
-    def serve(self, *options, thin=True, timeout_ms=2000):
+    def serve(self, *options, thin=True, timeout_ms=2000, env=None):
         """The default timeout is long, so that a busy test machine isn't taken for a slow Redis."""
         path = self.thin if thin else self.bundle.path
-        return self.start_server(path, "--redis-url", self.url, "--redis-timeout-ms", timeout_ms, *options)
+        return self.start_server(path, "--redis-url", self.url, "--redis-timeout-ms", timeout_ms, *options, env=env)
 
 
 @pytest.fixture

@@ -1,21 +1,25 @@
 """Whatever happens to Redis, a score is right or flagged."""
 
 import itertools
+import os
 import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from loadtest.servers import wait_for
 from tests.models import assert_close, by_ids, spelt_out
 
+LOGS_KERNELS = os.environ | {"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
+
 
 def outages(redis_server, deployment):
     """For each, what starts it and what brings the data back."""
-    client = redis_server.client
+    client, publish = redis_server.client, partial(deployment.publish, "--min-rows", 0)
 
     def evict():
         keys = sorted(client.keys("dinserve:[0-9a-f]*:*:[0-9]*"))
@@ -26,15 +30,15 @@ def outages(redis_server, deployment):
             lambda: redis_server.process.send_signal(signal.SIGSTOP),
             lambda: redis_server.process.send_signal(signal.SIGCONT),
         ),
-        "killed": (redis_server.kill, lambda: (redis_server.start(), deployment.publish())),
-        "flushed": (client.flushall, deployment.publish),
-        "evicting": (evict, deployment.publish),
+        "killed": (redis_server.kill, lambda: (redis_server.start(), publish())),
+        "flushed": (client.flushall, publish),
+        "evicting": (evict, publish),
     }
 
 
 @pytest.mark.parametrize("thin", [True, False])
 def test_under_load_no_score_is_wrong_and_service_returns(deployment, redis_server, traffic, thin):
-    server = deployment.publish("--min-rows", 0).serve("--cache-rows", 500, thin=thin, timeout_ms=50)
+    server = deployment.publish("--min-rows", 0).serve("--cache-rows", 500, thin=thin, timeout_ms=50, env=LOGS_KERNELS)
     stop, outcomes = threading.Event(), []
 
     def ask(offset):
@@ -65,12 +69,13 @@ def test_under_load_no_score_is_wrong_and_service_returns(deployment, redis_serv
                 symptom = "refused" if thin else "full" if name == "evicting" else "stale"
                 wait_for(lambda symptom=symptom: outcomes.count(symptom) > 60 or any(each.done() for each in askers))
                 end()
-                wait_for(back_in_full, 5)
+                print(name, "back in full after", wait_for(back_in_full, 5))
         finally:
             stop.set()
             for each in askers:
                 each.result()
     assert "Traceback" not in server.log
+    assert "[cache]" not in server.log.partition("startup complete")[2], "a request had to load a kernel"
 
 
 def test_cached_rows_keep_serving_and_a_frozen_redis_is_not_waited_for(deployment, redis_server, from_files):

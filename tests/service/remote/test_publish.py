@@ -74,3 +74,10 @@ def test_a_newer_format_is_refused(deployment, redis_server):
     version = deployment.publish().bundle.manifest.model_version
     redis_server.client.hset("dinserve:versions", version, json.dumps({"format_version": 2}))
     assert "format version 2" in deployment.serve().client.get("/readyz").text
+
+
+def test_a_refill_without_a_table_that_a_thin_bundle_needs_is_named(deployment, redis_server, tmp_path):
+    deployment.publish("--min-rows", 0)
+    redis_server.client.flushall()
+    deployment.publish("--thin", tmp_path / "other")
+    assert "publish with a lower --min-rows" in deployment.serve().client.get("/readyz").text

@@ -69,7 +69,7 @@ def test_a_cluster_gives_the_same_scores_and_takes_updates(deploy, traffic, tls,
         wait_for(lambda: server.client.post("/predict", json=by_ids(range(1, 500))).status_code == 503)
         nodes[2].start()
         wait_for(lambda: all(node.client.cluster("INFO")["cluster_state"] == "ok" for node in nodes))
-        deployment.publish()
+        deployment.publish("--min-rows", 0)
         wait_for(lambda: server.client.post("/predict", json=traffic[0][0]).json() == traffic[0][1], 5)
         assert_parity(server, traffic)
 
@@ -99,7 +99,15 @@ def test_tls_and_a_password_and_no_password_in_any_message(deploy, traffic, tls)
                 assert PASSWORD not in text
 
 
-@pytest.mark.parametrize("url", [f"redis://:{PASSWORD}/x@127.0.0.1", f"redis://:12#{PASSWORD}@127.0.0.1", PASSWORD])
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"redis://:{PASSWORD}/x@127.0.0.1",
+        f"redis://:12#{PASSWORD}@127.0.0.1",
+        f"redis://:{PASSWORD}@127.0.0.1?x=1",
+        PASSWORD,
+    ],
+)
 def test_a_malformed_url_is_not_repeated(stocked_shop, url):
     command = [*DINSERVE, "serve", stocked_shop.bundle.path, "--port", str(free_port()), "--redis-url", url]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)

@@ -72,6 +72,32 @@ def test_changing_and_deleting_what_was_exported(deployment, stocked_shop, from_
     assert set(predict(server, by_ids([2]))["degraded"]) == {"null:cate_id", "null:brand", "null:tags", "empty:tags"}
 
 
+def test_rows_of_a_multi_valued_feature(deployment, stocked_shop, from_files):
+    server, row = deployment.publish().serve(), stocked_shop.torch_model.tables["tag"][9].tolist()
+    deployment.updater.update(rows={"tags": {5: row, 777: row}})
+    expected = from_files(spelt_out([1, 2, 3], tags=[[9], [2, 9], [None]]))
+    wait_for(lambda: predict(server, spelt_out([1, 2, 3], tags=[[5], [2, 777], [None]])) == expected, 5)
+
+
+def test_large_updates_are_read_once_and_in_parts(deployment, redis_server):
+    server = deployment.publish().serve()
+    for start in (100_000, 110_000, 120_000):
+        deployment.updater.update(rows={"item_id": dict.fromkeys(range(start, start + 10_000), [0.123456789] * 16)})
+    wait_for(lambda: "unknown" not in predict(server, spelt_out([100_000, 129_999])), 10)
+    before = redis_server.client.info("stats")["total_net_output_bytes"]
+    time.sleep(0.5)
+    assert redis_server.client.info("stats")["total_net_output_bytes"] - before < 50_000
+    assert "unknown" not in predict(deployment.serve(), spelt_out([100_000, 129_999]))
+
+
+def test_no_log_is_started_while_redis_cannot_vouch_for_it(deployment, redis_server):
+    for _ in ("empty", "down"):
+        with pytest.raises(UpdateError, match="nothing was recorded"):
+            deployment.updater.update(items={1: None})
+        redis_server.kill()
+    assert not deployment.log.exists()
+
+
 def test_a_request_sees_all_of_an_update_or_none(deployment, stocked_shop, from_files):
     server, updater, stop = (
         deployment.publish("--min-rows", 0).serve("--cache-rows", 0),

@@ -5,11 +5,10 @@ from typing import Protocol
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.features import Attention, Features
-from dinserve.folded import FoldedUnit
 from dinserve.kernels.attention import attend
 from dinserve.kernels.packing import pack
-from dinserve.onnx_session import cpu_session
+from dinserve.network import Unit
+from dinserve.onnx_session import open_session
 
 _NO_WEIGHTS = np.empty(0, np.float32)
 _ONNX_PAIRS = 2048  # The graph builds a few [pairs, units] tensors. This many keeps them in the cache.
@@ -24,9 +23,9 @@ class AttentionPath(Protocol):
 
 
 class FusedAttention:
-    def __init__(self, features: Features, unit: Attention, folded: FoldedUnit) -> None:
-        interest = features.columns[unit.name]
-        query = np.array(features.column_numbers(unit.query), np.int64)
+    def __init__(self, unit: Unit) -> None:
+        folded, interest, query = unit.folded, unit.interest, np.array(unit.query_columns, np.int64)
+        assert folded
         self._unit = (*pack(folded), unit.softmax, query, (interest.start, interest.stop))
         self.pair_cost = float(sum(layer.weight.size + 10 * layer.bias.size for layer in folded.layers))
 
@@ -35,11 +34,9 @@ class FusedAttention:
 
 
 class OnnxAttention:
-    def __init__(self, features: Features, unit: Attention, graph: bytes) -> None:
-        self._session = cpu_session(graph)
-        self._query = features.column_numbers(unit.query)
-        self._interest = features.columns[unit.name]
-        self.pair_cost = len(graph) / 2  # Four bytes a weight, at half the speed of a plain product.
+    def __init__(self, unit: Unit) -> None:
+        self._session, self._query, self._interest = open_session(unit.graph), unit.query_columns, unit.interest
+        self.pair_cost = len(unit.graph) / 2  # Four bytes a weight, at half the speed of a plain product.
 
     def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
         for (first, first_entry), (end, end_entry) in zip(bounds.T[:-1], bounds.T[1:], strict=True):

@@ -1,0 +1,45 @@
+"""Networks and jobs in plain files, for checking a GPU on a machine that has none of the server's libraries."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dinserve.arrays import archive
+from dinserve.folded import FoldedUnit
+from dinserve.network import Network, Unit
+
+SYNTHETIC = Path(__file__).with_name("gpu_case_files")
+OUTSIDE = Path("build/gpu-check")
+"""For the cases that aren't the project's to keep."""
+
+
+class Case(NamedTuple):
+    network: Network
+    probes: bytes
+    """Jobs with the framework's scores, as `dinserve.probes` stores them."""
+    stock_graph: bytes = b""
+    """The framework's own layers from `user`, `query`, `price` and `keys` to the scores."""
+
+    def save(self, path: Path) -> None:
+        network, files = self.network, {"probes": self.probes, "stock": self.stock_graph, "head": self.network.head}
+        units = []
+        for index, unit in enumerate(network.units):
+            units.append(
+                [unit.name, unit.history, unit.query_columns, unit.interest.start, unit.interest.stop, unit.softmax]
+            )
+            files |= {f"graph{index}": unit.graph, f"folded{index}": unit.folded.to_bytes() if unit.folded else b""}
+        files["layout"] = json.dumps([network.input_width, network.key_widths, network.max_lengths, units]).encode()
+        path.write_bytes(archive({name: np.frombuffer(data, np.uint8) for name, data in files.items()}))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as saved:
+            files = {name: saved[name].tobytes() for name in saved}
+        input_width, key_widths, max_lengths, described = json.loads(files["layout"])
+        units = []
+        for index, (name, history, query, start, stop, softmax) in enumerate(described):
+            folded = FoldedUnit.from_bytes(data) if (data := files[f"folded{index}"]) else None
+            units.append(Unit(name, history, query, slice(start, stop), softmax, files[f"graph{index}"], folded))
+        return cls(Network(input_width, key_widths, max_lengths, units, files["head"]), files["probes"], files["stock"])

@@ -1,0 +1,69 @@
+"""Rewrites the files that `loadtest.gpu_check` reads. Run it when a reference case or the graphs change.
+
+python -m loadtest.prepare_gpu_cases [FOLDER_OF_AN_OUTSIDE_CASE ...]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dinexport import export_model
+from dinexport.checkpoint import export_checkpoint
+from dinexport.checks import read_expected
+from dinexport.graphs import export_graph
+from dinserve.bundle import Bundle
+from dinserve.model import Model, without_waiting
+from dinserve.probes import probes_to_bytes
+from loadtest.benchmark_model import WIDTH, benchmark_din, stock_scores
+from loadtest.gpu_cases import OUTSIDE, SYNTHETIC, Case
+
+_REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
+
+
+def reference_case(folder: Path, scratch: Path) -> Case:
+    bundle = export_checkpoint(folder / "weights.pt", folder / "model.json", scratch)
+    model, jobs, scores = Model(bundle), [], []
+    for _, body, expected in read_expected(folder / "requests.jsonl"):
+        assembled, notes = without_waiting(model.prepare(model.parse(body)))
+        if not notes.degraded:
+            jobs += assembled.jobs
+            scores.append(expected if assembled.order is None else expected[assembled.order])
+    return Case(bundle.network(), probes_to_bytes(jobs, np.concatenate(scores, dtype=np.float32)))
+
+
+class _FromRows(nn.Module):
+    def __init__(self, din: Any) -> None:
+        super().__init__()
+        self.din = din
+
+    def forward(self, user: Tensor, query: Tensor, price: Tensor, keys: Tensor) -> Tensor:
+        return stock_scores(self.din, user, query, price, keys)
+
+
+def benchmark_case(scratch: Path) -> Case:
+    din = benchmark_din()
+    export_model(din, scratch)
+    shapes = {"user": (3, WIDTH), "query": (3, 2 * WIDTH), "price": (3, 1), "keys": (5, 2 * WIDTH)}
+    stock = export_graph(
+        _FromRows(din).eval(), {name: torch.zeros(shape) for name, shape in shapes.items()}, ["scores"]
+    )
+    bundle = Bundle.open(scratch)
+    return Case(bundle.network(), bundle.read("probes"), stock)
+
+
+def main() -> None:
+    folders = [(each.parent, SYNTHETIC) for each in _REFERENCE.glob("*/*/model.json")]
+    with tempfile.TemporaryDirectory() as name:
+        for folder, out in [*folders, *((Path(each), OUTSIDE) for each in sys.argv[1:])]:
+            out.mkdir(parents=True, exist_ok=True)
+            reference_case(folder, Path(name)).save(out / f"{folder.parent.name}-{folder.name}.npz")
+        benchmark_case(Path(name)).save(SYNTHETIC / "benchmark.npz")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The CPU engine."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dinserve.arrays import Floats
+from dinserve.cpu_attention import AttentionPath, FusedAttention, OnnxAttention
+from dinserve.engine import AttentionChoice, Engine, bounds_of
+from dinserve.job import Job
+from dinserve.network import Network
+from dinserve.onnx_session import open_session
+
+_MULTIPLY_ADDS_PER_SECOND = 100e9  # A recent server core
+
+
+class CpuEngine(Engine):
+    inline_seconds = 0.001
+
+    def __init__(self, network: Network, attention: AttentionChoice = "fused") -> None:
+        super().__init__(network, attention)
+        self._units: list[tuple[AttentionPath, int]] = [
+            (FusedAttention(unit) if self.paths[unit.name] == "fused" else OnnxAttention(unit), unit.history)
+            for unit in network.units
+        ]
+        self._head = open_session(network.head)
+        self._head_cost = len(network.head) / 4 + 10_000
+
+    def seconds_per_candidate(self, job: Job) -> float:
+        cost = self._head_cost
+        for path, history in self._units:
+            cost += path.pair_cost * len(job.histories[history])
+        return cost / _MULTIPLY_ADDS_PER_SECOND
+
+    def logits(self, jobs: Sequence[Job]) -> Floats:
+        inputs = _joined([job.inputs for job in jobs])
+        for path, history in self._units:
+            path(inputs, _joined([job.histories[history] for job in jobs]), bounds_of(jobs, history))
+        logits: Floats = self._head.run(["logits"], {"inputs": inputs})[0]
+        return logits
+
+
+def _joined(arrays: list[Floats]) -> Floats:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,0 +1,145 @@
+"""The GPU engine."""
+
+import re
+from collections.abc import Sequence
+from itertools import islice
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+
+from dinserve.arrays import Floats
+from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of
+from dinserve.errors import DinserveError, Unavailable
+from dinserve.gpu.attention import AttentionPath, FusedAttention, OnnxAttention
+from dinserve.gpu.lane import Lane
+from dinserve.gpu.tables import CardTables
+from dinserve.job import COUNT, ENTRY_EXTRAS, Job, references
+from dinserve.network import Network
+
+LANES = 2
+DEFAULT_MEMORY_LIMIT = 2**30
+# What ONNX Runtime's arena says at its limit and when the card is full, and what CUDA and cuBLAS say.
+OUT_OF_MEMORY = ("Available memory of", "Failed to allocate memory for", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+_HEAD = "/head"
+_MULTIPLY_ADDS_PER_SECOND = 20e12
+_HOST_SECONDS_PER_INPUT = 1e-9
+
+
+class GpuEngine(Engine):
+    threads = LANES
+
+    def __init__(
+        self,
+        network: Network,
+        device: torch.device,
+        attention: AttentionChoice = "fused",
+        precision: Precision = "fp32",
+        tables: CardTables | None = None,
+        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    ) -> None:
+        """`memory_limit` bounds each buffer and each ONNX Runtime arena. Returns with everything compiled."""
+        super().__init__(network, attention)
+        if precision != "fp32" and "onnx" in self.paths.values():
+            raise DinserveError(f"--precision {precision} applies to the fused kernel, and attention here runs in ONNX")
+        self._network, self._tables, self.precision = network, tables, precision
+        self.holds_rows_of = frozenset(place.feature for place in tables.places) if tables else frozenset()
+        self._units: list[tuple[AttentionPath, int]] = []
+        graphs = {_HEAD: network.head}
+        for unit in network.units:
+            if self.paths[unit.name] == "fused":
+                self._units.append((FusedAttention(network, unit, device, precision), unit.history))
+            else:
+                self._units.append((OnnxAttention(network, unit, device), unit.history))
+                graphs[unit.name] = unit.graph
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # The lanes' streams don't wait for these uploads.
+        self._lanes: SimpleQueue[Lane] = SimpleQueue()
+        for _ in range(LANES):
+            self._lanes.put(Lane(device, graphs, memory_limit))
+        for length in sorted({1, *(length for path, _ in self._units for length in path.warm_lengths)}):
+            for _ in range(LANES):  # The queue gives them in turn.
+                self._split_to_fit([self._blank_job(2, length)])
+        if tables:
+            self._prove_tables(tables)
+
+    def seconds_per_candidate(self, job: Job) -> float:
+        cost = len(self._network.head) / 4 + sum(path.pair_cost * len(job.histories[at]) for path, at in self._units)
+        return cost / _MULTIPLY_ADDS_PER_SECOND + _HOST_SECONDS_PER_INPUT * self._network.input_width
+
+    def logits(self, jobs: Sequence[Job]) -> Floats:
+        if self.fault:
+            raise Unavailable(self.fault)
+        try:
+            return self._split_to_fit(jobs)
+        except Unavailable:
+            raise
+        except Exception:
+            self._check_device()
+            raise
+
+    def _check_device(self) -> None:
+        """If even a blank job fails, the batch wasn't the cause. CUDA's errors last until the process ends."""
+        try:
+            self._split_to_fit([self._blank_job(1, 1)])
+        except Unavailable:
+            raise
+        except Exception as error:
+            self.fault = f"the GPU has failed: {str(error).partition(chr(10))[0]}"
+            raise Unavailable(self.fault) from error
+
+    def _split_to_fit(self, jobs: Sequence[Job]) -> Floats:
+        try:
+            return self._run_on_a_lane(jobs)
+        except Exception as error:
+            if not isinstance(error, MemoryError) and not re.search("|".join(OUT_OF_MEMORY), str(error)):
+                raise
+        # Outside the handler, whose traceback holds on to the failed call's buffers.
+        if len(jobs) == 1:
+            ((inputs, histories),) = jobs
+            if len(inputs) == 1:
+                raise Unavailable("the GPU hasn't enough memory for even one candidate")
+            jobs = [Job(half, histories) for half in np.array_split(inputs, 2)]
+        middle = len(jobs) // 2
+        return np.concatenate([self._split_to_fit(jobs[:middle]), self._split_to_fit(jobs[middle:])])
+
+    def _run_on_a_lane(self, jobs: Sequence[Job]) -> Floats:
+        matrices = [[job.inputs for job in jobs]] + [
+            [*(job.histories[index] for job in jobs), np.zeros((1, width + ENTRY_EXTRAS), np.float32)]
+            for index, width in enumerate(self._network.key_widths)
+        ]
+        row_counts = [[np.array([sum(map(len, parts))], np.int32)] for parts in matrices]
+        plans = [path.plan(bounds_of(jobs, history)) for path, history in self._units]
+        lane = self._lanes.get()
+        try:
+            with lane.active():
+                uploaded = iter(lane.upload([*matrices, *row_counts, *([each] for plan in plans for each in plan)]))
+                inputs, *entries = islice(uploaded, len(matrices))
+                for history, matrix in [(None, inputs), *enumerate(entries)]:
+                    row_count = next(uploaded)
+                    if self._tables:
+                        self._tables.resolve(history, matrix, row_count)
+                for (path, history), plan in zip(self._units, plans, strict=True):
+                    path.run(lane, inputs, entries[history], list(islice(uploaded, len(plan))))
+                return lane.download(lane.run(_HEAD, {"inputs": inputs}, "logits", len(inputs)))
+        finally:
+            self._lanes.put(lane)
+
+    def _blank_job(self, candidates: int, length: int) -> Job:
+        histories = tuple(np.zeros((length, width + ENTRY_EXTRAS), np.float32) for width in self._network.key_widths)
+        for entries in histories:
+            entries[:, COUNT] = 1
+        return Job(np.zeros((candidates, self._network.input_width), np.float32), histories)
+
+    def _prove_tables(self, tables: CardTables) -> None:
+        """A bundle's probes bring their own rows, so they say nothing of those on the card."""
+        with_rows, with_references = self._blank_job(5, 5), self._blank_job(5, 5)
+        for place in tables.places:
+            table = tables.host[place.table]
+            numbers, width = np.linspace(0, len(table) - 1, 5).astype(np.int64), table.shape[1]
+            for job, vectors in [(with_rows, table[numbers]), (with_references, references(numbers, width))]:
+                matrix = job.inputs if place.history is None else job.histories[place.history]
+                matrix[:, place.column : place.column + width] = vectors
+        if not np.allclose(self.logits([with_references]), self.logits([with_rows]), rtol=1e-6, atol=1e-6):
+            raise DinserveError("the tables on the card don't give the scores that the bundle's files give")

@@ -1,0 +1,181 @@
+"""The GPU engine's own code, on CPU tensors, Triton's interpreter and ONNX Runtime's CPU provider."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dinexport.folding import fold
+from dinserve.app import App
+from dinserve.bundle import Bundle
+from dinserve.cli import main
+from dinserve.cpu_engine import CpuEngine
+from dinserve.engine import TOLERANCES, bounds_of
+from dinserve.errors import DinserveError, Unavailable
+from dinserve.gpu.attention import FusedAttention, OnnxAttention
+from dinserve.gpu.engine import GpuEngine
+from dinserve.gpu.lane import Lane
+from dinserve.gpu.serving import engine_on, tables_that_fit
+from dinserve.job import Job
+from dinserve.model import Model
+from dinserve.network import Network, Unit
+from dinserve.remote.source import RedisSource
+from dinserve.sampling import RequestSampler
+from dinserve.settings import Settings
+from dinserve.updates import Updater
+from tests.cases import CASES, case_lines
+from tests.models import SHOP, assert_close, attributes_of, by_ids, jobs_of, spelt_out
+from tests.service.test_kernel import ACTIVATIONS, random_job, run_kernel, units
+
+CPU = torch.device("cpu")
+PLENTY = 10**9
+
+
+def on_card(bundle, table_budget=PLENTY, **options):
+    return engine_on(CPU, bundle, Settings(bundle=bundle.path, **options), table_budget)
+
+
+def shop_jobs(model, *shapes):
+    sampler = RequestSampler(SHOP)
+    return [job for shape in shapes for job in jobs_of(model, json.dumps(sampler.request(*shape)).encode())]
+
+
+@pytest.mark.parametrize("attention", ["fused", "onnx"])
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_cpu_engine_and_the_framework_on_every_reference_case(case_bundle, case, attention):
+    bundle = Bundle.open(case_bundle(case))
+    gpu, cpu = Model(bundle, on_card(bundle, attention=attention)), Model(bundle)
+    assert gpu.engine.holds_rows_of
+    lines = case_lines(case)[: -1 if case.endswith("_max") else None]
+    bodies = [json.dumps(line["request"]).encode() for line in lines]
+    for line, body in zip(lines[:25], bodies, strict=False):
+        assert_close(gpu.predict(body)["scores"], line["scores"])
+    together = [model.engine.run([job for body in bodies for job in jobs_of(model, body)]) for model in (gpu, cpu)]
+    assert_close(*together)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@settings(max_examples=3)
+@given(data=st.data(), shapes=st.lists(st.tuples(st.integers(1, 4), st.integers(0, 70)), min_size=2, max_size=3))
+def test_the_kernel_covers_what_the_cpu_kernel_covers(activation, data, shapes):
+    unit, random = data.draw(units(activation).filter(lambda unit: len(unit.mlp.layers) > 1)), np.random.default_rng(0)
+    pairs = [random_job(unit, *shape, random) for shape in [(2, 37), *shapes]]
+    width, interest = unit.query_width + unit.key_width, slice(unit.query_width, unit.query_width + unit.key_width)
+    described = Unit("", 0, list(range(unit.query_width)), interest, unit.softmax, b"", fold(unit))
+    path = FusedAttention(Network(width, [unit.key_width], [], [described], b""), described, CPU, "fp32")
+    jobs = [
+        Job(np.hstack([query, np.full((len(query), unit.key_width), np.nan, "f")]), (keys,)) for query, keys in pairs
+    ]
+    lane, plan = Lane(CPU, {}, 2**20), [[each] for each in path.plan(bounds_of(jobs, 0))]
+    inputs, entries, *plan = lane.upload([[job.inputs for job in jobs], [job.histories[0] for job in jobs], *plan])
+    path.run(lane, inputs, entries, plan)
+    expected = np.concatenate([each for each, _ in run_kernel(unit, pairs)])
+    np.testing.assert_allclose(inputs[:, interest], expected, rtol=0, atol=1e-5 * max(1, np.nanmax(np.abs(expected))))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_mixed_precision_differs_a_little(case_bundle, precision):
+    bundle, line = Bundle.open(case_bundle("default_dice")), case_lines("default_dice")[5]
+    scores = Model(bundle, on_card(bundle, precision=precision)).predict(json.dumps(line["request"]).encode())["scores"]
+    assert TOLERANCES["fp32"] < np.abs(scores - line["scores"]).max() < TOLERANCES[precision]
+    with pytest.raises(DinserveError, match="applies to the fused kernel"):
+        on_card(bundle, precision=precision, attention="onnx")
+
+
+def test_onnx_attention_groups_by_powers_of_two_and_warms_them_all(shop):
+    network = shop.bundle.network()
+    path = OnnxAttention(network, network.units[0], CPU)
+    jobs = shop_jobs(Model(shop.bundle), (3, 1), (20, 8), (1, 0), (2, 9), (5, 16), (70, 2000))
+    shapes = [each.shape for each in path.plan(bounds_of(jobs, 0))[1::2]]
+    assert shapes == [(3, 8), (2, 16), (4, 2048), (1, 2048)]
+    assert path.warm_lengths == [8, 16, 32, 64, 128, 256, 512, 1024, 2000]
+    assert_close(GpuEngine(network, CPU, "onnx").run(jobs), CpuEngine(network).run(jobs))
+
+
+def test_two_threads_have_a_lane_each_and_buffers_grow(shop):
+    network, model = shop.bundle.network(), Model(shop.bundle)
+    batches = [shop_jobs(model, (count, 7), (3, count % 50)) for count in range(1, 300, 10)]
+    batches.append(shop_jobs(model, (10_000, 1)) * 5)
+    engine = GpuEngine(network, CPU, "onnx")
+    with ThreadPoolExecutor(4) as pool:
+        for batch, scores in zip(batches, pool.map(engine.run, batches), strict=True):
+            assert_close(scores, model.engine.run(batch))
+
+
+def test_running_out_of_memory_splits_the_batch(shop):
+    network, model = shop.bundle.network(), Model(shop.bundle)
+    engine, jobs = GpuEngine(network, CPU, memory_limit=12_000), shop_jobs(model, (2, 30), (60, 2), (3, 40), (1, 0))
+    assert jobs[1].inputs.nbytes > 12_000
+    assert_close(engine.run(jobs), model.engine.run(jobs))
+    with pytest.raises(Unavailable, match="even one candidate"):
+        engine.run(shop_jobs(model, (2, 2000)))
+    assert engine.fault is None
+
+
+def test_only_the_tables_that_fit_go_on_the_card(shop):
+    assert tables_that_fit(shop.bundle, CPU, 0) is None
+    assert set(tables_that_fit(shop.bundle, CPU, 2000).host) == {"brand", "category", "user"}
+    assert "tags" not in on_card(shop.bundle).holds_rows_of
+
+
+def test_wrong_weights_or_tables_on_the_card_stop_the_start(shop):
+    tables = tables_that_fit(shop.bundle, CPU, PLENTY)
+    tables._rows[-16:] += 1
+    with pytest.raises(DinserveError, match="tables on the card"):
+        GpuEngine(shop.bundle.network(), CPU, tables=tables)
+    network = shop.bundle.network()
+    network.units[0].folded.query[:] *= 1.1
+    with pytest.raises(DinserveError, match="probes"):
+        Model(shop.bundle, GpuEngine(network, CPU))
+
+
+def test_live_updates_reach_tables_on_the_card(stocked_shop, redis_server, tmp_path):
+    bundle, log = stocked_shop.bundle, tmp_path / "updates.sqlite"
+    main(["publish", str(bundle.path), "--redis-url", redis_server.url, "--update-log", str(log)])
+    row = stocked_shop.torch_model.tables["item"][7].tolist()
+    update = {"items": dict.fromkeys([5, 90210], attributes_of(7)), "rows": {"item_id": {5: row, 90210: row, 6: None}}}
+    Updater(bundle.path, redis_server.url, update_log=log).update(**update)
+    engine = on_card(bundle)
+    source = RedisSource(
+        bundle, Settings(bundle=bundle.path, redis_timeout_ms=2000), redis_server.url, engine.holds_rows_of
+    )
+
+    async def jobs():
+        model = Model(bundle, CpuEngine(bundle.network()), source=source)
+        await source.start()
+        assembled, _ = await model.prepare(model.parse(json.dumps(by_ids([5, 90210, 6, 8], [90210, 9])).encode()))
+        await source.stop()
+        return assembled.jobs
+
+    (job,) = asyncio.run(jobs())
+    assert np.isnan(job.inputs[:, SHOP.columns["item_id"].start]).tolist() == [False, False, False, True]
+    assert set(source.statistics()) == {"catalogue"}
+    assert_close(engine.run([job]), stocked_shop.torch_scores(spelt_out([7, 7, 6, 8], [7, 9], item_id=[7, 7, -1, 8])))
+
+
+def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bundle):
+    bundle, line = Bundle.open(case_bundle("default_dice")), case_lines("default_dice")[5]
+    engine = on_card(bundle, table_budget=0, attention="onnx")
+    with pytest.raises(ValueError, match="reshape"):
+        engine.run([engine._blank_job(1, 1), Job(np.zeros((1, 3), "f"), engine._blank_job(1, 1).histories)])
+    app = App(Model(bundle, engine), Settings(bundle=bundle.path))
+
+    async def statuses(client):
+        reply = await client.post("/predict", json=line["request"])
+        return [reply.status_code, *[(await client.get(path)).status_code for path in ("/readyz", "/healthz")]]
+
+    async def scenario():
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+        async with app.router.lifespan_context(app), client:
+            assert await statuses(client) == [200] * 3
+            engine._units[0][0]._query_columns += 10**6  # From now on every call fails, as on a card that is gone.
+            assert await statuses(client) == [503] * 3
+
+    asyncio.run(scenario())
+    assert engine.fault.startswith("the GPU has failed")

@@ -1,0 +1,121 @@
+"""What can be shown of real cards without one."""
+
+import ctypes.util
+import json
+import mmap
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from dinserve.bundle import Bundle
+from dinserve.demo import DEMO_BUNDLE
+from dinserve.errors import DeviceError
+from dinserve.folded import Activation, FoldedLayer
+from dinserve.gpu.engine import OUT_OF_MEMORY
+from dinserve.gpu.lane import cuda_options
+from dinserve.onnx_session import open_session
+from loadtest.gpu_cases import SYNTHETIC, Case
+from loadtest.gpu_http import compare_devices
+from loadtest.servers import DINSERVE, free_port
+from tests.cases import ROOT, SYNTHETIC_CASES
+
+without_a_card = pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
+with_the_gpu_build = pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime-gpu is for x86-64")
+SHARED_MEMORY_OF_SM_89 = 101_376
+
+
+def compiled(case, precision, *capabilities):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), case, precision, *capabilities]
+    return json.loads(subprocess.check_output(command, env=env))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_the_benchmarks_kernels_compile_without_spills(precision):
+    kernels = compiled(SYNTHETIC / "benchmark.npz", precision, "80", "89", "90")
+    assert {name: each["spilled"] for name, each in kernels.items()} == dict.fromkeys(kernels, 0)
+    assert len(kernels) == 9
+    assert max(each["shared"] for each in kernels.values()) <= SHARED_MEMORY_OF_SM_89
+
+
+def test_every_activation_and_softmax_compile(tmp_path):
+    """In one deep unit, since the interpreter accepts much that the compiler doesn't."""
+    case = Case.load(SYNTHETIC / "deepctr-torch-softmax_sigmoid_bn.npz")
+    unit = case.network.units[0]
+    first, *_, last = unit.folded.layers
+    widths = [len(first.bias), *[40] * (len(Activation) - 1), len(last.weight)]
+    between = [
+        FoldedLayer(np.zeros((before, units), "f"), np.zeros(units, "f"), kind, np.zeros((12, units), "f"))
+        for (before, units), kind in zip(pairwise(widths), Activation, strict=True)
+    ]
+    case.network.units[0] = unit._replace(folded=replace(unit.folded, layers=(first, *between, last)))
+    case.save(tmp_path / "deep.npz")
+    assert len(compiled(tmp_path / "deep.npz", "fp32", "90")) == 3
+
+
+@with_the_gpu_build
+def test_the_installed_runtime_has_the_options_and_messages_that_we_rely_on():
+    def holds(pattern, texts):
+        (path,) = Path(onnxruntime.__file__).parent.glob(f"capi/{pattern}")
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as binary:
+            return {text: binary.find(text.encode()) >= 0 for text in texts}
+
+    options = [f"{name}\0" for name in cuda_options(0, 0, 0)]
+    assert holds("libonnxruntime_providers_cuda.so", options) == dict.fromkeys(options, True)
+    assert all(holds("onnxruntime_pybind11_state*.so", OUT_OF_MEMORY[:2]).values())
+
+
+@with_the_gpu_build
+@without_a_card
+def test_a_cuda_session_never_falls_back_to_the_cpu():
+    with pytest.raises(DeviceError, match="can't load its CUDA provider"):
+        open_session(Bundle.open(DEMO_BUNDLE).read("head"), cuda_options(0, 0, 2**20))
+
+
+@without_a_card
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--device", "cuda:1"], "can't use cuda:1: there is no NVIDIA driver"), (["--precision", "fp16"], "needs a GPU")],
+)
+def test_asking_for_what_is_missing_stops_the_start(options, message):
+    command = [*DINSERVE, "serve", DEMO_BUNDLE, "--port", str(free_port()), *options]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@without_a_card
+def test_auto_says_what_it_chose_and_why(serve):
+    assert "Using the CPU, because there is no NVIDIA driver" in serve(DEMO_BUNDLE).log
+
+
+def test_the_gpu_check_needs_none_of_the_servers_libraries(tmp_path):
+    assert {path.stem for path in SYNTHETIC.glob("deepctr-torch-*")} == {
+        f"deepctr-torch-{each}" for each in SYNTHETIC_CASES
+    }
+    absent = "pydantic pydantic_core pydantic_settings numba llvmlite fastapi starlette uvicorn httpx orjson xxhash"
+    absent += " farmhash redis cachetools onnx onnxscript duckdb dinexport"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent.split()}))\n")
+    arguments = f"ARGS=--device cpu --cases '*relu_first*' --report {tmp_path}/report.md"
+    command = ["make", "gpu-check", "VENV=nowhere", f"PYTHON={sys.executable}", arguments]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True, capture_output=True)
+    report = (tmp_path / "report.md").read_text()
+    assert "| deepctr-torch-relu_first_length |" in report
+    assert "| tiny | bf16 |" in report
+    assert "Skipped: it needs a GPU" in report
+    assert report.endswith("None.\n")
+
+
+def test_the_checks_http_part_on_two_cpu_servers():
+    failures = []
+    assert "120 concurrent requests" in list(compare_devices(["cpu", "auto"], failures))[-1]
+    assert not failures
