@@ -20,7 +20,8 @@ _TYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
 
 def cuda_options(index: int, stream: int, memory_limit: int) -> dict[str, str]:
     """By default the provider rounds to TF32, has a stream of its own, and takes all the memory it likes."""
-    options = {"device_id": index, "use_tf32": 0, "user_compute_stream": stream, "gpu_mem_limit": memory_limit}
+    options = {"device_id": index, "use_tf32": 0, "gpu_mem_limit": memory_limit}
+    options |= {"has_user_compute_stream": 1, "user_compute_stream": stream}
     return {name: str(value) for name, value in options.items()}
 
 
