@@ -3,6 +3,7 @@
 x-dinserve: &dinserve
   build: .
   environment:
+    DINSERVE_ALLOW_ANONYMOUS: "true" # Safe here, because ports are published to loopback only.
     DINSERVE_BUNDLE: /bundle
     DINSERVE_REDIS_URL: redis://redis:6379
     DINSERVE_UPDATE_LOG: /home/dinserve/updates.sqlite
@@ -61,6 +62,39 @@ services:
               capabilities: [gpu]
     restart: unless-stopped
 
+  # docker compose --profile monitoring up: alerts on port 9090, and a dashboard on port 3000
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    environment:
+      # Anyone on this machine may look, and nobody can log in with the default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/dinserve.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./deploy/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+    depends_on:
+      - prometheus
+    restart: unless-stopped
+
 volumes:
   home: # The update log and the compiled kernels
+  prometheus:
   redis:

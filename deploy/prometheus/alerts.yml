@@ -1,0 +1,95 @@
+# docs/deploying.md says what to do about each. The thresholds are starting points.
+groups:
+  - name: dinserve
+    rules:
+      - alert: DinserveDown
+        expr: max by (job) (up{job="dinserve"}) == 0 or absent(up{job="dinserve"})
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: No server can be scraped.
+
+      - alert: DinserveReplicaDown
+        expr: up{job="dinserve"} == 0 and on (job) max by (job) (up{job="dinserve"}) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} can't be scraped."
+
+      - alert: DinserveErrors
+        expr: |
+          sum by (job) (rate(dinserve_requests_total{code=~"internal_error|unavailable"}[5m]))
+            / sum by (job) (rate(dinserve_requests_total[5m])) > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail in the server."
+
+      - alert: DinserveOverloaded
+        expr: |
+          sum by (job) (rate(dinserve_requests_total{code=~"overloaded|deadline_passed|abandoned"}[5m]))
+            / sum by (job) (rate(dinserve_requests_total[5m])) > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are shed, late or given up on."
+
+      - alert: DinserveSlow
+        expr: |
+          histogram_quantile(0.99, sum by (job, le) (rate(dinserve_stage_seconds_bucket{stage="total"}[5m]))) > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The 99th percentile of latency is {{ $value | humanizeDuration }}.
+
+      - alert: DinserveBadRequests
+        expr: |
+          sum by (job) (
+            rate(dinserve_requests_total{code=~"invalid_request|body_too_large|unauthorized|unknown_version"}[5m])
+          ) / sum by (job) (rate(dinserve_requests_total[5m])) > 0.05
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused as the caller's mistake."
+
+      - alert: DinserveDegraded
+        expr: |
+          sum by (job, reason) (rate(dinserve_degraded_requests_total{reason=~"unavailable|stale"}[5m]))
+            / on (job) group_left sum by (job) (rate(dinserve_requests_total{code="ok"}[5m])) > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of replies are scored with {{ $labels.reason }} rows."
+
+      - alert: DinserveUnknownIds
+        expr: |
+          sum by (job, feature) (rate(dinserve_unknown_ids_total[15m]))
+            / sum by (job, feature) (rate(dinserve_ids_total[15m])) > 0.2
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the ids in {{ $labels.feature }} are unknown to the model."
+
+      - alert: DinserveVersionRefused
+        expr: max by (job) (dinserve_refused_versions) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A model version was refused. GET /versions says why.
+
+      - alert: DinserveVersionsDiffer
+        expr: count by (job) (sum by (job, version) (dinserve_serving_workers) > 0) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Workers are serving {{ $value }} different model versions.

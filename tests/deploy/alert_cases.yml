@@ -1,0 +1,276 @@
+# promtool test rules tests/deploy/alert_cases.yml
+rule_files:
+  - ../../deploy/prometheus/alerts.yml
+evaluation_interval: 1m
+
+tests:
+  - name: A healthy server with a few failures
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 0+1000x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="internal_error"}
+        values: 0+5x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="overloaded"}
+        values: 0+5x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="invalid_request"}
+        values: 0+30x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="0.1"}
+        values: 0+995x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="0.25"}
+        values: 0+1000x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="+Inf"}
+        values: 0+1000x60
+      - series: dinserve_ids_total{job="dinserve", instance="a", version="v1", feature="item_id"}
+        values: 0+1000x60
+      - series: dinserve_unknown_ids_total{job="dinserve", instance="a", version="v1", feature="item_id"}
+        values: 0+100x60
+      - series: dinserve_degraded_requests_total{job="dinserve", instance="a", reason="null"}
+        values: 0+900x60
+      - series: dinserve_degraded_requests_total{job="dinserve", instance="a", reason="stale"}
+        values: 0+5x60
+      - series: dinserve_serving_workers{job="dinserve", instance="a", version="v1"}
+        values: 2x60
+      - series: dinserve_refused_versions{job="dinserve", instance="a"}
+        values: 0x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 50m
+        exp_samples: []
+
+  - name: No traffic
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 0+0x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="internal_error"}
+        values: 0+0x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="0.1"}
+        values: 0+0x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="0.25"}
+        values: 0+0x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="+Inf"}
+        values: 0+0x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 50m
+        exp_samples: []
+
+  - name: The only server stops
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x4 0x30
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - labels: '{alertname="DinserveDown"}'
+            value: 1
+
+  - name: There are no targets
+    interval: 1m
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - labels: '{alertname="DinserveDown"}'
+            value: 1
+
+  - name: One of two replicas stops
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: up{job="dinserve", instance="b"}
+        values: 0x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - labels: '{alertname="DinserveReplicaDown", instance="b"}'
+            value: 1
+
+  - name: Two kinds of error add up
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 0+1000x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="internal_error"}
+        values: 0+8x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="unavailable"}
+        values: 0+8x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - labels: '{alertname="DinserveErrors"}'
+            value: 1
+
+  - name: Load is shed
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 0+1000x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="overloaded"}
+        values: 0+8x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="deadline_passed"}
+        values: 0+8x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - labels: '{alertname="DinserveOverloaded"}'
+            value: 1
+
+  - name: The tail is slow
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="0.1"}
+        values: 0+950x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="0.25"}
+        values: 0+1000x60
+      - series: dinserve_stage_seconds_bucket{job="dinserve", instance="a", stage="total", le="+Inf"}
+        values: 0+1000x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - labels: '{alertname="DinserveSlow"}'
+            value: 1
+
+  - name: A caller has the wrong key
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 0+1000x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="unauthorized"}
+        values: 0+100x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - labels: '{alertname="DinserveBadRequests"}'
+            value: 1
+
+  - name: Updates don't arrive
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 0+1000x60
+      - series: dinserve_degraded_requests_total{job="dinserve", instance="a", reason="stale"}
+        values: 0+100x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - labels: '{alertname="DinserveDegraded", reason="stale"}'
+            value: 1
+
+  - name: One feature's ids are new
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_ids_total{job="dinserve", instance="a", version="v1", feature="item_id"}
+        values: 0+1000x60
+      - series: dinserve_unknown_ids_total{job="dinserve", instance="a", version="v1", feature="item_id"}
+        values: 0+300x60
+      - series: dinserve_ids_total{job="dinserve", instance="a", version="v1", feature="cate_id"}
+        values: 0+1000x60
+      - series: dinserve_unknown_ids_total{job="dinserve", instance="a", version="v1", feature="cate_id"}
+        values: 0+0x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 29m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - labels: '{alertname="DinserveUnknownIds", feature="item_id"}'
+            value: 1
+
+  - name: A version stays refused
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_refused_versions{job="dinserve", instance="a"}
+        values: 2x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - labels: '{alertname="DinserveVersionRefused"}'
+            value: 1
+
+  - name: One replica stays behind
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_serving_workers{job="dinserve", instance="a", version="v2"}
+        values: 2x60
+      - series: dinserve_serving_workers{job="dinserve", instance="b", version="v1"}
+        values: 2x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - labels: '{alertname="DinserveVersionsDiffer"}'
+            value: 1
+
+  - name: A swap finishes
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_serving_workers{job="dinserve", instance="a", version="v2"}
+        values: 1 1 2x30
+      - series: dinserve_serving_workers{job="dinserve", instance="a", version="v1"}
+        values: 1 1 stale
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 11m
+        exp_samples: []

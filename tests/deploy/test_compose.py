@@ -1,0 +1,74 @@
+"""The compose file, and the monitoring that it mounts."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+
+
+def load(name):
+    return yaml.safe_load((ROOT / name).read_text())
+
+
+SERVICES = load("docker-compose.yml")["services"]
+
+
+@pytest.mark.parametrize("name", SERVICES)
+def test_ports_are_published_to_loopback_only(name):
+    assert "network_mode" not in SERVICES[name]
+    assert [port for port in SERVICES[name].get("ports", []) if not str(port).startswith("127.0.0.1:")] == []
+
+
+def test_redis_is_not_published():
+    assert "ports" not in SERVICES["redis"]
+
+
+@pytest.mark.parametrize("name", ["dinserve", "dinserve-gpu"])
+def test_servers_start_without_keys(name):
+    assert SERVICES[name]["environment"]["DINSERVE_ALLOW_ANONYMOUS"] == "true"
+
+
+@pytest.mark.parametrize("name", ["prometheus", "grafana"])
+def test_monitoring_is_optional_and_its_folders_exist(name):
+    assert SERVICES[name]["profiles"] == ["monitoring"]
+    folders = [each.partition(":")[0] for each in SERVICES[name]["volumes"] if each.startswith("./")]
+    assert folders
+    assert [each for each in folders if not (ROOT / each).is_dir()] == []
+
+
+def test_grafana_reads_prometheus_which_reads_the_server():
+    def address(name):
+        return f"{name}:{SERVICES[name]['ports'][0].rpartition(':')[2]}"
+
+    (job,) = load("deploy/prometheus/prometheus.yml")["scrape_configs"]
+    (source,) = load("deploy/grafana/provisioning/datasources/prometheus.yml")["datasources"]
+    assert job["static_configs"] == [{"targets": [address("dinserve")]}]
+    assert source["url"] == f"http://{address('prometheus')}"
+
+
+def test_the_dashboard_is_json_and_every_graph_has_queries():
+    panels = json.loads((ROOT / "deploy/grafana/dashboards/dinserve.json").read_text())["panels"]
+    assert len({each["id"] for each in panels}) == len(panels)
+    graphs = [each for each in panels if each["type"] != "row"]
+    assert graphs
+    for graph in graphs:
+        assert len({each["refId"] for each in graph["targets"]}) == len(graph["targets"]) > 0
+        assert all("dinserve_" in each["expr"] for each in graph["targets"])
+
+
+def test_every_alert_is_explained():
+    alerts = {rule["alert"] for group in load("deploy/prometheus/alerts.yml")["groups"] for rule in group["rules"]}
+    assert set(re.findall(r"^\| `(Dinserve\w+)`", (ROOT / "docs/deploying.md").read_text(), re.MULTILINE)) == alerts
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_alerts_fire_when_they_should():
+    cases = Path(__file__).with_name("alert_cases.yml")
+    result = subprocess.run(["promtool", "test", "rules", cases], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
