@@ -17,8 +17,8 @@ RUN useradd --uid 10001 --create-home dinserve
 COPY service/dinserve/demo_bundle /demo
 ENV PATH=/opt/dinserve/bin:$PATH DINSERVE_HOST=0.0.0.0 DINSERVE_BUNDLE=/demo
 EXPOSE 8000
-HEALTHCHECK --interval=10s --timeout=3s --start-period=60s \
-    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('DINSERVE_PORT') or 8000)); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
+HEALTHCHECK --interval=10s --timeout=3s --start-period=300s \
+    CMD ["python", "-c", "import os, ssl, http.client as h; e = os.environ.get; a = '127.0.0.1', int(e('DINSERVE_PORT') or 8000); c = h.HTTPSConnection(*a, context=ssl._create_unverified_context()) if e('DINSERVE_TLS_CERT') else h.HTTPConnection(*a); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["dinserve"]
 CMD ["serve"]
 

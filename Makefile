@@ -20,9 +20,10 @@ lint: $(VENV)/.developing
 bench: $(VENV)/.developing
 	$(BIN)/python -m loadtest.benchmark
 
-# Installs nothing: it runs in the venv if there is one, and otherwise with $(PYTHON)'s own packages.
+# Installs nothing: it runs with PYTHON= if that is given or there is no venv.
+CHECK_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))
 gpu-check:
-	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m loadtest.gpu_check $(ARGS)
+	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m loadtest.gpu_check $(ARGS)
 
 # Without it, the tests of the Redis tier skip, or fail if CI is set.
 redis-server:

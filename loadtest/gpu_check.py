@@ -9,7 +9,8 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -39,6 +40,7 @@ _MODES: list[tuple[AttentionChoice, Precision]] = [
     ("fused", "bf16"),
 ]
 _SHAPES = {"standard": (200, 50), "large": (1000, 200)}
+_TARGET_RATIO, _TARGET_MS = 5, 2
 _BATCH = 8  # Requests, as many as the HTTP benchmark keeps in flight
 
 
@@ -53,6 +55,8 @@ def parity(device: torch.device, pattern: str, failures: list[str]) -> Iterator[
     yield "## Largest difference from the framework's scores\n"
     yield "In brackets, the change in expected AUC if clicks followed the framework's scores.\n"
     yield f"| Case | {' | '.join(map(' '.join, _MODES))} |\n|{' --- |' * (len(_MODES) + 1)}"
+    if not any(OUTSIDE.glob("*.npz")):
+        yield "| kuairand_real | Not checked: it isn't part of the project, and hasn't been prepared |"
     for path in sorted([*SYNTHETIC.glob(f"{pattern}.npz"), *OUTSIDE.glob(f"{pattern}.npz")]):
         case, cells = Case.load(path), []
         jobs, expected = probes_from_bytes(case.probes)
@@ -90,7 +94,11 @@ def speed(device: torch.device, seconds: float, failures: list[str]) -> Iterator
     network, on_card = case.network, device.type == "cuda"
     query = network.units[0].query_columns
     # Building the engine with a table also proves the tables on the card.
-    tables = CardTables({"item": random.random((1000, 16), np.float32)}, [Place("item", "item", 0, 0)], device)
+    tables = CardTables(
+        {"item": random.random((1000, 16), np.float32)},
+        [Place("item", "item", None, 0), Place("seen", "item", 0, 0)],
+        device,
+    )
     engines = {precision: GpuEngine(network, device, "fused", precision, tables) for precision in TOLERANCES}
     stock = open_session(case.stock_graph, {"device_id": str(device.index), "use_tf32": "0"} if on_card else None)
     threads = LANES if on_card else 1
@@ -127,6 +135,10 @@ def speed(device: torch.device, seconds: float, failures: list[str]) -> Iterator
         }
         for name, (rate, alone) in medians.items():
             yield f"| {workload} | {name} | {rate:,.0f} | {rate / medians['stock'][0]:.1f}x | {alone:.2f} ms |"
+        if on_card and medians["fp32"][0] < _TARGET_RATIO * medians["stock"][0]:
+            failures.append(f"{workload}: fp32 is short of its target of {_TARGET_RATIO}x the stock export")
+        if workload == "large" and medians["fp32"][1] >= _TARGET_MS:
+            failures.append(f"large: one request alone misses the target of {_TARGET_MS} ms, which is for an H100")
 
 
 def over_http(device: torch.device, failures: list[str]) -> Iterator[str]:
@@ -137,6 +149,14 @@ def over_http(device: torch.device, failures: list[str]) -> Iterator[str]:
     from loadtest.gpu_http import compare_devices
 
     yield from compare_devices(["cpu", str(device)], failures)
+
+
+def _surviving(section: Iterable[str], failures: list[str]) -> Iterator[str]:
+    """Time on a card is scarce, so one section's error doesn't cost the others."""
+    try:
+        yield from section
+    except Exception:
+        failures.append(traceback.format_exc())
 
 
 def main() -> None:
@@ -163,7 +183,7 @@ def main() -> None:
             speed(device, seconds, failures),
             over_http(device, failures),
         ):
-            for line in section:
+            for line in _surviving(section, failures):
                 for file in (sys.stdout, report):
                     print(line, file=file, flush=True)
         print("\n## Failures\n", *(failures or ["None."]), sep="\n", file=report)

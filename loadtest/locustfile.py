@@ -1,15 +1,19 @@
 """Load for whatever model a server holds, which it asks for at GET /model.
 
 locust -f loadtest/locustfile.py --host http://127.0.0.1:8000 [--workload small|standard|large]
+    [--replay LOG] [--api-key KEY]
 """
 
+import json
 import random
+from pathlib import Path
 from typing import Any, ClassVar
 
 import orjson
 from locust import FastHttpUser, events, task
 
 from dinserve.features import Features
+from dinserve.request_log import read_request_log
 from loadtest.workloads import WORKLOADS, request_bodies
 
 _DISTINCT_REQUESTS = 500
@@ -17,6 +21,8 @@ _DISTINCT_REQUESTS = 500
 
 def _add_options(parser: Any) -> None:
     parser.add_argument("--workload", choices=list(WORKLOADS), default="standard", help="the size of requests")
+    parser.add_argument("--replay", default="", help="a request log's folder or file, to send instead")
+    parser.add_argument("--api-key", default="", env_var="LOCUST_API_KEY", is_secret=True)
 
 
 events.init_command_line_parser.add_listener(_add_options)  # type: ignore[no-untyped-call]
@@ -26,20 +32,31 @@ class AdRanker(FastHttpUser):
     """Sends its next request as soon as it has a reply."""
 
     host = "http://127.0.0.1:8000"
-    _bodies_by_run: ClassVar[dict[tuple[str, str], list[bytes]]] = {}
+    _traffic: ClassVar[dict[tuple[str, str], list[tuple[str, int]]]] = {}
+    """Bodies with their numbers of candidates, which all users of a run share."""
 
     def on_start(self) -> None:
-        name = self.environment.parsed_options.workload
-        model = self.client.get("/model").json()
-        self._workload, run = WORKLOADS[name], (model["model_version"], name)
-        if run not in self._bodies_by_run:
-            features = Features.model_validate(model["features"])
-            self._bodies_by_run[run] = request_bodies(features, self._workload, _DISTINCT_REQUESTS, seed=None)
-        self._bodies = self._bodies_by_run[run]
+        options = self.environment.parsed_options
+        self._headers = {"Content-Type": "application/json", "X-API-Key": options.api_key}
+        model = self.client.get("/model", headers=self._headers).json()
+        run = model["model_version"], options.replay or options.workload
+        if run not in self._traffic:
+            if options.replay:
+                records = read_request_log(Path(options.replay))
+                self._traffic[run] = [(_for_any_version(each["request"]), len(each["scores"])) for each in records]
+            else:
+                features, workload = Features.model_validate(model["features"]), WORKLOADS[options.workload]
+                bodies = request_bodies(features, workload, _DISTINCT_REQUESTS, seed=None)
+                self._traffic[run] = [(body.decode(), workload.candidates) for body in bodies]
+        self._requests = self._traffic[run]
 
     @task
     def predict(self) -> None:
-        body, headers = random.choice(self._bodies).decode(), {"Content-Type": "application/json"}
-        with self.client.post("/predict", data=body, headers=headers, catch_response=True) as reply:
-            if reply.status_code == 200 and len(orjson.loads(reply.content)["scores"]) != self._workload.candidates:
+        body, candidates = random.choice(self._requests)
+        with self.client.post("/predict", data=body, headers=self._headers, catch_response=True) as reply:
+            if reply.status_code == 200 and len(orjson.loads(reply.content)["scores"]) != candidates:
                 reply.failure("not one score per candidate")
+
+
+def _for_any_version(request: dict[str, Any]) -> str:
+    return json.dumps({key: value for key, value in request.items() if key != "model_version"})

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +15,7 @@ from tests.models import export_shop, shop_items
 
 # Triton reads this when it is imported, which only the GPU tests do.
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["DINSERVE_WORKERS"] = "1"  # Unless a test asks for more.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -62,3 +64,12 @@ def needs_redis():
 def redis_server(needs_redis):
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def key_and_certificate(tmp_path_factory):
+    key, certificate = (tmp_path_factory.mktemp("tls") / name for name in ("key.pem", "certificate.pem"))
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(["openssl", *request.split(), *options], check=True, capture_output=True)
+    return key, certificate

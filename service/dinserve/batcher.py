@@ -2,7 +2,7 @@
 
 A batch forms when a thread comes free, from whatever is waiting, so an idle server adds no wait. A job too big
 for one batch gives a slice of its candidates and goes to the back of the queue, so it can't hold up small ones.
-Times here are the engine's estimates, except for deadlines.
+"Work" is the engine's estimate of its seconds.
 """
 
 import asyncio
@@ -16,18 +16,25 @@ from typing import NamedTuple
 import numpy as np
 
 from dinserve.arrays import Floats
+from dinserve.caller import Caller
 from dinserve.engine import Engine
-from dinserve.errors import DeadlinePassed, Overloaded
+from dinserve.errors import Abandoned, DeadlinePassed, Overloaded
 from dinserve.job import Job
+from dinserve.metrics import Metrics
 
 BATCH_SECONDS = 0.004
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
+_ALWAYS_ROOM_FOR = 16  # Others take turns with huge jobs, so a few of those mustn't fill the queue.
+_HEADROOM = 0.6  # The share of a request's time that it may expect to spend waiting
+_SMOOTHING = 0.05
 
 
 @dataclass(slots=True)
 class _Ticket:
+    engine: Engine
     job: Job
-    seconds_per_candidate: float
+    caller: Caller
+    work_per_candidate: float
     done: asyncio.Future[None]
     scores: Floats
     unscored: int
@@ -48,90 +55,120 @@ class _Slice(NamedTuple):
 
 
 class Batcher:
-    """Belongs to the event loop that creates it."""
+    """Belongs to the event loop that creates it. One serves all of a worker's model versions."""
 
-    def __init__(self, engine: Engine, threads: int, max_queue_seconds: float) -> None:
-        self._engine = engine
+    def __init__(self, threads: int, max_queue_seconds: float, metrics: Metrics) -> None:
         self._loop = asyncio.get_running_loop()
         self._executor = ThreadPoolExecutor(threads, thread_name_prefix="engine")
-        self._free_threads = threads
+        self._threads = self._free_threads = threads
         self._queue: deque[_Ticket] = deque()
         self._dispatch_is_due = False
-        self._max_backlog = max_queue_seconds * threads
+        self._max_queue_seconds = max_queue_seconds
+        self._metrics = metrics
+        self.waiting = 0
         self._backlog = 0.0
+        self._one_turn = 0.0  # The work of one slice of each job, which is what a newcomer waits for
+        self._seconds_per_work = 1 / threads  # As measured, so it includes whatever else takes the cores.
+
+    @property
+    def backlog_seconds(self) -> float:
+        return max(self._backlog, 0) * self._seconds_per_work
 
     def close(self) -> None:
         self._executor.shutdown()
 
-    def admit(self) -> None:
-        """Refuse a new request while too much work is waiting."""
-        if self._backlog >= self._max_backlog:
-            raise Overloaded("the server has more work waiting than its queue limit allows")
+    def admit(self, deadline: float) -> None:
+        """Refuse a request, of which nothing is known yet, if it would wait too long. An idle server refuses none."""
+        if self.waiting:
+            if self._backlog * self._seconds_per_work >= self._max_queue_seconds:
+                raise Overloaded("the server has more work waiting than its queue limit allows")
+            self._check_wait(self._one_turn, deadline - time.monotonic())
 
-    async def score(self, job: Job, deadline: float) -> Floats:
-        """`deadline` is on the clock of `time.monotonic`. Once it passes, the job's other slices aren't run."""
-        time_left = deadline - time.monotonic()
+    def _check_wait(self, work: float, time_left: float) -> None:
+        if 0 < _HEADROOM * time_left < work * self._seconds_per_work:
+            raise Overloaded("the work that is waiting leaves too little time before the deadline")
+
+    async def score(self, engine: Engine, job: Job, caller: Caller) -> Floats:
+        """Once the caller's deadline passes or it leaves, the job's other slices aren't run."""
+        time_left = caller.deadline - time.monotonic()
         if time_left <= 0:
             raise DeadlinePassed
-        count, seconds = len(job.inputs), self._engine.seconds_per_candidate(job)
-        ticket = _Ticket(job, seconds, self._loop.create_future(), np.empty(count, np.float32), count)
+        count, per_candidate = len(job.inputs), engine.seconds_per_candidate(job)
+        if (work := count * per_candidate) > BATCH_SECONDS:  # It will take turns with the others until it is done.
+            self._check_wait(sum(min(each.unscored * each.work_per_candidate, work) for each in self._queue), time_left)
+        ticket = _Ticket(
+            engine, job, caller, per_candidate, self._loop.create_future(), np.empty(count, np.float32), count
+        )
         self._queue.append(ticket)
         if not self._dispatch_is_due:  # Requests that were read in this turn of the loop get to join.
             self._dispatch_is_due = True
             self._loop.call_soon(self._dispatch)
-        # Others take turns with a huge job, so it mustn't shut them out by itself.
-        share = min(count * seconds, self._max_backlog / 4)
+        share = min(work, self._max_queue_seconds / self._seconds_per_work / _ALWAYS_ROOM_FOR)
+        turn = min(work, BATCH_SECONDS)
+        self.waiting += 1
         self._backlog += share
+        self._one_turn += turn
         timer = self._loop.call_later(time_left, ticket.expire)
         try:
             await ticket.done
         finally:
             timer.cancel()
+            self.waiting -= 1
             self._backlog -= share
-        if time.monotonic() > deadline:
+            self._one_turn -= turn
+            scores = ticket.scores
+            del ticket  # A failure's traceback would hold it, and so its model, in a cycle.
+        if time.monotonic() > caller.deadline:
             raise DeadlinePassed
-        return ticket.scores
+        return scores
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
         while self._free_threads and self._queue:
-            batch, seconds = self._take()
-            if seconds <= self._engine.inline_seconds and not self._queue:
-                self._deliver(batch, self._run(batch))
+            batch, work = self._take()
+            if not batch:
+                return
+            started = time.monotonic()
+            if work <= batch[0].ticket.engine.inline_seconds and not self._queue:
+                self._deliver(batch, self._run(batch), started)
             else:
                 self._free_threads -= 1
                 running = self._loop.run_in_executor(self._executor, self._run, batch)
-                running.add_done_callback(partial(self._finish, batch))
+                running.add_done_callback(partial(self._finish, batch, work, started))
 
-    def _finish(self, batch: list[_Slice], running: asyncio.Future[list[Floats | Exception]]) -> None:
+    def _finish(
+        self, batch: list[_Slice], work: float, started: float, running: asyncio.Future[list[Floats | Exception]]
+    ) -> None:
         self._free_threads += 1
-        self._deliver(batch, running.result())
+        measured = min((time.monotonic() - started) / work / self._threads, 4 * self._seconds_per_work)
+        self._seconds_per_work += _SMOOTHING * min(work / BATCH_SECONDS, 1) * (measured - self._seconds_per_work)
+        self._deliver(batch, running.result(), started)
         self._dispatch()
 
     def _take(self) -> tuple[list[_Slice], float]:
         batch: list[_Slice] = []
-        seconds = 0.0
-        while self._queue and seconds < BATCH_SECONDS:
+        work = 0.0
+        while self._queue and work < BATCH_SECONDS and (not batch or self._queue[0].engine is batch[0].ticket.engine):
             ticket = self._queue.popleft()
+            if ticket.caller.has_left():
+                ticket.fail(Abandoned("the caller has gone"))
             if ticket.done.done():
                 continue
             job, start = ticket.job, ticket.next_candidate
-            fitting = int((BATCH_SECONDS - seconds) / ticket.seconds_per_candidate)
+            fitting = int((BATCH_SECONDS - work) / ticket.work_per_candidate)
             ticket.next_candidate = stop = min(start + (fitting // SLICE_STEP + 1) * SLICE_STEP, len(job.inputs))
             if stop < len(job.inputs):
                 self._queue.append(ticket)
             if stop - start < len(job.inputs):
                 job = Job(job.inputs[start:stop], job.histories)
             batch.append(_Slice(ticket, start, job))
-            seconds += (stop - start) * ticket.seconds_per_candidate
-        return batch, seconds
+            work += (stop - start) * ticket.work_per_candidate
+        return batch, work
 
     def _run(self, batch: list[_Slice]) -> list[Floats | Exception]:
         """Each slice's scores. If the call fails, slices run alone, so that only the cause fails."""
-        if not batch:
-            return []
         try:
-            scores = self._engine.run([each.job for each in batch])
+            scores = batch[0].ticket.engine.run([each.job for each in batch])
         except Exception as error:
             return [error] if len(batch) == 1 else [self._run([each])[0] for each in batch]
         results: list[Floats | Exception] = []
@@ -140,12 +177,15 @@ class Batcher:
             results.append(scores[start : (start := start + len(each.job.inputs))])
         return results
 
-    def _deliver(self, batch: list[_Slice], results: list[Floats | Exception]) -> None:
+    def _deliver(self, batch: list[_Slice], results: list[Floats | Exception], started: float) -> None:
+        candidates = 0
         for (ticket, start, _), result in zip(batch, results, strict=True):
             if isinstance(result, Exception):
                 ticket.fail(result)
             elif not ticket.done.done():
                 ticket.scores[start : start + len(result)] = result
                 ticket.unscored -= len(result)
+                candidates += len(result)
                 if not ticket.unscored:
                     ticket.done.set_result(None)
+        self._metrics.batch(time.monotonic() - started, len(batch), candidates)

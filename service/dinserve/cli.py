@@ -85,7 +85,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if not field.is_required():
             choices = [each for each in get_args(field.annotation) if isinstance(each, str)] or None
             text = field.description if field.default is None else f"{field.description} (default: {field.default})"
-            parser.add_argument(f"--{name.replace('_', '-')}", choices=choices, help=text)
+            kind: Any = {"action": argparse.BooleanOptionalAction} if field.annotation is bool else {"choices": choices}
+            parser.add_argument(f"--{name.replace('_', '-')}", help=text, **kind)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,7 +99,9 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    _add_settings(command("demo", _demo, "serve the shipped synthetic model and show a scored request"))
+    demo = command("demo", _demo, "serve the shipped synthetic model and show a scored request")
+    _add_settings(demo)
+    demo.set_defaults(workers=1, log_format="text")
 
     export = command("export", _export, "turn a checkpoint into a bundle")
     export.add_argument("checkpoint", type=Path, help="a DeepCTR-Torch state_dict")
@@ -111,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
     export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
 
-    serve = command("serve", _serve, "serve a bundle")
+    serve = command("serve", _serve, "serve a bundle, or the highest in a folder of them")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
     _add_settings(serve)
 

@@ -28,8 +28,9 @@ def _is_ready(client: httpx.Client) -> bool:
         return False
 
 
-def _show_request(url: str) -> None:
-    with httpx.Client(base_url=url, trust_env=False) as client:
+def _show_request(url: str, headers: dict[str, str]) -> None:
+    """The port is ours, so there is no certificate to doubt."""
+    with httpx.Client(base_url=url, headers=headers, trust_env=False, verify=False) as client:
         while not _is_ready(client):
             time.sleep(0.1)
         start = time.perf_counter()
@@ -48,5 +49,12 @@ def _show_request(url: str) -> None:
 
 def run_demo(settings: Settings) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = str(httpx.URL(scheme="http", host=host, port=settings.port))
-    serve(settings, on_bound=threading.Thread(target=_show_request, args=(url,), daemon=True).start)
+    url = str(httpx.URL(scheme="https" if settings.tls_cert else "http", host=host, port=settings.port))
+    serve(
+        settings,
+        on_bound=threading.Thread(
+            target=_show_request,
+            args=(url, {"X-API-Key": settings.scoring_keys[0]} if settings.scoring_keys else {}),
+            daemon=True,
+        ).start,
+    )

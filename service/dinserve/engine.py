@@ -43,6 +43,9 @@ class Engine(ABC):
     @abstractmethod
     def logits(self, jobs: Sequence[Job]) -> Floats: ...
 
+    def check_device(self) -> None:  # noqa: B027
+        """Sets `fault` if the device is lost. It may block for as long as a batch takes."""
+
     def run(self, jobs: Sequence[Job]) -> Floats:
         """The scores of all the jobs' candidates in order. Overflow gives NaN, and not a plausible 0 or 1."""
         logits = self.logits(jobs)

@@ -41,6 +41,26 @@ class RequestError(DinserveError):
         self.field = field
 
 
+class Unauthorized(RequestError):
+    status, code = 401, "unauthorized"
+
+
+class Forbidden(RequestError):
+    status, code = 403, "forbidden"
+
+
+class UnknownVersion(RequestError):
+    status, code = 404, "unknown_version"
+
+
+class Conflict(RequestError):
+    status, code = 409, "conflict"
+
+
+class Abandoned(RequestError):
+    status, code = 499, "abandoned"  # Nobody is there to be sent it.
+
+
 class BodyTooLarge(RequestError):
     status, code = 413, "body_too_large"
 

@@ -8,13 +8,17 @@ from typing import Any
 from dinserve.errors import DinserveError
 
 
-def read_json_lines(path: Path, error_type: type[DinserveError]) -> Iterator[tuple[str, Any]]:
-    """Each value, after a label that says where it stands. Empty lines are skipped."""
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+def read_json_lines(
+    path: Path, error_type: type[DinserveError], skip_unfinished: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Each value, after a label that says where it stands. Empty lines are skipped, and if asked a torn last one."""
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
         if line.strip():
             label = f"{path} line {number}"
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:
+                if skip_unfinished and not line.endswith(b"\n"):
+                    return
                 raise error_type(f"{label}: expected one JSON value on each line, in UTF-8: {error}") from None
             yield label, value

@@ -62,6 +62,7 @@ class Model:
             self._filler.fill(request, wanted, entries, unavailable, notes)
         derive_lengths(self.features, request)
         all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
+        notes.id_counts = tuple(map(len, all_ids.values()))
         patches = overlay.take_rows(all_ids) if overlay else None
         stale = source.may_lack_updates or overlay is not source.overlay
         rows = await source.rows(all_ids)
@@ -79,6 +80,8 @@ class Model:
         if math.isnan(scores.dot(scores)):
             position = int(np.isnan(scores).argmax())
             message = "its score isn't finite; expected numbers of the size that the model was trained on"
+            if self.engine.precision == "fp16":
+                message += ", and embeddings small enough for the server's --precision fp16"
             raise InvalidRequest(message, f"candidates[{position}]")
         reply = {"scores": scores, "model_version": self.manifest.model_version}
         if notes.unknown:

@@ -8,13 +8,15 @@ from dinserve.vocabulary import Id
 
 
 class Notes:
-    __slots__ = ("_features", "_request", "degraded", "explained", "unknown")
+    __slots__ = ("_features", "_request", "degraded", "explained", "id_counts", "unknown")
 
     def __init__(self, features: Features, request: Request) -> None:
         self._features = features
         self._request = request
         self.unknown: dict[str, list[Id]] = {}
         self.degraded: dict[str, list[int]] = {}
+        self.id_counts: tuple[int, ...] = ()
+        """For the metrics: how many ids each id feature had."""
         self.explained: dict[str, set[int]] = {}
         """Places in a column that are null only because of their item, of which the reply already tells."""
 

@@ -5,13 +5,23 @@ from typing import Any
 from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema
 
-from dinserve.errors import BodyTooLarge, DeadlinePassed, InvalidRequest, Overloaded, RequestError
+from dinserve.errors import (
+    BodyTooLarge,
+    DeadlinePassed,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unauthorized,
+    UnknownVersion,
+)
 from dinserve.model import Model
 from dinserve.predict_endpoint import DEADLINE_HEADER
 from dinserve.request_schema import request_schema
 from dinserve.sampling import example_request
 
 _ERRORS: dict[type[RequestError], str] = {
+    Unauthorized: "The server has API keys, and none of them was sent.",
+    UnknownVersion: "`model_version` names no loaded version.",
     BodyTooLarge: "The body is over the size limit.",
     InvalidRequest: "The message names the field and what was expected.",
     Overloaded: "The server is overloaded, or can't get rows from Redis. Try again after `Retry-After` seconds.",

@@ -1,6 +1,10 @@
 """POST /predict as a bare ASGI application."""
 
+import asyncio
+import itertools
 import logging
+import re
+import secrets
 import time
 from typing import Any
 
@@ -8,13 +12,22 @@ import orjson
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from dinserve.errors import BodyTooLarge, InvalidRequest, RequestError
+from dinserve.access import Access
+from dinserve.caller import Caller
+from dinserve.connections import HAS_LEFT
+from dinserve.errors import Abandoned, BodyTooLarge, InvalidRequest, Overloaded, RequestError
+from dinserve.request_log import RequestLog
 from dinserve.service import Service
+from dinserve.settings import Settings
 
 DEADLINE_HEADER = "X-Deadline-Ms"
 _DEADLINE_KEY = DEADLINE_HEADER.lower().encode()
 _MAX_DEADLINE_MS = 86_400_000
+_REQUEST_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _JSON = (b"content-type", b"application/json")
+_SMALL_BODY = 64 * 1024  # Up to this size a body is never refused for the sake of others.
+_BODIES_ARRIVING = 32  # As many of the largest may be partly read at one time.
+_LOGGED_REFUSALS_PER_SECOND = 10
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +35,10 @@ log = logging.getLogger(__name__)
 def error_body(code: str, message: str, field: str | None = None) -> dict[str, Any]:
     """The one shape of every error."""
     return {"error": {"code": code, "message": message, "field": field}}
+
+
+def error_headers(status: int) -> dict[str, str]:
+    return {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status, {})
 
 
 def _encode(reply: dict[str, Any]) -> bytes:
@@ -33,53 +50,88 @@ def _encode(reply: dict[str, Any]) -> bytes:
 class PredictEndpoint:
     """Takes any Content-Type, since the body can only be JSON."""
 
-    def __init__(self, service: Service, default_deadline_ms: float) -> None:
-        self._service = service
-        self._default_deadline_ms = default_deadline_ms
-        self._max_body_bytes = service.model.limits.max_body_bytes
+    def __init__(self, service: Service, access: Access, request_log: RequestLog | None, settings: Settings) -> None:
+        self._service, self._access, self._request_log, self._settings = service, access, request_log, settings
+        self._request_ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
+        self._arriving_bytes = 0
+        self._next_refusal_logged_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, headers = 200, [_JSON]
+        times, request_id, length, allowed = [time.monotonic()], None, None, None
+        for name, value in scope["headers"]:
+            if name == b"content-length":
+                length = value
+            elif name == _DEADLINE_KEY:
+                allowed = value
+            elif name == b"x-request-id" and _REQUEST_ID.fullmatch(value):
+                request_id = value
+        request_id = request_id or next(self._request_ids)
+        status, headers = 200, [_JSON, (b"x-request-id", request_id)]
         try:
-            deadline = time.monotonic() + self._read_headers(scope) / 1000
+            if not self._access.is_open:
+                self._access.check(scope["headers"])
+            self._check_size(int(length or 0))
+            milliseconds = self._settings.deadline_ms if allowed is None else _milliseconds(allowed)
             body = await self._read_body(receive)
-            if body is None:
-                return
-            content = _encode(await self._service.predict(body, deadline))
-        except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("A request failed")
-                error = RequestError("the server failed; its log has the cause")
-            status, content = error.status, orjson.dumps(error_body(error.code, str(error), error.field))
-            if status == 503:
-                headers.append((b"retry-after", b"1"))
+            times.append(time.monotonic())
+            caller = Caller(times[0] + milliseconds / 1000, scope.get(HAS_LEFT, bool))
+            reply, notes = await self._service.predict(body, caller, times)
+            content = _encode(reply)
+            times.append(time.monotonic())
+            self._service.metrics.success(reply["model_version"], reply["scores"], notes, times)
+            if self._request_log:
+                self._request_log.offer(request_id, body, reply)
+            if self._settings.access_log:
+                self._log(request_id, times[0], 200, "ok", model_version=reply["model_version"])
+        except (Exception, asyncio.CancelledError) as cause:
+            status, content = self._refuse(cause, request_id, times[0])
+            headers += [(name.encode(), value.encode()) for name, value in error_headers(status).items()]
         headers.append((b"content-length", b"%d" % len(content)))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": content})
 
-    def _read_headers(self, scope: Scope) -> float:
-        """Refuses a declared size that is over the limit, and returns the milliseconds allowed."""
-        milliseconds = self._default_deadline_ms
-        for name, value in scope["headers"]:
-            if name == b"content-length":
-                self._check_size(int(value))
-            elif name == _DEADLINE_KEY:
-                milliseconds = _milliseconds(value)
-        return milliseconds
+    def _refuse(self, cause: BaseException, request_id: bytes, arrived: float) -> tuple[int, bytes]:
+        if isinstance(cause, RequestError):
+            error = cause
+        elif isinstance(cause, asyncio.CancelledError):
+            error = Overloaded("the server is shutting down")
+        else:
+            log.error(
+                "Request %s failed", request_id.decode(), exc_info=cause, extra={"request_id": request_id.decode()}
+            )
+            error = RequestError("the server failed; its log has the cause")
+        self._service.metrics.counts["requests", error.code] += 1
+        if self._settings.access_log or arrived >= self._next_refusal_logged_at:  # The metrics count the rest.
+            self._next_refusal_logged_at = (
+                max(self._next_refusal_logged_at, arrived - 1) + 1 / _LOGGED_REFUSALS_PER_SECOND
+            )
+            self._log(request_id, arrived, error.status, error.code)
+        return error.status, orjson.dumps(error_body(error.code, str(error), error.field))
 
-    async def _read_body(self, receive: Receive) -> bytes | None:
-        """None if the caller has gone."""
-        chunks, size = [], 0
-        while (message := await receive())["type"] == "http.request":
-            chunks.append(message["body"])
-            self._check_size(size := size + len(chunks[-1]))
-            if not message.get("more_body"):
-                return b"".join(chunks)
-        return None
+    def _log(self, request_id: bytes, arrived: float, status: int, code: str, **more: str) -> None:
+        milliseconds = round(1000 * (time.monotonic() - arrived), 3)
+        fields = {"request_id": request_id.decode(), "status": status, "code": code, "milliseconds": milliseconds}
+        log.info("Request %s: %d %s", fields["request_id"], status, code, extra=fields | more)
+
+    async def _read_body(self, receive: Receive) -> bytes:
+        chunks, size, held = [], 0, 0
+        try:
+            while (message := await receive())["type"] == "http.request":
+                chunks.append(message["body"])
+                self._check_size(size := size + len(chunks[-1]))
+                if not message.get("more_body"):
+                    return b"".join(chunks)
+                self._arriving_bytes += size - held
+                held = size
+                if size > _SMALL_BODY and self._arriving_bytes > _BODIES_ARRIVING * self._settings.max_body_bytes:
+                    raise Overloaded("too many large bodies are arriving at once")
+            raise Abandoned("the caller has gone")
+        finally:
+            self._arriving_bytes -= held
 
     def _check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            raise BodyTooLarge(f"the body is over the limit of {self._max_body_bytes} bytes")
+        if size > self._settings.max_body_bytes:
+            raise BodyTooLarge(f"the body is over the limit of {self._settings.max_body_bytes} bytes")
 
 
 def _milliseconds(header: bytes) -> float:

@@ -1,6 +1,7 @@
 """The pydantic schema of one model's /predict body: it settles each value's type, and describes the API."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiI
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
-_SECTIONS = {"user", "history", "candidates"}
+_SECTIONS = {"user", "history", "candidates", "model_version"}
+_MAX_CONTAINERS_PER_CANDIDATE = 30
 _CANDIDATE_FORMS = ("columns", "rows")
 
 
@@ -73,6 +75,27 @@ def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
     return schema.typed_dict_schema(fields, extra_behavior="allow")
 
 
+_VERSION_FIELD = schema.typed_dict_field(schema.nullable_schema(schema.str_schema(strict=True)), required=False)
+_version_of = SchemaValidator(schema.typed_dict_schema({"model_version": _VERSION_FIELD})).validate_json
+
+
+def check_shape(body: bytes, limits: Limits) -> None:
+    """Parsing costs hundreds of bytes for each list or object, however empty, so they are counted first."""
+    allowed = _MAX_CONTAINERS_PER_CANDIDATE * max(limits.max_candidates, Limits.max_candidates)
+    if len(body) > 2 * allowed and body.count(b"[") + body.count(b"{") > allowed:
+        message = f"over the limit of {allowed} lists and objects, for at most {limits.max_candidates} candidates"
+        raise InvalidRequest(message, "body")
+
+
+def named_version(body: bytes) -> str | None:
+    """It decides whose schema reads the rest. If the body is malformed, that schema will say how."""
+    if b"model_version" in body or b"\\u" in body:
+        with suppress(ValidationError):
+            name: str | None = _version_of(body).get("model_version")
+            return name
+    return None
+
+
 def request_schema(features: Features, limits: Limits) -> CoreSchema:
     values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
@@ -86,6 +109,7 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
         "user": schema.typed_dict_field(schema.nullable_schema(_section(values)), required=False),
         "history": schema.typed_dict_field(schema.nullable_schema(_section(history)), required=False),
         "candidates": schema.typed_dict_field(candidates, required=False),
+        "model_version": _VERSION_FIELD,
     }
     # Unknown keys are refused after validation, since pydantic would build an error for each of a million.
     closed = {"pydantic_js_updates": {"additionalProperties": False, "required": ["candidates"]}}

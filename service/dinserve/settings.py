@@ -1,24 +1,28 @@
 """The server's settings. Each is a flag of `dinserve serve` and a DINSERVE_* variable."""
 
-import os
+import ssl
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, SecretStr
+from pydantic import Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dinserve.cores import usable_cores
 from dinserve.engine import AttentionChoice, Precision
 from dinserve.remote.layout import DEFAULT_PREFIX
 from dinserve.request_schema import Limits
+
+_MOST_WORKERS, _MOST_WORKERS_ON_A_CARD = 16, 4  # By default. Each has its own caches, or its own CUDA context.
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DINSERVE_", env_ignore_empty=True, frozen=True)
 
-    bundle: Path = Field(description="the folder that `dinserve export` wrote")
+    bundle: Path = Field(description="a bundle, or a folder of bundles of which the highest name is served")
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
-    workers: int = Field(1, ge=1, description="server processes, which share one copy of the tables")
+    workers: int = Field(0, ge=0, description="server processes, which share the tables; 0 is one for each usable core")
     threads: int = Field(0, ge=0, description="engine threads in each worker; 0 divides the cores among them")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="auto, cpu, cuda or cuda:N")
     precision: Precision = Field("fp32", description="of attention's products on a GPU")
@@ -27,8 +31,27 @@ class Settings(BaseSettings):
     max_body_bytes: int = Field(Limits.max_body_bytes, ge=1, description="the largest request body")
     max_candidates: int = Field(Limits.max_candidates, ge=1, description="the most candidates in a request")
     max_history: int = Field(Limits.max_history, ge=1, description="the most entries in a history list")
-    max_queue_ms: float = Field(5000, gt=0, description="estimated waiting work at which requests get a 503")
-    deadline_ms: float = Field(30_000, gt=0, allow_inf_nan=False, description="for requests that send none")
+    max_queue_ms: float = Field(1000, gt=0, description="estimated waiting work at which requests get a 503")
+    deadline_ms: float = Field(10_000, gt=0, allow_inf_nan=False, description="for requests that send none")
+    client_timeout_ms: float = Field(10_000, gt=0, description="for a client to send a request, or to take a reply")
+    max_connections: int = Field(4096, ge=1, description="in each worker; past it, the stalest one is closed")
+    drain_seconds: int = Field(15, ge=1, description="how long requests in flight may take after SIGTERM")
+    loaded_versions: int = Field(1, ge=1, description="the current version and those below it that requests may name")
+    api_keys: SecretStr | None = Field(None, description="keys for scoring, separated by commas")
+    admin_key: SecretStr | None = Field(
+        None, description="the key for pinning and rolling back, which are off without it"
+    )
+    allow_anonymous: bool = Field(False, description="listen beyond loopback without API keys")
+    tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
+    tls_key: FilePath | None = Field(None, description="its private key, unless that is in the same file")
+    metrics: bool = Field(True, description="collect metrics for /metrics")
+    log_format: Literal["json", "text"] = Field("json", description="of the log on standard error")
+    access_log: bool = Field(False, description="log every request, and not only some of the refused ones")
+    request_log: Path | None = Field(None, description="a folder for a sample of requests, with their feature values")
+    request_log_rate: float = Field(0.01, gt=0, le=1, description="the share of requests in that sample")
+    request_log_mb: float = Field(
+        1024, gt=0, allow_inf_nan=False, description="past this size, its oldest files are deleted"
+    )
     redis_url: SecretStr | None = Field(None, description="the Redis that has the published rows and live updates")
     redis_prefix: str = Field(
         DEFAULT_PREFIX, description="of Redis keys; unrelated models in one Redis each need their own"
@@ -47,6 +70,40 @@ class Settings(BaseSettings):
         return Limits(self.max_body_bytes, self.max_candidates, self.max_history)
 
     @property
+    def scoring_keys(self) -> list[str]:
+        return list(filter(None, map(str.strip, self.api_keys.get_secret_value().split(",")))) if self.api_keys else []
+
+    @property
+    def worker_count(self) -> int:
+        may_use_a_card = self.device.startswith("cuda") or (self.device == "auto" and Path("/dev/nvidiactl").exists())
+        return self.workers or min(usable_cores(), _MOST_WORKERS_ON_A_CARD if may_use_a_card else _MOST_WORKERS)
+
+    @property
     def engine_threads(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.threads or max(1, cores // self.workers)
+        return self.threads or max(1, usable_cores() // self.worker_count)
+
+    @model_validator(mode="after")
+    def _check_access(self) -> Self:
+        if self.api_keys is not None and not self.scoring_keys:
+            raise ValueError("api_keys holds no key")
+        if not (self.scoring_keys or self.allow_anonymous or _is_loopback(self.host)):
+            raise ValueError(f"host {self.host!r} is beyond loopback, and needs --api-keys or --allow-anonymous")
+        if self.admin_key and self.admin_key.get_secret_value().strip() in ("", *self.scoring_keys):
+            raise ValueError("admin_key must be a key of its own, and none of api_keys")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
+        if self.tls_cert:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls_cert, self.tls_key, password="")
+            except OSError as error:
+                raise ValueError(
+                    f"tls_cert and tls_key aren't a PEM certificate and its unencrypted key: {error}"
+                ) from None
+        return self
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from dinserve.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
+from dinserve.caller import Caller
 from dinserve.cpu_engine import CpuEngine
 from dinserve.errors import DeadlinePassed
 from dinserve.job import Job
+from dinserve.metrics import Metrics
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
 from tests.models import SHOP, jobs_of
@@ -44,9 +46,11 @@ def job_of(model, candidates, history):
 
 def run(engine, scenario, threads=1):
     async def main():
-        batcher = Batcher(engine, threads, max_queue_seconds=60)
+        batcher = Batcher(threads, 60, Metrics())
         try:
-            return await scenario(lambda job, seconds=60: batcher.score(job, time.monotonic() + seconds))
+            return await scenario(
+                lambda job, seconds=60: batcher.score(engine, job, Caller(time.monotonic() + seconds))
+            )
         finally:
             batcher.close()
 

@@ -297,11 +297,11 @@ def test_a_passed_deadline_is_a_504_and_stops_the_work(client, refusal):
 
 
 def test_overload_is_a_503_with_retry_after(shop, serve):
-    client = serve(shop.bundle.path, "--max-queue-ms", "20").client
+    client = serve(shop.bundle.path, "--max-queue-ms", "2").client
     request = RequestSampler(SHOP).request(500, 2000)
     body, expected = json.dumps(request), client.post("/predict", json=request).json()
-    with ThreadPoolExecutor(24) as pool:
-        replies = list(pool.map(lambda _: client.post("/predict", content=body), range(24)))
+    with ThreadPoolExecutor(40) as pool:
+        replies = list(pool.map(lambda _: client.post("/predict", content=body), range(40)))
     assert {reply.status_code for reply in replies} == {200, 503}
     for reply in replies:
         if reply.status_code == 503:
@@ -337,4 +337,4 @@ def test_openapi_describes_this_models_features(client, predict):
     columns = body["schema"]["properties"]["candidates"]["anyOf"][0]["properties"]
     assert set(columns) == {feature.name for feature in SHOP.inputs}
     assert set(predict(body["example"])) == {"scores", "model_version"}
-    assert set(operation["responses"]) == {"200", "413", "422", "503", "504"}
+    assert set(operation["responses"]) == {"200", "401", "404", "413", "422", "503", "504"}

@@ -72,7 +72,16 @@ def test_a_port_in_use_stops_the_demo():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["serve"], "bundle"), (["serve", "nowhere"], "not a bundle"), (["serve", ".", "--workers", "0"], "workers")],
+    [
+        (["serve"], "bundle"),
+        (["serve", "nowhere"], "not a bundle"),
+        (["serve", ".", "--workers", "-1"], "workers"),
+        (["serve", ".", "--host", "0.0.0.0"], "needs --api-keys or --allow-anonymous"),
+        (["serve", ".", "--host", ""], "needs --api-keys or --allow-anonymous"),
+        (["serve", ".", "--api-keys", " , "], "holds no key"),
+        (["serve", ".", "--api-keys", "a,b", "--admin-key", "b"], "a key of its own"),
+        (["serve", ".", "--tls-cert", __file__], "aren't a PEM certificate"),
+    ],
 )
 def test_bad_arguments_get_one_line(arguments, message):
     with pytest.raises(SystemExit, match=message) as stopped:

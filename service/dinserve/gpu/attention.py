@@ -19,6 +19,7 @@ Indices = NDArray[np.int32]
 
 _CHUNK: int = kernels.CHUNK.value
 _PAIRS: int = kernels.PAIRS.value
+_MOST_FUSED_WEIGHTS = 150_000
 _SHORTEST_BUCKET = 8
 _CANDIDATES_PER_GROUP = 16
 _ONNX_PAIRS = 2**17  # In one call of the graph, which builds a few [pairs, units] tensors.
@@ -39,6 +40,14 @@ class AttentionPath(Protocol):
 
 def _padded(array: Floats, rows_too: bool = False) -> Floats:
     return np.pad(array, [(0, -len(array) % _CHUNK * rows_too), (0, -array.shape[1] % _CHUNK)])
+
+
+def is_too_wide_to_fuse(unit: Unit) -> bool:
+    """The kernel is unrolled, so past some size it takes many minutes to compile."""
+    if not unit.folded:
+        return False
+    matrices = [unit.folded.query, unit.folded.entry, *(layer.weight for layer in unit.folded.layers)]
+    return sum(_padded(each, rows_too=True).size for each in matrices) > _MOST_FUSED_WEIGHTS
 
 
 class FusedAttention:

@@ -11,7 +11,7 @@ import torch
 from dinserve.arrays import Floats
 from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of
 from dinserve.errors import DinserveError, Unavailable
-from dinserve.gpu.attention import AttentionPath, FusedAttention, OnnxAttention
+from dinserve.gpu.attention import AttentionPath, FusedAttention, OnnxAttention, is_too_wide_to_fuse
 from dinserve.gpu.lane import Lane
 from dinserve.gpu.tables import CardTables
 from dinserve.job import COUNT, ENTRY_EXTRAS, Job, references
@@ -19,8 +19,8 @@ from dinserve.network import Network
 
 LANES = 2
 DEFAULT_MEMORY_LIMIT = 2**30
-# What ONNX Runtime's arena says at its limit and when the card is full, and what CUDA and cuBLAS say.
-OUT_OF_MEMORY = ("Available memory of", "Failed to allocate memory for", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+# What ONNX Runtime's arena says at its limit and when the card is full, and what CUDA, cuBLAS and cuDNN say.
+OUT_OF_MEMORY = ("Available memory of", "Failed to allocate memory for", "out of memory", "ALLOC(ATION)?_FAILED")
 
 _HEAD = "/head"
 _MULTIPLY_ADDS_PER_SECOND = 20e12
@@ -41,6 +41,7 @@ class GpuEngine(Engine):
     ) -> None:
         """`memory_limit` bounds each buffer and each ONNX Runtime arena. Returns with everything compiled."""
         super().__init__(network, attention)
+        self.paths |= {unit.name: "onnx" for unit in network.units if is_too_wide_to_fuse(unit)}
         if precision != "fp32" and "onnx" in self.paths.values():
             raise DinserveError(f"--precision {precision} applies to the fused kernel, and attention here runs in ONNX")
         self._network, self._tables, self.precision = network, tables, precision
@@ -75,19 +76,20 @@ class GpuEngine(Engine):
             return self._split_to_fit(jobs)
         except Unavailable:
             raise
-        except Exception:
-            self._check_device()
+        except Exception as error:
+            self.check_device()
+            if self.fault:
+                raise Unavailable(self.fault) from error
             raise
 
-    def _check_device(self) -> None:
-        """If even a blank job fails, the batch wasn't the cause. CUDA's errors last until the process ends."""
+    def check_device(self) -> None:
+        """If even a blank job fails, no batch is the cause. CUDA's errors last until the process ends."""
         try:
             self._split_to_fit([self._blank_job(1, 1)])
         except Unavailable:
-            raise
+            pass
         except Exception as error:
             self.fault = f"the GPU has failed: {str(error).partition(chr(10))[0]}"
-            raise Unavailable(self.fault) from error
 
     def _split_to_fit(self, jobs: Sequence[Job]) -> Floats:
         try:
@@ -134,12 +136,14 @@ class GpuEngine(Engine):
 
     def _prove_tables(self, tables: CardTables) -> None:
         """A bundle's probes bring their own rows, so they say nothing of those on the card."""
-        with_rows, with_references = self._blank_job(5, 5), self._blank_job(5, 5)
+        with_rows, with_references = self._blank_job(70, 3), self._blank_job(70, 3)
         for place in tables.places:
             table = tables.host[place.table]
-            numbers, width = np.linspace(0, len(table) - 1, 5).astype(np.int64), table.shape[1]
-            for job, vectors in [(with_rows, table[numbers]), (with_references, references(numbers, width))]:
+            for job in (with_rows, with_references):
                 matrix = job.inputs if place.history is None else job.histories[place.history]
-                matrix[:, place.column : place.column + width] = vectors
+                numbers, width = np.linspace(len(table) - 1, 0, len(matrix)).astype(np.int64), table.shape[1]
+                vectors = matrix[:, place.column : place.column + width]
+                vectors[:] = table[numbers] if job is with_rows else references(numbers, width)
+                vectors[1::3] = table[numbers[1::3]]  # Real rows among the references, as live updates bring
         if not np.allclose(self.logits([with_references]), self.logits([with_rows]), rtol=1e-6, atol=1e-6):
             raise DinserveError("the tables on the card don't give the scores that the bundle's files give")

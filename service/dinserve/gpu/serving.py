@@ -50,7 +50,10 @@ def tables_that_fit(bundle: Bundle, device: torch.device, budget: int) -> CardTa
 
 def engine_on(device: torch.device, bundle: Bundle, settings: Settings, table_budget: int) -> GpuEngine:
     tables = tables_that_fit(bundle, device, table_budget)
-    log.info("Tables on the card: %s", ", ".join(tables.host) if tables else "none")
+    log.info(
+        "Compiling GPU kernels, unless they are cached. Tables on the card: %s",
+        ", ".join(tables.host) if tables else "none",
+    )
     limit = settings.gpu_buffer_mb * 2**20
     return GpuEngine(bundle.network(), device, settings.attention, settings.precision, tables, limit)
 

@@ -82,6 +82,7 @@ class RedisSource(Source):
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._tasks.clear()  # Their tracebacks would keep this source, and its tables, alive in a cycle.
         await self._leave_keys()
         await self._link.close()
 

@@ -159,12 +159,12 @@ def test_live_updates_reach_tables_on_the_card(stocked_shop, redis_server, tmp_p
     assert_close(engine.run([job]), stocked_shop.torch_scores(spelt_out([7, 7, 6, 8], [7, 9], item_id=[7, 7, -1, 8])))
 
 
-def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bundle):
+def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bundle, tmp_path):
     bundle, line = Bundle.open(case_bundle("default_dice")), case_lines("default_dice")[5]
     engine = on_card(bundle, table_budget=0, attention="onnx")
     with pytest.raises(ValueError, match="reshape"):
         engine.run([engine._blank_job(1, 1), Job(np.zeros((1, 3), "f"), engine._blank_job(1, 1).histories)])
-    app = App(Model(bundle, engine), Settings(bundle=bundle.path))
+    app = App(Settings(bundle=bundle.path), tmp_path)
 
     async def statuses(client):
         reply = await client.post("/predict", json=line["request"])
@@ -173,8 +173,10 @@ def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bu
     async def scenario():
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
         async with app.router.lifespan_context(app), client:
+            app.service.model.engine = engine
             assert await statuses(client) == [200] * 3
             engine._units[0][0]._query_columns += 10**6  # From now on every call fails, as on a card that is gone.
+            assert (await client.get("/readyz")).status_code == 503
             assert await statuses(client) == [503] * 3
 
     asyncio.run(scenario())

@@ -106,7 +106,7 @@ def test_the_gpu_check_needs_none_of_the_servers_libraries(tmp_path):
     absent += " farmhash redis cachetools onnx onnxscript duckdb dinexport"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent.split()}))\n")
     arguments = f"ARGS=--device cpu --cases '*relu_first*' --report {tmp_path}/report.md"
-    command = ["make", "gpu-check", "VENV=nowhere", f"PYTHON={sys.executable}", arguments]
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True, capture_output=True)
     report = (tmp_path / "report.md").read_text()
     assert "| deepctr-torch-relu_first_length |" in report

@@ -44,12 +44,9 @@ def test_scores_are_those_of_the_files_whatever_the_cache_holds(deployment, traf
 
 
 @pytest.fixture(scope="module")
-def tls(tmp_path_factory, needs_redis):
+def tls(key_and_certificate, needs_redis):
     """Options for redis-server, and the end of a URL that trusts it."""
-    key, certificate = (tmp_path_factory.mktemp("tls") / name for name in ("key.pem", "certificate.pem"))
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run(["openssl", *request.split(), *options], check=True, capture_output=True)
+    key, certificate = key_and_certificate
     files = ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-ca-cert-file", certificate]
     return [*files, "--tls-auth-clients", "no", "--tls-cluster", "yes"], f"?ssl_ca_certs={certificate}"
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -181,6 +182,24 @@ def test_a_new_version_keeps_new_ads_and_not_their_rows(deploy, redis_server, st
     expected = next_shop.torch_scores(spelt_out([7, 8], item_id=[90001, 50]))
     wait_for(lambda: np.allclose(predict(server, by_ids([90001, 50]))["scores"], expected, atol=1e-6), 5)
     assert predict(server, by_ids([90001, 50]))["unknown"] == {"item_id": [90001]}
+
+
+def test_a_version_is_swapped_in_only_once_it_is_published(deploy, redis_server, next_shop, serve, tmp_path):
+    old, new, folder = (
+        deploy(redis_server.url).publish(),
+        deploy(redis_server.url, next_shop.bundle),
+        tmp_path / "models",
+    )
+    folder.mkdir()
+    (folder / "v1").symlink_to(old.thin)
+    server = serve(folder, "--redis-url", redis_server.url, "--redis-timeout-ms", 2000)
+    (folder / "v2").symlink_to(new.bundle.path)
+    wait_for(lambda: "is it published?" in server.client.get("/versions").text)
+    assert predict(server, by_ids([1]))["model_version"] == old.bundle.manifest.model_version
+    new.publish()
+    wait_for(lambda: predict(server, by_ids([1]))["model_version"] == new.bundle.manifest.model_version)
+    wait_for(lambda: str(old.thin) not in str(psutil.Process(server.process.pid).memory_maps()), 5)
+    assert 'dinserve_cache_hits_total{store="table/item"}' in server.client.get("/metrics").text
 
 
 def test_a_catalogue_as_of_an_update_is_not_overridden_by_older_ones(deploy, redis_server, from_files, tmp_path):

@@ -1,0 +1,102 @@
+"""uvicorn's HTTP protocol, with the limits that it lacks, so that slow or stalled clients can't use up a worker."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from dinserve.settings import Settings
+
+HAS_LEFT = "dinserve.has_left"
+"""In a request's scope: a function that says whether its connection has closed."""
+IDLE_SECONDS = 75  # Longer than most proxies keep a connection, so that they close it and not we.
+_MAX_PIPELINED = 1000
+_MAX_HEAD_BYTES = 64 * 1024
+
+
+class GuardedProtocol(HttpToolsProtocol):
+    def __init__(self, settings: Settings, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._patience = settings.client_timeout_ms / 1000
+        self._max_connections = settings.max_connections
+        self._head_bytes: int | None = 0  # None once the request's head is complete
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._read_by = self._written_by = math.inf
+
+    @property
+    def give_up_at(self) -> float:
+        """Infinite while the client is waiting for us."""
+        return min(self._read_by, self._written_by)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._read_by = time.monotonic() + self._patience
+        self._watchdog = self.loop.call_later(self._patience / 4, self._check)
+        if len(self.connections) > self._max_connections:  # Refusing newcomers would let stalled ones shut them out.
+            stalest = min(cast(set[GuardedProtocol], self.connections) - {self}, key=lambda each: each.give_up_at)
+            victim = stalest if stalest.give_up_at < math.inf else self
+            self.connections.discard(victim)
+            victim.drop()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        self._silence_replies()
+        super().connection_lost(exc)
+
+    def drop(self) -> None:
+        self._silence_replies()
+        self.transport.abort()
+
+    def _silence_replies(self) -> None:
+        """uvicorn tells only the newest of pipelined requests, and the running one would write to a closed socket."""
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+
+    def _check(self) -> None:
+        if time.monotonic() > self.give_up_at:
+            self.drop()
+        else:
+            self._watchdog = self.loop.call_later(self._patience / 4, self._check)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if len(self._unanswered) > _MAX_PIPELINED:
+            self.drop()
+        elif (self._head_bytes or 0) > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over the limit of {_MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope[HAS_LEFT] = self.transport.is_closing  # type: ignore[literal-required]
+        self._read_by = time.monotonic() + self._patience
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        self._read_by = time.monotonic() + IDLE_SECONDS if self.cycle.response_complete else math.inf
+        super().on_message_complete()
+        if not self.pipeline:  # uvicorn stops reading after a large body, and so wouldn't see the client leave.
+            self.flow.resume_reading()
+
+    def on_response_complete(self) -> None:
+        self._unanswered.popleft()
+        if self._read_by == math.inf and not self.pipeline:
+            self._read_by = time.monotonic() + IDLE_SECONDS
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        self._written_by = time.monotonic() + self._patience
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._written_by = math.inf
+        super().resume_writing()

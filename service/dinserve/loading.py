@@ -1,0 +1,54 @@
+"""From a bundle's folder to a model that is checked and warm."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import orjson
+
+from dinserve.bundle import Bundle
+from dinserve.devices import open_engine
+from dinserve.errors import RequestError
+from dinserve.model import Model
+from dinserve.sampling import RequestSampler
+from dinserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def _open(path: Path, settings: Settings) -> Model:
+    bundle, source = Bundle.open(path), None
+    engine = open_engine(bundle, settings)
+    if settings.redis_url:
+        from dinserve.remote.source import RedisSource
+
+        source = RedisSource(bundle, settings, settings.redis_url.get_secret_value(), engine.holds_rows_of)
+    for unit, runs_in in engine.paths.items():
+        if runs_in != settings.attention:
+            log.warning("The fused kernel doesn't cover %r, which runs several times slower in ONNX", unit)
+    return Model(bundle, engine, settings.limits, source)
+
+
+async def _warm(model: Model) -> None:
+    """Takes each step once, and grows the engine's buffers, so that no caller pays for that."""
+    features, limits, sampler = model.features, model.limits, RequestSampler(model.features)
+    for candidates, history in [(1, 0), (500, 20), (20, 20)]:
+        request = sampler.request(min(candidates, limits.max_candidates), min(history, limits.max_history))
+        if features.catalogue and not history:
+            del request["candidates"][features.catalogue.attributes[0]]
+        with suppress(RequestError):  # Redis may be down.
+            assembled, _ = await model.prepare(model.parse(orjson.dumps(request)))
+            await asyncio.to_thread(model.engine.run, assembled.jobs)
+
+
+async def load_model(path: Path, settings: Settings) -> Model:
+    """The slow parts run on a thread. The caller must stop the model's source."""
+    model = await asyncio.to_thread(_open, path, settings)
+    try:
+        await model.source.start()
+        await _warm(model)
+    except BaseException:
+        await model.source.stop()
+        raise
+    return model

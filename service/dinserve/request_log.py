@@ -1,0 +1,104 @@
+"""A sample of requests with their scores, written on a thread and bounded on disk."""
+
+import logging
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from dinserve.errors import DinserveError
+from dinserve.json_lines import read_json_lines
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_PATTERN = "requests-*.jsonl"
+_MAX_QUEUED_BYTES = 32 * 2**20
+
+
+def read_request_log(path: Path) -> Iterator[dict[str, Any]]:
+    """The records of a file, or of a log's whole folder."""
+    for file in sorted(path.glob(_PATTERN)) if path.is_dir() else [path]:
+        for label, record in read_json_lines(file, DinserveError, skip_unfinished=True):
+            if (
+                not isinstance(record, dict)
+                or "request" not in record
+                or record.get("format_version", 1) != FORMAT_VERSION
+            ):
+                raise DinserveError(f"{label}: expected a request log of format version {FORMAT_VERSION}")
+            yield record
+
+
+class RequestLog:
+    """If the disk can't keep up, samples are dropped. Each worker has its own files, and deletes the oldest of all."""
+
+    def __init__(self, folder: Path, rate: float, max_bytes: int, workers: int) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise DinserveError(f"can't write the request log in {folder}")
+        self._folder, self._rate = folder, rate
+        self._file_bytes = max_bytes // (4 * workers)
+        self._closed_bytes = max_bytes - workers * self._file_bytes
+        self._queue: queue.SimpleQueue[tuple[dict[str, Any], bytes] | None] = queue.SimpleQueue()
+        self._offered_bytes = self._taken_bytes = 0  # Each is written by one thread.
+        self._file: BinaryIO | None = None
+        self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
+        self._thread.start()
+
+    def offer(self, request_id: bytes, body: bytes, reply: dict[str, Any]) -> None:
+        if random.random() < self._rate and self._offered_bytes - self._taken_bytes < _MAX_QUEUED_BYTES:
+            self._offered_bytes += len(body)
+            record = {"format_version": FORMAT_VERSION, "time": time.time(), "request_id": request_id.decode()}
+            self._queue.put((record | reply, body))
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(5)
+
+    def _write_all(self) -> None:
+        failing = False
+        while item := self._queue.get():
+            record, body = item
+            self._taken_bytes += len(body)
+            # Valid JSON has line ends only between its tokens.
+            record["request"] = orjson.Fragment(body.replace(b"\n", b" ").replace(b"\r", b" "))
+            try:
+                self._write(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
+                failing = False
+            except OSError as error:
+                if not failing:
+                    log.error("Can't write the request log: %s", error)
+                failing = True
+                self._close_file()
+        self._close_file()
+
+    def _close_file(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _write(self, line: bytes) -> None:
+        if len(line) > self._file_bytes:
+            return
+        file = self._file
+        if not file or file.tell() + len(line) > self._file_bytes or not os.fstat(file.fileno()).st_nlink:
+            self._close_file()
+            self._make_room()
+            path = self._folder / _PATTERN.replace("*", f"{time.time_ns()}-{os.getpid()}")
+            file = self._file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0)
+        if file.write(line) < len(line):
+            raise OSError("the disk is full")
+
+    def _make_room(self) -> None:
+        kept = 0
+        for path in sorted(self._folder.glob(_PATTERN), reverse=True):
+            with suppress(FileNotFoundError):  # Another worker got there first.
+                if (kept := kept + path.stat().st_size) > self._closed_bytes:
+                    path.unlink()

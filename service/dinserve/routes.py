@@ -1,0 +1,109 @@
+"""Every route but /predict."""
+
+import asyncio
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from dinserve.errors import Conflict, Unavailable
+from dinserve.features import Features, Frozen
+from dinserve.service import Service
+
+OPEN_PATHS = {"/healthz", "/readyz"}
+ADMIN_PREFIX = "/admin/"
+
+
+class ModelInfo(Frozen):
+    model_version: str
+    description: str
+    verified_against: str | None
+    features: Features
+
+
+class VersionInfo(Frozen):
+    name: str
+    state: Literal["serving", "loaded", "refused", "not loaded"]
+    model_version: str | None
+    refusal: str | None
+
+
+class VersionList(Frozen):
+    pinned: str | None
+    versions: list[VersionInfo]
+
+
+class Pin(Frozen):
+    version: str
+
+
+def routes(service: Service) -> APIRouter:
+    router, versions = APIRouter(), service.versions
+
+    async def engine_fault() -> str | None:
+        engine = service.model.engine
+        await asyncio.to_thread(engine.check_device)
+        return engine.fault
+
+    @router.get("/healthz", summary="The process is alive, and needs no restart")
+    async def healthz() -> dict[str, str]:
+        if fault := await engine_fault():
+            raise Unavailable(fault)
+        return {"status": "ok"}
+
+    @router.get("/readyz", summary="The model is checked, warm and taking requests")
+    async def readyz() -> dict[str, str]:
+        if problem := await engine_fault() or service.model.source.why_not_ready:
+            raise Unavailable(problem)
+        return {"status": "ready", "model_version": service.model.manifest.model_version}
+
+    @router.get("/model", summary="The current model's version and features")
+    async def model() -> ModelInfo:
+        return ModelInfo.model_validate(service.model.manifest, from_attributes=True)
+
+    @router.get("/cache", summary="This worker's caches of rows from Redis")
+    async def cache() -> dict[str, dict[str, int]]:
+        return service.model.source.statistics()
+
+    @router.get("/metrics", summary="Prometheus metrics, summed over the workers", response_class=Response)
+    async def metrics() -> Response:
+        if not service.metrics.enabled:
+            raise Conflict("this server's metrics are off")
+        return Response(await service.scrape(), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/versions", summary="The versions in the folder, highest first, as this worker has them")
+    async def list_versions() -> VersionList:
+        loaded, listed = {each.name: each for each in versions.loaded}, []
+        for name in dict.fromkeys([*versions.folder.names(), *loaded]):
+            held, refusal = loaded.get(name), versions.refused.get(name)
+            state = (
+                "serving"
+                if held is versions.loaded[0]
+                else "loaded"
+                if held
+                else "refused"
+                if refusal
+                else "not loaded"
+            )
+            model_version = held.model.manifest.model_version if held else None
+            listed.append(
+                VersionInfo(name=name, state=state, model_version=model_version, refusal=refusal and refusal.reason)
+            )
+        return VersionList(pinned=versions.folder.pinned(), versions=listed)
+
+    @router.post(f"{ADMIN_PREFIX}pin", summary="Serve this version, whatever else arrives")
+    async def pin(body: Pin) -> VersionList:
+        await versions.pin(body.version)
+        return await list_versions()
+
+    @router.delete(f"{ADMIN_PREFIX}pin", summary="Serve the highest version again")
+    async def unpin() -> VersionList:
+        await versions.pin(None)
+        return await list_versions()
+
+    @router.post(f"{ADMIN_PREFIX}rollback", summary="Pin the next working version below the current one")
+    async def roll_back() -> VersionList:
+        await versions.roll_back()
+        return await list_versions()
+
+    return router

@@ -1,0 +1,127 @@
+"""Serving a folder of bundles."""
+
+import json
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from dinserve.bundle import MANIFEST, Bundle
+from dinserve.demo import DEMO_BUNDLE, DEMO_REQUEST
+from dinserve.model import Model
+from dinserve.sampling import RequestSampler
+from loadtest.drills import variant
+from loadtest.servers import DINSERVE, free_port, wait_for
+from tests.models import SHOP, assert_close, shop_request
+
+DEMO = Bundle.open(DEMO_BUNDLE)
+ADMIN = {"Authorization": "Bearer admin-key"}
+
+
+@pytest.fixture
+def add(tmp_path):
+    return lambda name, number: variant(DEMO, number, tmp_path / name)
+
+
+def serves(server, bundle, request=DEMO_REQUEST):
+    reply = server.client.post("/predict", json=request, headers={"Connection": "close"}).json()
+    if reply["model_version"] != bundle.manifest.model_version:
+        return False
+    assert_close(reply["scores"], Model(bundle).predict(json.dumps(DEMO_REQUEST).encode())["scores"])
+    return True
+
+
+def states(server):
+    return {each["name"]: each["state"] for each in server.client.get("/versions").json()["versions"]}
+
+
+def test_the_highest_in_natural_order_wins_and_bad_ones_are_refused(add, serve, tmp_path):
+    add("v9", 1), (tmp_path / "notes.txt").touch()
+    tenth, server = add("v10", 2), serve(tmp_path)
+    assert serves(server, tenth)
+
+    damaged, copying, newer = (add(f".{name}", number) for number, name in enumerate(["v11", "v12", "v13"], 3))
+    damaged.file("table/item").write_bytes(bytes(damaged.file("table/item").stat().st_size))
+    table = copying.file("table/item")
+    whole = table.read_bytes()
+    table.write_bytes(whole[:1000])
+    (newer.path / MANIFEST).write_text('{"format_version": 2}')
+    for each in (damaged, copying, newer):
+        each.path.rename(tmp_path / each.path.name[1:])
+    (tmp_path / "v14").mkdir()
+    refused = dict.fromkeys(["v14", "v13", "v12", "v11"], "refused")
+    wait_for(lambda: states(server) == refused | {"v10": "serving", "v9": "not loaded"})
+    assert serves(server, tenth)
+    assert "format version 2" in server.client.get("/versions").text
+    assert serves(serve(tmp_path), tenth)
+
+    (tmp_path / "v12" / table.name).write_bytes(whole)
+    wait_for(lambda: serves(server, Bundle.open(tmp_path / "v12")))
+    shutil.rmtree(tmp_path / "v12")
+    wait_for(lambda: serves(server, tenth))
+
+
+def test_a_single_bundle_that_is_exported_again_is_picked_up(add, serve):
+    server = serve(add("model", 1).path, "--admin-key", "admin-key")
+    second = add("model", 2)
+    wait_for(lambda: serves(server, second))
+    assert "needs a folder" in server.client.post("/admin/pin", json={"version": "model"}, headers=ADMIN).text
+
+
+def test_a_request_in_flight_finishes_on_its_version_which_is_then_freed(shop, add, serve, tmp_path):
+    shutil.copytree(shop.bundle.path, tmp_path / "v1")
+    server, huge = serve(tmp_path, "--deadline-ms", 100_000), RequestSampler(SHOP).request(10_000, 2000)
+    assert server.client.post("/predict", json=shop_request(), headers={"X-Deadline-Ms": "0"}).status_code == 504
+    assert server.client.post("/predict", json=shop_request(price=...)).status_code == 422
+    with ThreadPoolExecutor(2) as pool:
+        slow = [pool.submit(server.client.post, "/predict", json=huge) for _ in range(2)]
+        wait_for(lambda: "dinserve_queue_requests 2" in server.client.get("/metrics").text)
+        second = add("v2", 1)
+        wait_for(lambda: server.client.get("/readyz").json()["model_version"] == second.manifest.model_version)
+    assert {each.result().json()["model_version"] for each in slow} == {shop.bundle.manifest.model_version}
+    assert "gender" in server.client.get("/openapi.json").text
+    wait_for(lambda: str(tmp_path / "v1") not in str(psutil.Process(server.process.pid).memory_maps()), 5)
+
+
+def test_a_rollback_reaches_every_worker_and_survives_a_restart(add, serve, tmp_path):
+    first, _, _ = add("v1", 1), (tmp_path / "v2").mkdir(), add("v3", 3)
+    server = serve(tmp_path, "--workers", 2, "--admin-key", "admin-key")
+    wait_for(lambda: server.log.count("startup complete") == 2)
+    assert server.client.post("/admin/rollback", headers=ADMIN).json()["pinned"] == "v1"
+    wait_for(lambda: server.log.count("Serving v1,") == 2)
+    assert server.client.post("/admin/rollback", headers=ADMIN).status_code == 409
+
+    fourth = add("v4", 4)
+    time.sleep(0.6)
+    assert all(serves(server, first) for _ in range(10))
+    assert serves(serve(tmp_path), first)
+    for name, status in [("v2", 409), ("v5", 404), ("../v1", 404), (7, 422)]:
+        assert server.client.post("/admin/pin", json={"version": name}, headers=ADMIN).status_code == status
+    assert server.client.post("/admin/pin", json={"version": "v3"}, headers=ADMIN).json()["pinned"] == "v3"
+    assert server.client.delete("/admin/pin", headers=ADMIN).json()["pinned"] is None
+    wait_for(lambda: server.log.count("Serving v4,") == 2)
+    assert serves(server, fourth)
+
+
+@pytest.mark.parametrize("pin", ['{"format_version": 1, "name": "gone"}', '{"format_version": 2}'])
+def test_a_pin_that_cannot_be_honoured_never_serves_the_highest_instead(add, tmp_path, pin):
+    add("v1", 1), (tmp_path / ".pin.json").write_text(pin)
+    command = [*DINSERVE, "serve", tmp_path, "--port", str(free_port())]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0
+    assert "gone" in result.stderr or "newer format" in result.stderr
+
+
+def test_a_request_may_name_a_loaded_version_with_other_features(shop, add, serve, tmp_path):
+    add("v0", 0), shutil.copytree(shop.bundle.path, tmp_path / "v2")
+    first, server = add("v1", 1), serve(tmp_path, "--loaded-versions", 2)
+    assert states(server) == {"v2": "serving", "v1": "loaded", "v0": "not loaded"}
+    for name in ("v1", first.manifest.model_version):
+        assert serves(server, first, DEMO_REQUEST | {"model_version": name})
+    escaped = json.dumps(DEMO_REQUEST | {"model_version": "v1"}).replace("model_", "\\u006dodel_")
+    assert server.client.post("/predict", content=escaped).json()["model_version"] == first.manifest.model_version
+    for name, status in [("v0", 404), ("", 404), (1, 422), (None, 200)]:
+        assert server.client.post("/predict", json=shop_request() | {"model_version": name}).status_code == status
