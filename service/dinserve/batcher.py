@@ -25,7 +25,7 @@ from dinserve.metrics import Metrics
 BATCH_SECONDS = 0.004
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
 _ALWAYS_ROOM_FOR = 16  # Others take turns with huge jobs, so a few of those mustn't fill the queue.
-_HEADROOM = 0.6  # The share of a request's time that it may expect to spend waiting
+_HEADROOM = 0.4  # The share of a request's time that it may expect to spend waiting
 _SMOOTHING = 0.05
 
 
