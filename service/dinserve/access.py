@@ -22,7 +22,7 @@ def _presents(headers: Headers, keys: list[bytes]) -> bool:
 
 class Access:
     def __init__(self, settings: Settings) -> None:
-        self._admin_keys = [settings.admin_key.get_secret_value().encode()] if settings.admin_key else []
+        self._admin_keys = [settings.admin_key.get_secret_value().strip().encode()] if settings.admin_key else []
         self._keys = [key.encode() for key in settings.scoring_keys]
         self.is_open = not self._keys
 

@@ -79,13 +79,15 @@ class Batcher:
 
     def admit(self, deadline: float) -> None:
         """Refuse a request, of which nothing is known yet, if it would wait too long. An idle server refuses none."""
+        if (time_left := deadline - time.monotonic()) <= 0:
+            raise DeadlinePassed
         if self.waiting:
             if self._backlog * self._seconds_per_work >= self._max_queue_seconds:
                 raise Overloaded("the server has more work waiting than its queue limit allows")
-            self._check_wait(self._one_turn, deadline - time.monotonic())
+            self._check_wait(self._one_turn, time_left)
 
     def _check_wait(self, work: float, time_left: float) -> None:
-        if 0 < _HEADROOM * time_left < work * self._seconds_per_work:
+        if _HEADROOM * time_left < work * self._seconds_per_work:
             raise Overloaded("the work that is waiting leaves too little time before the deadline")
 
     async def score(self, engine: Engine, job: Job, caller: Caller) -> Floats:

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import sys
 import time
 from collections import deque
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from dinserve.settings import Settings
@@ -22,7 +24,10 @@ class GuardedProtocol(HttpToolsProtocol):
         super().__init__(**arguments)
         self._patience = settings.client_timeout_ms / 1000
         self._max_connections = settings.max_connections
-        self._head_bytes: int | None = 0  # None once the request's head is complete
+        self._max_message_bytes = 2 * settings.max_body_bytes + 2**20  # With chunk sizes and trailers
+        self._bytes_left = _MAX_HEAD_BYTES
+        self._data = b""
+        self.last_active = time.monotonic()
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._read_by = self._written_by = math.inf
 
@@ -36,8 +41,9 @@ class GuardedProtocol(HttpToolsProtocol):
         self._read_by = time.monotonic() + self._patience
         self._watchdog = self.loop.call_later(self._patience / 4, self._check)
         if len(self.connections) > self._max_connections:  # Refusing newcomers would let stalled ones shut them out.
-            stalest = min(cast(set[GuardedProtocol], self.connections) - {self}, key=lambda each: each.give_up_at)
-            victim = stalest if stalest.give_up_at < math.inf else self
+            others = cast(set[GuardedProtocol], self.connections) - {self}
+            waited_for = [each for each in others if each.give_up_at < math.inf]
+            victim = min(waited_for, key=lambda each: each.last_active, default=self)
             self.connections.discard(victim)
             victim.drop()
 
@@ -62,26 +68,54 @@ class GuardedProtocol(HttpToolsProtocol):
             self._watchdog = self.loop.call_later(self._patience / 4, self._check)
 
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        self._bytes_left -= len(data)
+        self._data = data
         super().data_received(data)
+        self._data = b""
         if len(self._unanswered) > _MAX_PIPELINED:
             self.drop()
-        elif (self._head_bytes or 0) > _MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are over the limit of {_MAX_HEAD_BYTES} bytes.")
+        elif self._bytes_left < 0 and not self.transport.is_closing():
+            self._silence_replies()
+            self.send_400_response("The request's headers or trailers are over the limit.")
+
+    def _should_upgrade(self) -> bool:
+        return True
+
+    def handle_websocket_upgrade(self) -> None:
+        """Declines any upgrade, such as to HTTP/2, which Java's client asks for by default.
+
+        The parser skips the body of such a request, so a new one reads it again without that header.
+        """
+        rest = self._data[cast(Exception, sys.exception()).args[0] :]
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            return self.drop()
+        lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        return self.data_received(b"\r\n".join([*lines, b"", rest]))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope[HAS_LEFT] = self.transport.is_closing  # type: ignore[literal-required]
-        self._read_by = time.monotonic() + self._patience
+        self.last_active = time.monotonic()
+        self._read_by = self.last_active + self._patience
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-        self._unanswered.append(self.cycle)
+        self._bytes_left = self._max_message_bytes
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            self._unanswered.append(self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        if self.cycle.response_complete:  # A refused body is read and dropped, so that its sender gets the reply.
+            self._bytes_left += len(body)
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
+        self._bytes_left = _MAX_HEAD_BYTES
+        if self.parser.should_upgrade():
+            return
         self._read_by = time.monotonic() + IDLE_SECONDS if self.cycle.response_complete else math.inf
         super().on_message_complete()
         if not self.pipeline:  # uvicorn stops reading after a large body, and so wouldn't see the client leave.

@@ -60,7 +60,7 @@ class PredictEndpoint:
         times, request_id, length, allowed = [time.monotonic()], None, None, None
         for name, value in scope["headers"]:
             if name == b"content-length":
-                length = value
+                length = value.lstrip(b"0")
             elif name == _DEADLINE_KEY:
                 allowed = value
             elif name == b"x-request-id" and _REQUEST_ID.fullmatch(value):

@@ -53,7 +53,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/readyz", summary="The model is checked, warm and taking requests")
     async def readyz() -> dict[str, str]:
-        if problem := await engine_fault() or service.model.source.why_not_ready:
+        if problem := await engine_fault() or versions.loaded[0].damage or service.model.source.why_not_ready:
             raise Unavailable(problem)
         return {"status": "ready", "model_version": service.model.manifest.model_version}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dinserve.batcher import Batcher
 from dinserve.caller import Caller
-from dinserve.errors import Conflict, Forbidden, RequestError
+from dinserve.errors import Conflict, Forbidden, RequestError, Unavailable
 from dinserve.kernels.loading import load_kernels
 from dinserve.metrics import Metrics, Series
 from dinserve.metrics_exchange import REPORT_SECONDS, Exchange
@@ -57,6 +57,8 @@ class Service:
         check_shape(body, self._limits)
         name = named_version(body)
         version = self.versions.loaded[0] if name is None else self.versions.named(name)
+        if version.damage:
+            raise Unavailable(version.damage)
         model = version.model
         version.in_flight += 1
         try:

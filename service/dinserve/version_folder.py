@@ -10,7 +10,17 @@ from dinserve.bundle import MANIFEST
 from dinserve.errors import BundleError
 
 PIN_FORMAT_VERSION = 1
-Fingerprint = tuple[tuple[str, int, int], ...]
+Fingerprint = dict[str, tuple[int, int, int]]
+"""Each file's inode, size and time of writing."""
+
+
+def mapped_file_was_written(before: Fingerprint, now: Fingerprint) -> bool:
+    """Deleting or replacing a file leaves its mapping as it was. Writing into it doesn't."""
+    return any(
+        name.startswith(("table-", "vocabulary-", "catalogue")) and now[name][0] == stat[0] and now[name] != stat
+        for name, stat in before.items()
+        if name in now
+    )
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
@@ -37,7 +47,10 @@ class VersionFolder:
             ]
         except OSError as error:
             raise BundleError(f"{self._path} is not a bundle, or a folder of bundles: {error.strerror}") from None
-        return sorted(names, key=_natural, reverse=True)
+        return sorted(filter(str.isprintable, names), key=_natural, reverse=True)
+
+    def names_below(self, name: str) -> list[str]:
+        return [each for each in self.names() if _natural(each) < _natural(name)]
 
     def path(self, name: str) -> Path:
         return self._path if self.is_one_bundle else self._path / name
@@ -47,8 +60,8 @@ class VersionFolder:
         try:
             files = [(each.name, each.stat()) for each in self.path(name).iterdir() if not each.name.startswith(".")]
         except OSError:
-            return ()
-        return tuple(sorted((file, stat.st_size, stat.st_ctime_ns) for file, stat in files))
+            return {}
+        return {file: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for file, stat in files}
 
     def pinned(self) -> str | None:
         try:

@@ -6,18 +6,17 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dinserve.bundle import Bundle
 from dinserve.errors import BundleError, Conflict, DinserveError, UnknownVersion
 from dinserve.loading import load_model
 from dinserve.metrics import Metrics
 from dinserve.model import Model
 from dinserve.settings import Settings
-from dinserve.version_folder import Fingerprint, VersionFolder
+from dinserve.version_folder import Fingerprint, VersionFolder, mapped_file_was_written
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.25
-_RETRY_SECONDS = 2.0  # After a refusal whose cause isn't in the files. It doubles, up to a minute.
+_RETRY_SECONDS = 2.0  # After a refusal, unless the files change sooner. It doubles, up to a minute.
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +25,8 @@ class Version:
     fingerprint: Fingerprint
     model: Model
     in_flight: int = 0
+    damage: str | None = None
+    """Why its scores can no longer be trusted."""
     reported: dict[tuple[str, str], int] = field(default_factory=dict)
     """Its caches' counts that are already in the metrics."""
 
@@ -58,7 +59,7 @@ class Versions:
         raise UnknownVersion(f"expected a loaded version: {choices}", "model_version")
 
     async def start(self) -> None:
-        await self._follow(self.folder.pinned())
+        await self._follow()
         if not self.loaded:
             reasons = [refusal.reason for refusal in self.refused.values()]
             raise BundleError("; ".join(reasons) or f"{self._settings.bundle} is not a bundle, and holds none")
@@ -69,7 +70,7 @@ class Versions:
             await asyncio.sleep(_WATCH_SECONDS)
             try:
                 async with self._changing:
-                    await self._follow(await asyncio.to_thread(self.folder.pinned))
+                    await self._follow()
                 problem = None
             except Exception as error:  # Whatever it is, what is loaded keeps serving.
                 if problem != (problem := str(error)):
@@ -98,12 +99,14 @@ class Versions:
                 self.folder.pin(name)
             except OSError as error:
                 raise Conflict(f"can't write the pin in the folder of versions: {error.strerror}") from None
-            await self._follow(name)
+            await self._follow()
 
     async def roll_back(self) -> None:
         """Pins the highest version below the current one that loads."""
-        names, current = self.folder.names(), self.loaded[0].name
-        for name in names[names.index(current) + 1 :] if current in names else []:
+        async with self._changing:
+            await self._follow()  # Other workers may be ahead of this one.
+        current = self.loaded[0].name
+        for name in self.folder.names_below(current):
             if await self._try_pin(name):
                 return
         raise Conflict(f"there is no working version below {current}")
@@ -116,11 +119,11 @@ class Versions:
                 raise
         return name not in self.refused
 
-    async def _follow(self, pinned: str | None) -> None:
-        names = await asyncio.to_thread(self.folder.names)
+    async def _follow(self) -> None:
+        pinned, names = await asyncio.to_thread(lambda: (self.folder.pinned(), self.folder.names()))
         self.refused = {name: each for name, each in self.refused.items() if name in (*names, pinned)}
         if pinned is not None:
-            names = [pinned, *(names[names.index(pinned) + 1 :] if pinned in names else [])]
+            names = [pinned, *await asyncio.to_thread(self.folder.names_below, pinned)]
         wanted: list[Version] = []
         for name in names:
             if version := await self._get(name, insist=name == pinned or not (self.loaded or wanted)):
@@ -129,33 +132,36 @@ class Versions:
                 return
             if len(wanted) == self._settings.loaded_versions:
                 break
-        if wanted:
+        if wanted != self.loaded and pinned != self.folder.pinned():  # It was changed during a load.
+            self._retiring += [each for each in wanted if each not in self.loaded]
+            await self._follow()
+        elif wanted:
             if wanted[:1] != self.loaded[:1]:
                 log.info("Serving %s, model %s", wanted[0].name, wanted[0].model.manifest.model_version)
             self._retiring += [each for each in self.loaded if each not in wanted]
             self.loaded = wanted
 
     async def _get(self, name: str, insist: bool) -> Version | None:
-        """Loads it if need be. If its files were changed and don't load, what was loaded from them stays."""
+        """Loads it if need be. If its files were changed and don't load, what was loaded stays, if it is intact."""
         fingerprint = await asyncio.to_thread(self.folder.fingerprint, name)
         held, refusal = next((each for each in self.loaded if each.name == name), None), self.refused.get(name)
+        if held and not held.damage and mapped_file_was_written(held.fingerprint, fingerprint):
+            held.damage = f"a file of version {name} was written to while it was being served"
+            log.error("%s", held.damage)
+        if held and held.damage:
+            held = None
         if held and held.fingerprint == fingerprint:
             return held
         same_files = refusal and refusal.fingerprint == fingerprint
         if refusal and same_files and time.monotonic() < refusal.retry_at:
             return held
         try:
-            if held and Bundle.open(self.folder.path(name)).manifest == held.model.manifest:
-                held.fingerprint = fingerprint
-                self.refused.pop(name, None)
-                return held
             model = await self._load(name, insist)
         except Exception as error:
             if not refusal or refusal.reason != str(error):
                 log.error("Refused %s: %s", name, error, exc_info=not isinstance(error, DinserveError))
             wait = min(2 * refusal.wait, 60) if refusal and same_files else _RETRY_SECONDS
-            retry_at = float("inf") if isinstance(error, BundleError) else time.monotonic() + wait
-            self.refused[name] = Refusal(str(error), fingerprint, retry_at, wait)
+            self.refused[name] = Refusal(str(error), fingerprint, time.monotonic() + wait, wait)
             return held
         self.refused.pop(name, None)
         return Version(name, fingerprint, model)

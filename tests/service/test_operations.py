@@ -49,7 +49,7 @@ def is_closed_by_the_server(connection):
 
 
 def test_keys(serve):
-    env = os.environ | {"DINSERVE_API_KEYS": "old-key, new-key", "DINSERVE_ADMIN_KEY": "admin-key"}
+    env = os.environ | {"DINSERVE_API_KEYS": "old-key, new-key", "DINSERVE_ADMIN_KEY": "admin-key\n"}
     server = serve(DEMO_BUNDLE, env=env)
 
     def status(method, path, **headers):
@@ -209,6 +209,27 @@ def test_stalled_clients_are_dropped_and_shut_nobody_out(serve):
             for _ in range(10_000):
                 endless_headers.sendall(b"X-More: " + b"a" * 10_000 + b"\r\n")
     assert "Traceback" not in server.log
+
+
+def test_newcomers_displace_idle_connections_and_not_each_other(serve):
+    server, whole = serve(DEMO_BUNDLE, "--max-connections", 10), message(json.dumps(DEMO_REQUEST).encode())
+    with ExitStack() as stack:
+        for count in (8, 8):
+            for connection in [stack.enter_context(connect(server)) for _ in range(count)]:
+                connection.sendall(whole)
+                assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_request_that_offers_an_upgrade_is_served_without_it(serve, split):
+    body = json.dumps(DEMO_REQUEST).encode()
+    whole = message(body, Connection="Upgrade, HTTP2-Settings", Upgrade="h2c", Content_Length=f"{len(body):05000}")
+    with connect(serve(DEMO_BUNDLE)) as connection:
+        for _ in range(2):
+            for part in (whole[: -len(body)], body) if split else (whole,):
+                connection.sendall(part)
+                time.sleep(0.1)
+            assert connection.recv(1000).startswith(b"HTTP/1.1 200")
 
 
 def test_half_sent_bodies_cannot_fill_the_memory(serve):

@@ -1,10 +1,12 @@
 """Serving a folder of bundles."""
 
 import json
+import re
 import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -28,7 +30,7 @@ def add(tmp_path):
 
 def serves(server, bundle, request=DEMO_REQUEST):
     reply = server.client.post("/predict", json=request, headers={"Connection": "close"}).json()
-    if reply["model_version"] != bundle.manifest.model_version:
+    if reply.get("model_version") != bundle.manifest.model_version:
         return False
     assert_close(reply["scores"], Model(bundle).predict(json.dumps(DEMO_REQUEST).encode())["scores"])
     return True
@@ -125,3 +127,35 @@ def test_a_request_may_name_a_loaded_version_with_other_features(shop, add, serv
     assert server.client.post("/predict", content=escaped).json()["model_version"] == first.manifest.model_version
     for name, status in [("v0", 404), ("", 404), (1, 422), (None, 200)]:
         assert server.client.post("/predict", json=shop_request() | {"model_version": name}).status_code == status
+
+
+def test_a_version_that_is_written_to_stops_serving(add, serve, tmp_path):
+    first, second = add("v1", 1), add("v2", 2)
+    server = serve(tmp_path)
+    for bundle, outcome in [
+        (second, lambda: serves(server, first)),
+        (first, lambda: not server.client.get("/readyz").is_success),
+    ]:
+        with bundle.file("table/item").open("r+b") as table:
+            table.write(bytes(100))
+        wait_for(lambda: "written to" in server.log and outcome())  # noqa: B023
+    assert "written to" in server.client.post("/predict", json=DEMO_REQUEST).json()["error"]["message"]
+    wait_for(partial(serves, server, add("v3", 3)))
+
+
+def test_each_rollback_goes_one_further_whichever_server_gets_it(add, serve, tmp_path):
+    for number in (1, 2, 3):
+        add(f"v{number}", number)
+    servers = [serve(tmp_path, "--admin-key", "admin-key") for _ in range(2)]
+    assert [each.client.post("/admin/rollback", headers=ADMIN).json()["pinned"] for each in servers] == ["v2", "v1"]
+
+
+def test_a_replacement_worker_that_cannot_start_leaves_the_others_serving(add, serve, tmp_path):
+    first, server = add("v1", 1), serve(tmp_path, "--workers", 2)
+    wait_for(lambda: server.log.count("startup complete") == 2)
+    (tmp_path / ".pin.json").write_text("damaged")
+    psutil.Process(int(re.search(r"server process \[(\d+)", server.log)[1])).kill()
+    wait_for(lambda: server.log.count("Replacing worker") == 2)
+    assert serves(server, first)
+    (tmp_path / ".pin.json").unlink()
+    wait_for(lambda: server.log.count("startup complete") == 3)
