@@ -157,6 +157,9 @@ class Batcher:
             if ticket.done.done():
                 continue
             job, start = ticket.job, ticket.next_candidate
+            if BATCH_SECONDS - work < (len(job.inputs) - start) * ticket.work_per_candidate <= BATCH_SECONDS:
+                self._queue.appendleft(ticket)  # It fits the next batch. Cut, it would wait for the whole queue twice.
+                break
             fitting = int((BATCH_SECONDS - work) / ticket.work_per_candidate)
             ticket.next_candidate = stop = min(start + (fitting // SLICE_STEP + 1) * SLICE_STEP, len(job.inputs))
             if stop < len(job.inputs):

@@ -95,6 +95,13 @@ def test_a_big_request_is_cut_by_work_and_lets_a_small_one_pass(model, engine, t
     assert len(engine.threads - {threading.current_thread()}) == threads
 
 
+def test_a_job_that_fits_a_batch_is_never_cut(model, engine):
+    job = job_of(model, 200, 70)
+    run(engine, lambda score: asyncio.gather(*(score(job) for _ in range(20))))
+    assert len(engine.calls) > 2
+    assert [len(each.inputs) for call in engine.calls for each in call] == [200] * 20
+
+
 def test_a_job_that_breaks_the_engine_fails_alone(model, engine):
     good = job_of(model, 4, 4)
     broken = Job(np.zeros((2, SHOP.input_width + 1), np.float32), good.histories)
