@@ -38,17 +38,22 @@ class Driver:
     def __init__(self, server: Server, messages: Sequence[bytes]) -> None:
         self._port, self._messages = int(server.url.rpartition(":")[2]), messages
         self._free: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+        self._writers: list[asyncio.StreamWriter] = []
         self.outcomes: list[Outcome] = []
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for _, writer in self._free:
-            writer.close()
+        for writer in self._writers:  # Even those being closed: one may still be sending a refused body.
+            writer.transport.abort()
+        await asyncio.gather(*(writer.wait_closed() for writer in self._writers), return_exceptions=True)
+        await asyncio.sleep(0.05)  # uvloop frees a closed transport a turn later, and can't stop before that.
 
     async def connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        return await asyncio.open_connection("127.0.0.1", self._port, limit=2**20)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port, limit=2**20)
+        self._writers.append(writer)
+        return reader, writer
 
     async def send(self, request: int, due: float | None = None) -> None:
         due, status, reply = due or time.monotonic(), 0, b""
