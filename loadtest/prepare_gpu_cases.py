@@ -3,6 +3,7 @@
 python -m loadtest.prepare_gpu_cases [FOLDER_OF_AN_OUTSIDE_CASE ...]
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -26,7 +27,8 @@ _REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
 
 
 def reference_case(folder: Path, scratch: Path) -> Case:
-    bundle = export_checkpoint(folder / "weights.pt", folder / "model.json", scratch)
+    config = folder / "model.json"
+    bundle = export_checkpoint(folder / json.loads(config.read_bytes())["checkpoints"][0], config, scratch)
     model, jobs, scores = Model(bundle), [], []
     for _, body, expected in read_expected(folder / "requests.jsonl"):
         assembled, notes = without_waiting(model.prepare(model.parse(body)))

@@ -106,7 +106,7 @@ class AdLog:
 
 
 def train(log: AdLog) -> Din:
-    model = Din(FEATURES, attention=MlpConfig([32, 16], Dice), head=MlpConfig([64, 32], Dice))
+    model = Din.untrained(FEATURES, attention=MlpConfig([32, 16], Dice), head=MlpConfig([64, 32], Dice))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=STEPS)
     for _ in range(STEPS):
@@ -129,6 +129,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     ad_log = AdLog()
     trained = train(ad_log)
-    original = Original("the torch model that was trained", lambda batch: trained(batch).sigmoid())
+    original = Original("the torch model that was trained", lambda batch, _: trained(batch).sigmoid())
     out = Path(sys.argv[1]) if len(sys.argv) > 1 else DEMO_BUNDLE
     write_bundle(trained, out, "a demo DIN trained on synthetic clicks", [original], items=ad_log.items())

@@ -8,8 +8,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 OUTSIDE = Path(os.environ.get("OUTSIDE_DATA", ROOT.parent / "shared"))
-SYNTHETIC_CASES = ["default_dice", "prelu_groups_max", "relu_first_length", "softmax_sigmoid_bn"]
-CASES = [*SYNTHETIC_CASES, "kuairand_real"]
+_REFERENCE = ROOT / "tests" / "reference"
+SYNTHETIC_CASES = sorted(each.parent.relative_to(_REFERENCE).as_posix() for each in _REFERENCE.glob("*/*/model.json"))
+CASES = [*SYNTHETIC_CASES, "deepctr-torch/kuairand_real"]
+DICE = "deepctr-torch/default_dice"
 
 
 def unavailable(what):
@@ -17,11 +19,21 @@ def unavailable(what):
 
 
 def case_folder(case):
-    folder = (ROOT / "tests" if case in SYNTHETIC_CASES else OUTSIDE) / "reference" / "deepctr-torch" / case
+    folder = (_REFERENCE if case in SYNTHETIC_CASES else OUTSIDE / "reference") / case
     if not folder.exists():
         unavailable(folder)
     return folder
 
 
+def case_checkpoints(case):
+    folder = case_folder(case)
+    return [folder / name for name in json.loads((folder / "model.json").read_text())["checkpoints"]]
+
+
 def case_lines(case):
     return [json.loads(line) for line in (case_folder(case) / "requests.jsonl").read_text().splitlines()]
+
+
+def comparable_lines(case):
+    """All but the line where the framework saturates on an empty max-pooled list."""
+    return case_lines(case)[: -1 if case.endswith("_max") else None]

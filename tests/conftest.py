@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from dinexport.checkpoint import export_checkpoint
 from loadtest.redis_servers import RedisServer
 from loadtest.servers import DINSERVE, running
-from tests.cases import case_folder, unavailable
+from tests.cases import case_checkpoints, unavailable
 from tests.models import export_shop, shop_items
 
 # Triton reads this when it is imported, which only the GPU tests do.
@@ -29,8 +29,8 @@ def case_bundle(tmp_path_factory):
 
     @functools.cache
     def export(case):
-        folder = case_folder(case)
-        return export_checkpoint(folder / "weights.pt", folder / "model.json", tmp_path_factory.mktemp("case")).path
+        checkpoint = case_checkpoints(case)[0]
+        return export_checkpoint(checkpoint, checkpoint.with_name("model.json"), tmp_path_factory.mktemp("case")).path
 
     return export
 

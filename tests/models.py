@@ -91,7 +91,9 @@ def randomized(module, seed=0):
 
 
 def shop_model(seed=0):
-    return randomized(Din(SHOP, MlpConfig([80, 40], Dice), MlpConfig([24, 12], lambda units: torch.nn.ReLU())), seed)
+    return randomized(
+        Din.untrained(SHOP, MlpConfig([80, 40], Dice), MlpConfig([24, 12], lambda units: torch.nn.ReLU())), seed
+    )
 
 
 def export_shop(folder, seed=0, items=None):

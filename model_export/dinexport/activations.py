@@ -55,3 +55,15 @@ class PositionalPReLU(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         return torch.where(x > 0, x, x * nn.functional.embedding(positions, self.weight))
+
+
+class KerasHardSigmoid(nn.Module):
+    """Steeper than torch's, whose slope is 1/6."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (0.2 * x + 0.5).clamp(0, 1)
+
+
+class Exponential(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.exp()

@@ -1,41 +1,37 @@
-"""Exporting from a checkpoint file and its config."""
+"""Exporting from a checkpoint file, and its config if it needs one."""
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
-from dinexport.export import Original, write_bundle
-from dinexport.importers import deepctr_torch
-from dinexport.items import read_items
-from dinexport.tensors import Tensors
+from dinexport.importers import Importer
+from dinexport.importers.source import Config, Source
+from dinexport.importers.torch_modules import unwrapped
+from dinexport.importing import Options, export_source, importer_for
+from dinexport.json_files import read_json
+from dinexport.readers import read_checkpoint
+from dinexport.readers.keras import parse_graph
 from dinserve.bundle import Bundle
-from dinserve.errors import ExportError, first_problem
 
 
-class _Config(BaseModel):
-    framework: Literal["deepctr-torch"]
-    args: deepctr_torch.Args
+def read_config(path: Path) -> Config:
+    stored = read_json(path, dict[str, Any])
+    if "class_name" in stored or "output_layers" in stored:
+        return Config(framework="deepctr", keras_graph=parse_graph(json.dumps(stored)))
+    return read_json(path, Config)
+
+
+def import_checkpoint(checkpoint: Path, config: Path | None, raw_values: bool = False) -> tuple[Importer, Source]:
+    settings = read_config(config) if config else Config()
+    model_folder = checkpoint.parent if checkpoint.name != "saved_model.pb" else checkpoint.parent.parent
+    folders = (*([config.parent] if config else []), model_folder)
+    source = Source(unwrapped(read_checkpoint(checkpoint)), settings, folders, raw_values)
+    return importer_for(source), source
 
 
 def export_checkpoint(
-    checkpoint: Path,
-    config: Path,
-    out: Path,
-    check: Path | None = None,
-    items: Path | None = None,
-    item_key: str | None = None,
-    items_as_of: int = 0,
+    checkpoint: Path, config: Path | None, out: Path, raw_values: bool = False, **options: Any
 ) -> Bundle:
-    originals = [Original.from_file(check)] if check else []
-    try:
-        stored: Any = json.loads(config.read_bytes())
-        args = _Config.model_validate(stored).args
-        model = deepctr_torch.build(args, Tensors.from_state_dict_file(checkpoint))
-    except ValidationError as error:
-        raise ExportError(f"{config}: {first_problem(error)}") from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ExportError(f"{config} isn't valid JSON: {error}") from None
-    catalogue = read_items(items, model.features, item_key, items_as_of) if items else None
-    return write_bundle(model, out, f"a DeepCTR-Torch DIN from {checkpoint.name}", originals, items=catalogue)
+    """`options` are the fields of `Options`."""
+    importer, source = import_checkpoint(checkpoint, config, raw_values)
+    return export_source(importer, source, out, f"a {importer.TITLE} DIN from {checkpoint.name}", Options(**options))

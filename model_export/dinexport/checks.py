@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dinserve.dense import raw_values
 from dinserve.errors import ExportError, RequestError
-from dinserve.features import Features, MultiIdFeature
+from dinserve.features import Features, IdFeature, MultiIdFeature
 from dinserve.json_lines import read_json_lines
 from dinserve.model import Model
 from dinserve.probes import TOLERANCE
@@ -32,22 +33,30 @@ def probe_requests(features: Features) -> Iterator[bytes]:
     for candidates, history in [(2, 0), (1, 1), (5, 2), (9, 3), (17, min(longest // 2, 30)), (3, longest)]:
         yield json.dumps(sampler.request(candidates, min(history, 1000))).encode()
 
-    bound = {name for group in features.same_length for name in group}
+    def zero(name: str) -> int | str:
+        """A vocabulary may lack it, and a framework can't be asked about an id that has no row."""
+        feature = features.by_name[name]
+        assert isinstance(feature, IdFeature)
+        if feature.coding.kind == "vocabulary" and features.tables[feature.table].unknown_row is None:
+            return next(iter(feature.coding.examples), 0)
+        return 0
+
+    bound = {name for group in features.equally_long for name in group}
     request = sampler.request(4, 6)
     for feature in features.inputs:
         if isinstance(feature, MultiIdFeature) and feature.name not in bound:
             lists = request["candidates"][feature.name]
-            lists[0], lists[1], lists[2] = [], [0, *lists[1][1:]], lists[2][:1] * feature.max_length
+            lists[0], lists[1], lists[2] = [], [zero(feature.name), *lists[1][1:]], lists[2][:1] * feature.max_length
     for index, each in enumerate(features.history_features):
         if ids := request["history"][each.name]:
-            ids[index % len(ids)] = 0
-    request["user"] = dict.fromkeys(request["user"], 0)
+            ids[index % len(ids)] = zero(each.name)
+    request["user"] = {name: zero(name) for name in request["user"]}
     yield json.dumps(request).encode()
 
-    for dense in (each.name for each in features.sent_inputs if each.kind == "dense"):
+    for dense in (each for each in features.sent_inputs if each.kind == "dense"):
         request = sampler.request(4, 3)
-        columns = request["candidates"]
-        columns[dense] = (np.array(columns[dense]).T * [0, -3, 8, 25]).T.tolist()
+        numbers = np.outer([0, -3, 8, 25], np.linspace(0.9, 0.2, dense.width))
+        request["candidates"][dense.name] = raw_values(dense, numbers)
         yield json.dumps(request).encode()
 
 
@@ -97,7 +106,7 @@ def compare(model: Model, expected: Sequence[Expected], source: str, advice: str
 
 def _on_rounding(features: Features, request: Request) -> str:
     for feature in features.sent_inputs:
-        if feature.kind == "dense":
+        if feature.kind == "dense" and not feature.scaling:
             values = [np.array(each, float) for each in request.columns[feature.name]]
             if any(np.any(np.abs(each) > _LARGE) for each in values):
                 return (

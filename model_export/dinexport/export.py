@@ -13,6 +13,7 @@ from dinexport.graphs import attention_graph, head_graph
 from dinexport.items import Items
 from dinexport.model import Batch, Din
 from dinexport.padding import padded_batch
+from dinexport.standalone import Standalone
 from dinserve.assembly import Assembler, derive_lengths, ids_of
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
@@ -24,12 +25,13 @@ from dinserve.features import Features
 from dinserve.model import Model
 from dinserve.notes import Notes
 from dinserve.probes import probes_to_bytes
-from dinserve.request import RequestParser
+from dinserve.request import Request, RequestParser
 from dinserve.request_schema import Limits
 from dinserve.tables import Tables
 from dinserve.vocabulary import build_vocabulary
 
-Score = Callable[[Batch], torch.Tensor]
+Score = Callable[[Batch, Request], torch.Tensor]
+Vocabularies = Mapping[str, Mapping[int | str, int]]
 
 
 class Original(NamedTuple):
@@ -53,8 +55,8 @@ class _Probes:
 
     @torch.no_grad()
     def scored_by(self, score: Score) -> list[Expected]:
-        batches = [padded_batch(self._features, self._tables, self._parse(body)) for body in self._bodies]
-        scores = [score(batch).double().flatten().cpu().numpy() for batch in batches]
+        batches = [(padded_batch(self._features, self._tables, each), each) for each in map(self._parse, self._bodies)]
+        scores = [score(*each).double().flatten().cpu().numpy() for each in batches]
         return [Expected(f"probe {index}", *each) for index, each in enumerate(zip(self._bodies, scores, strict=True))]
 
     def to_bytes(self, expected: list[Expected]) -> bytes:
@@ -76,8 +78,9 @@ def write_bundle(
     out: Path,
     description: str,
     originals: Sequence[Original] = (),
-    vocabularies: Mapping[str, Mapping[int | str, int]] | None = None,
+    vocabularies: Vocabularies | None = None,
     items: Items | None = None,
+    onnx: Path | None = None,
 ) -> Bundle:
     """`model` is on the CPU, and is put in evaluation mode. Without an original the bundle is unverified."""
     features = Features(**model.eval().features.model_dump() | {"catalogue": items and items.catalogue})
@@ -87,8 +90,9 @@ def write_bundle(
     vocabulary_arrays = {name: build_vocabulary(rows) for name, rows in (vocabularies or {}).items()}
     tables = Tables(features, arrays, vocabulary_arrays)
     probes = _Probes(features, tables)
-    own = probes.scored_by(lambda batch: model(batch).sigmoid())
+    own = probes.scored_by(lambda batch, _: model(batch).sigmoid())
 
+    standalone = Standalone(model, vocabularies or {}) if onnx else None
     with BundleWriter(out) as writer:
         for name, array in arrays.items():
             writer.add(f"table/{name}", array)
@@ -103,7 +107,7 @@ def write_bundle(
             writer.add(f"attention/{name}", attention_graph(unit))
             if folded := fold(unit):
                 writer.add(f"folded/{name}", folded.to_bytes())
-        writer.add("head", head_graph(model.head))
+        writer.add("head", head_graph(model.head, features.input_width))
         writer.add("probes", probes.to_bytes(own))
 
         staged = writer.seal(features, description, None)
@@ -112,8 +116,12 @@ def write_bundle(
         }
         for attention, served in paths.items():
             compare(served, own, "the torch model", f"This is a fault in dinserve's {attention} path.")
+        if standalone:
+            compare(paths["onnx"], probes.scored_by(standalone.score), "the ONNX file", "This is a fault in dinserve.")
         verified = [text for each in originals if (text := _verify(list(paths.values()), probes, each))]
         writer.seal(features, description, " and ".join(verified) or None)
+        if standalone and onnx:
+            standalone.save(onnx)
         return writer.commit()
 
 

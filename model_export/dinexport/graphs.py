@@ -4,12 +4,14 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from onnx import ModelProto
 from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from dinexport.layers import AttentionUnit, Mlp
+from dinexport.layers import AttentionUnit, Head
 from dinserve.job import ENTRY_EXTRAS
 
 OPSET = 20
@@ -31,25 +33,28 @@ def quiet_exporter() -> Iterator[None]:
 def export_graph(module: nn.Module, examples: dict[str, Tensor], outputs: list[str]) -> bytes:
     """Every axis of an input but the last may vary."""
     shapes = [dict.fromkeys(range(each.dim() - 1), torch.export.Dim.DYNAMIC) for each in examples.values()]
+    return bytes(traced(module, tuple(examples.values()), tuple(shapes), list(examples), outputs).SerializeToString())
+
+
+def traced(module: nn.Module, arguments: Any, shapes: Any, inputs: list[str], outputs: list[str]) -> ModelProto:
     with quiet_exporter():
         program = torch.onnx.export(
             module,
-            tuple(examples.values()),
-            input_names=list(examples),
+            arguments,
+            input_names=inputs,
             output_names=outputs,
-            dynamic_shapes=tuple(shapes),
+            dynamic_shapes=shapes,
             opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
     # The metadata holds stack traces with this machine's paths, which would also change the model's version.
     ClearMetadataAndDocStringPass()(program.model)
-    graph: bytes = program.model_proto.SerializeToString()
-    return graph
+    return program.model_proto
 
 
-def head_graph(head: Mlp) -> bytes:
-    return export_graph(head, {"inputs": torch.zeros(2, head.layers[0].linear.in_features)}, ["logits"])
+def head_graph(head: Head, input_width: int) -> bytes:
+    return export_graph(head, {"inputs": torch.zeros(2, input_width)}, ["logits"])
 
 
 def attention_graph(unit: AttentionUnit) -> bytes:

@@ -32,7 +32,7 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
     if as_of_update < 0:
         raise ExportError("--items-as-of is the number of a live update, and can't be negative")
     expected = {_plain(feature.name) for feature in features.sent_inputs}
-    table = read_table(path, lambda name: _plain(name) in expected)
+    table = read_table(path, lambda name: _plain(name) in expected, "the names of the model's features")
     columns = _match_columns(path, table, features)
     ids = [each for each in features.sent_inputs if each.kind == "id" and each.name in columns]
     queries = [
@@ -134,11 +134,11 @@ def _parse_one(feature: Feature, cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
     text = cell.strip()
-    if feature.kind != "dense" and feature.coding.kind != "rows":
+    if isinstance(feature, IdFeature) and feature.coding.kind != "rows":
         return text or None
     if not text or text.casefold() in _NO_NUMBER:
         return None
-    if feature.kind != "dense":
+    if isinstance(feature, IdFeature):
         return text.removesuffix(".0")
     try:
         return float(text)

@@ -15,21 +15,11 @@ from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION
 _MASKED_SCORE = -(2.0**32)
 
 
-@dataclass(frozen=True)
-class MlpConfig:
-    hidden: Sequence[int]
-    activation: Callable[[int], nn.Module]
-    """Makes a hidden layer's activation, given its number of units."""
-    batch_norm_eps: float | None = None
-    """None for no batch norm."""
-    output_activation: Callable[[], nn.Module] = nn.Identity
-
-
 class Layer(nn.Module):
-    def __init__(self, inputs: int, units: int, batch_norm_eps: float | None, activation: nn.Module) -> None:
+    def __init__(self, inputs: int, units: int, norm: BatchNorm | None, activation: nn.Module) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, units)
-        self.norm = nn.Identity() if batch_norm_eps is None else BatchNorm(units, eps=batch_norm_eps)
+        self.norm = norm or nn.Identity()
         self.activation = activation
 
     def activate(self, x: Tensor, positions: Tensor | None) -> Tensor:
@@ -39,26 +29,15 @@ class Layer(nn.Module):
 
 
 class Mlp(nn.Module):
-    """[rows, inputs] to [rows]."""
+    """Its last layer has one unit."""
 
-    def __init__(self, inputs: int, config: MlpConfig) -> None:
+    def __init__(self, layers: Sequence[Layer]) -> None:
         super().__init__()
-        widths = [inputs, *config.hidden]
-        self.stack = nn.ModuleList(
-            Layer(before, units, config.batch_norm_eps, config.activation(units)) for before, units in pairwise(widths)
-        ).append(Layer(widths[-1], 1, None, config.output_activation()))
+        self.stack = nn.ModuleList(layers)
 
     @property
     def layers(self) -> list[Layer]:
         return cast(list[Layer], list(self.stack))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        x: Tensor = self.layers[0].linear(inputs)
-        logits = self.after_first_product(x)
-        if isinstance(self.layers[0].activation, nn.ReLU):
-            return logits
-        # A huge input can overflow here, and a sigmoid would turn that into a plausible score. This makes it NaN.
-        return logits + (x - x).sum(1)
 
     def after_first_product(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         x = self.layers[0].activate(x, positions)
@@ -67,16 +46,55 @@ class Mlp(nn.Module):
         return x.squeeze(1)
 
 
+@dataclass(frozen=True)
+class MlpConfig:
+    hidden: Sequence[int]
+    activation: Callable[[int], nn.Module]
+    """Makes a hidden layer's activation, given its number of units."""
+    batch_norm_eps: float | None = None
+    """None for no batch norm."""
+    output_activation: Callable[[], nn.Module] = nn.Identity
+
+    def layers(self, inputs: int) -> list[Layer]:
+        widths, eps = [inputs, *self.hidden], self.batch_norm_eps
+        hidden = [
+            Layer(before, units, None if eps is None else BatchNorm(units, eps=eps), self.activation(units))
+            for before, units in pairwise(widths)
+        ]
+        return [*hidden, Layer(widths[-1], 1, None, self.output_activation())]
+
+
+class Head(Mlp):
+    """[rows, inputs] to logits. After the inputs, its first layer takes the products of these pairs of columns."""
+
+    def __init__(self, layers: Sequence[Layer], products: Sequence[tuple[slice, slice]] = ()) -> None:
+        super().__init__(layers)
+        self.products = products
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.products:
+            inputs = torch.cat([inputs, *(inputs[:, one] * inputs[:, other] for one, other in self.products)], dim=1)
+        x: Tensor = self.layers[0].linear(inputs)
+        logits = self.after_first_product(x)
+        if isinstance(self.layers[0].activation, nn.ReLU):
+            return logits
+        # A huge input can overflow here, and a sigmoid would turn that into a plausible score. This makes it NaN.
+        return logits + (x - x).sum(1)
+
+
 class AttentionUnit(nn.Module):
     """Weighs each key k against the query q by an MLP over [q, k, q-k, q*k], or over [q, k] if `additive`."""
 
-    def __init__(self, query_width: int, key_width: int, config: MlpConfig, softmax: bool, additive: bool) -> None:
+    def __init__(
+        self, query_width: int, key_width: int, layers: Callable[[int], list[Layer]], softmax: bool, additive: bool
+    ) -> None:
+        """`layers` makes the MLP's, given the width of its input."""
         super().__init__()
         if not additive and query_width != key_width:
             raise ExportError(f"the attention query is {query_width} wide, and its keys are {key_width}")
         self.query_width, self.key_width = query_width, key_width
         self.softmax, self.additive = softmax, additive
-        self.mlp = Mlp(query_width + key_width if additive else 4 * key_width, config)
+        self.mlp = Mlp(layers(query_width + key_width if additive else 4 * key_width))
 
     def first_layer_terms(self) -> tuple[Tensor, Tensor, Tensor]:
         """The first layer's weights for q, for k and for q*k, each [units, width]."""

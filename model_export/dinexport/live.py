@@ -2,50 +2,72 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
 from torch import nn
 
-from dinexport.export import Original, write_bundle
-from dinexport.importers import deepctr_torch
-from dinexport.items import read_items
-from dinexport.tensors import Tensors
+from dinexport.export import Original
+from dinexport.importers.source import Config, Source
+from dinexport.importers.torch_modules import unwrapped
+from dinexport.importing import Options, export_source, importer_for
+from dinexport.readers import keras
+from dinexport.readers.pickles import origin_of
 from dinserve.errors import ExportError, first_problem
+from dinserve.features import Features
 
 AnyPath = str | os.PathLike[str]
 
 
 def export_model(
-    model: nn.Module,
+    model: Any,
     out: AnyPath,
     *,
+    maxlen: int | Mapping[str, int] | None = None,
+    encoders: AnyPath | Mapping[str, Any] | None = None,
+    raw_values: bool = False,
     check: AnyPath | None = None,
     items: AnyPath | None = None,
     item_key: str | None = None,
     items_as_of: int = 0,
+    onnx: AnyPath | None = None,
 ) -> str:
-    """Write a DeepCTR-Torch DIN as a bundle in the folder `out`, and return the model's version.
+    """Write a framework's DIN as a bundle in the folder `out`, and return the model's version.
 
     The settings are read from the model, and the bundle must reproduce the model's own scores. Otherwise this
     raises `ExportError` and writes nothing. The model and torch's random state are left as they were.
-    The keywords are the options of `dinserve export`.
+    `maxlen` is the padded length of a torch-rechub model's lists. The other keywords are the options of
+    `dinserve export`, and `encoders` may also hold dictionaries and scikit-learn's encoders and scalers.
     """
-    if not deepctr_torch.is_instance(model):
-        raise ExportError(f"expected a DeepCTR-Torch DIN, got {type(model).__module__}.{type(model).__name__}")
-    advice = "The model computes something that DeepCTR-Torch's own DIN doesn't."
-    originals = [Original("the live DeepCTR-Torch model", partial(deepctr_torch.live_scores, model), advice)]
-    originals += [Original.from_file(Path(check))] if check else []
-    modes = {module: module.training for module in model.modules()}
     try:
-        with torch.random.fork_rng(devices=[]):
-            ours = deepctr_torch.build(deepctr_torch.args_of(model), Tensors(model.eval().state_dict()))
-            catalogue = read_items(Path(items), ours.features, item_key, items_as_of) if items else None
-            manifest = write_bundle(ours, Path(out), "a DeepCTR-Torch DIN", originals, items=catalogue).manifest
+        config = Config.model_validate({"maxlen": maxlen or {}})
     except ValidationError as error:
         raise ExportError(first_problem(error)) from None
+    model = unwrapped(model)
+    if not isinstance(model, nn.Module) and not hasattr(model, "input_names"):
+        raise ExportError(f"expected a PyTorch or Keras 2 model, got {origin_of(model)}")
+    source = Source(model if isinstance(model, nn.Module) else keras.from_live(model), config, (Path(),), raw_values)
+    importer = importer_for(source)
+
+    def original(features: Features) -> Original:
+        advice = f"The model computes something that {importer.TITLE}'s own DIN doesn't."
+        return Original(f"the live {importer.TITLE} model", partial(importer.live_scores, model, features), advice)
+
+    def path(given: AnyPath | None) -> Path | None:
+        return None if given is None else Path(given)
+
+    own = encoders if isinstance(encoders, Mapping) else path(encoders)
+    options = Options(path(check), own, path(items), item_key, items_as_of, path(onnx))
+    modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.random.fork_rng(devices=[]):
+            manifest = export_source(importer, source, Path(out), f"a {importer.TITLE} DIN", options, original).manifest
     finally:
         for module, training in modes.items():
             module.training = training

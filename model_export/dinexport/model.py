@@ -1,56 +1,51 @@
 """Our DIN. Like the frameworks it takes one padded row for each candidate, which the server never builds."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from dinexport.layers import AttentionUnit, Mlp, MlpConfig
-from dinserve.features import DenseFeature, Feature, Features, History, IdFeature, MultiIdFeature
+from dinexport.layers import AttentionUnit, Head, MlpConfig
+from dinserve.features import Feature, Features, History, IdFeature, MultiIdFeature
+
+_LOWEST = torch.finfo(torch.float32).min
 
 
 class Batch(NamedTuple):
     values: dict[str, Tensor]
-    """By feature: numbers [rows, width], or row numbers, [rows] or padded to [rows, max_length]. -1 is zeros."""
+    """By feature: scaled numbers [rows, width], weights [rows, max_length], or row numbers, [rows] or padded to
+    [rows, max_length]. Row -1 is zeros."""
     lengths: dict[str, Tensor]
     """By list feature: [rows]."""
 
 
 class Din(nn.Module):
     def __init__(
-        self,
-        features: Features,
-        attention: MlpConfig,
-        head: MlpConfig,
-        additive: bool = False,
-        tables: Mapping[str, Tensor] | None = None,
+        self, features: Features, tables: Mapping[str, Tensor], units: Mapping[str, AttentionUnit], head: Head
     ) -> None:
-        """`tables` are used without a copy. Without them, they start small and random."""
+        """`tables` are used without a copy."""
         super().__init__()
         self.features = features
-        self.tables = {
-            name: nn.Parameter(tables[name] if tables else torch.randn(table.rows, table.width) * 0.05)
-            for name, table in features.tables.items()
-        }
-        self.units = {
-            unit.name: AttentionUnit(
-                len(features.column_numbers(unit.query)),
-                features.key_width(features.history_of(unit)),
-                attention,
-                unit.softmax,
-                additive,
-            )
-            for unit in features.attention
-        }
-        self.head = Mlp(features.input_width, head)
+        self.tables = {name: nn.Parameter(table) for name, table in tables.items()}
+        self.units = dict(units)
+        self.head = head
         # In lists, because torch refuses many names that are fine for a feature: "items", "user.id".
         self._tables = nn.ParameterList(self.tables.values())
         self._units = nn.ModuleList(self.units.values())
 
+    @classmethod
+    def untrained(cls, features: Features, attention: MlpConfig, head: MlpConfig, additive: bool = False) -> Self:
+        tables = {name: torch.randn(table.rows, table.width) * 0.05 for name, table in features.tables.items()}
+        units = {
+            unit.name: AttentionUnit(*features.attention_widths(unit), attention.layers, unit.softmax, additive)
+            for unit in features.attention
+        }
+        return cls(features, tables, units, Head(head.layers(features.input_width)))
+
     def forward(self, batch: Batch) -> Tensor:
         """The logits."""
-        inputs = {feature.name: self._input(feature, batch) for feature in self.features.inputs}
+        inputs = {each.name: self._input(each, batch) for each in self.features.inputs if each.kind != "weights"}
         interests = []
         for unit in self.features.attention:
             query = torch.cat([inputs[name] for name in unit.query], dim=1)
@@ -64,7 +59,7 @@ class Din(nn.Module):
         return nn.functional.embedding(rows.clamp(min=0), self.tables[feature.table]) * (rows >= 0)[..., None]
 
     def _input(self, feature: Feature, batch: Batch) -> Tensor:
-        if isinstance(feature, DenseFeature):
+        if not isinstance(feature, IdFeature):
             return batch.values[feature.name]
         vectors = self._embed(feature, batch)
         if not isinstance(feature, MultiIdFeature):
@@ -75,9 +70,16 @@ class Din(nn.Module):
             "nonzero": rows != 0,
             "padded": torch.ones_like(rows, dtype=torch.bool),
         }[feature.pools][..., None]
+        if feature.weighted_by:
+            weights = batch.values[feature.weighted_by][..., None]
+            vectors = vectors * (
+                weights.masked_fill(~pooled, _LOWEST).softmax(1) if feature.softmax_weights else weights
+            )
         if feature.pooling == "max":
             return torch.where(pooled.any(1), vectors.masked_fill(~pooled, -torch.inf).amax(1), 0)
         total = (vectors * pooled).sum(1)
+        if feature.pooling == "mean_of_nonzero":
+            pooled = pooled & (vectors.sum(2, keepdim=True) != 0)
         return total if feature.pooling == "sum" else total / pooled.sum(1).clamp(min=1)
 
     def _entries(self, history: History, batch: Batch) -> Tensor:

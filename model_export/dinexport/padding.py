@@ -1,14 +1,22 @@
 """A request as the padded rows that a framework scores."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from dinexport.model import Batch
 from dinserve.assembly import derive_lengths
+from dinserve.dense import dense_values
 from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature
+from dinserve.notes import Notes
 from dinserve.request import Request
 from dinserve.tables import Tables
 from dinserve.vocabulary import Id
+
+
+def padded(lists: list[list[Any]], max_length: int) -> list[list[Any]]:
+    return [each + [0] * (max_length - len(each)) for each in lists]
 
 
 def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
@@ -25,8 +33,11 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
     for feature in features.inputs:
         column = request.columns[feature.name]
         if isinstance(feature, DenseFeature):
-            numbers = torch.tensor(column, dtype=torch.float32).reshape(len(column), -1)
-            batch.values[feature.name] = numbers.expand(request.count, -1)
+            numbers = dense_values(feature, column, Notes(features, request))
+            batch.values[feature.name] = torch.from_numpy(numbers).expand(request.count, -1)
+        elif feature.kind == "weights":
+            weights = torch.tensor(padded(column, feature.max_length), dtype=torch.float32)
+            batch.values[feature.name] = weights.expand(request.count, -1)
         elif isinstance(feature, MultiIdFeature):
             add_lists(feature, column, feature.max_length)
         else:

@@ -17,11 +17,13 @@ _SEPARATORS = ",;\t|"
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
-def read_table(path: Path, is_expected: Callable[[str], bool]) -> list[Column]:
+def read_table(path: Path, is_expected: Callable[[str], bool], expected: str) -> list[Column]:
     """The columns with their names. A CSV starts at the first line that has an expected name among several."""
     try:
         names, *rows = (
-            _parquet_rows(path) if path.suffix.lower() in (".parquet", ".pq") else _csv_rows(path, is_expected)
+            _parquet_rows(path)
+            if path.suffix.lower() in (".parquet", ".pq")
+            else _csv_rows(path, is_expected, expected)
         )
     except UnicodeDecodeError:
         raise ExportError(f"can't read {path}: save it as UTF-8") from None
@@ -36,7 +38,7 @@ def _parquet_rows(path: Path) -> list[Sequence[Any]]:
         return [table.columns, *table.fetchall()]
 
 
-def _csv_rows(path: Path, is_expected: Callable[[str], bool]) -> Iterator[Sequence[Any]]:
+def _csv_rows(path: Path, is_expected: Callable[[str], bool], expected: str) -> Iterator[Sequence[Any]]:
     """Not DuckDB's reader, which may take an apostrophe for the quote, or skip rows of data as a title."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
@@ -46,7 +48,7 @@ def _csv_rows(path: Path, is_expected: Callable[[str], bool]) -> Iterator[Sequen
             if len(names) > 1 and any(map(is_expected, names)):
                 break
         else:
-            raise ExportError(f"{path} has no header line with the names of the model's features")
+            raise ExportError(f"{path} has no header line with {expected}")
         yield names
         reader = csv.reader(file, delimiter=separator, strict=True)
         for row in reader:

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
+from dinserve.dense import dense_values
 from dinserve.errors import InvalidRequest, field_path
-from dinserve.features import DenseFeature, Features, History, IdFeature, MultiIdFeature
+from dinserve.features import Features, History, IdFeature, MultiIdFeature
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION, Job
-from dinserve.kernels.rows import MAX, MEAN, SUM, pool
 from dinserve.notes import Notes
+from dinserve.pooling import list_lengths, pooled_rows
 from dinserve.request import Request
 from dinserve.tables import Rows
 from dinserve.vocabulary import Id
-
-_METHODS = {"sum": SUM, "mean": MEAN, "max": MAX}
 
 
 @dataclass(slots=True)
@@ -34,7 +33,7 @@ def ids_of(feature: IdFeature, request: Request) -> list[Id]:
 
 def _lengths_by_candidate(features: Features, request: Request, name: str, null: int | None = 0) -> list[Any]:
     column = request.columns[name]
-    lists = column if features.by_name[name].kind == "multi_id" else [column]
+    lists = column if name in features.columns else [column]
     return [null if ids is None else len(ids) for ids in lists] * (request.count // len(lists))
 
 
@@ -84,14 +83,20 @@ class Assembler:
         self._inputs = [(feature, features.columns[feature.name]) for feature in features.inputs]
         self._histories = [_HistoryRules(history, features, padding) for history in features.histories]
         self._length_features = [each.length_from for each in features.histories if each.length_from]
+        self._max_pooled = [
+            (each.name, span) for each in features.id_features for span in features.tables[each.table].max_pooled
+        ]
 
     def __call__(self, request: Request, rows: Mapping[str, Rows], notes: Notes) -> Assembled:
         """`rows` has the look-up of `ids_of` each id feature."""
-        for group in self._features.same_length:
+        for group in self._features.equally_long:
             self._check_same_length(request, group)
         for feature in self._features.id_features:
             if (found := rows[feature.name]).absent or found.unavailable:
                 _note_stand_ins(notes, feature, request, found)
+        for name, (start, stop) in self._max_pooled:
+            empty = np.flatnonzero(~rows[name].vectors[:, start:stop].any(axis=1)).tolist()
+            notes.degrade("empty", name, set(empty).difference(rows[name].absent))
         for name in request.null_lists:
             notes.degrade_all(f"null:{name}")
 
@@ -100,9 +105,9 @@ class Assembler:
             if each.kind == "id":
                 inputs[:, columns] = rows[each.name].vectors
             elif each.kind == "dense":
-                inputs[:, columns] = _dense(notes, each, request.columns[each.name])
-            else:
-                inputs[:, columns] = self._pooled(notes, each, request.columns[each.name], rows[each.name])
+                inputs[:, columns] = dense_values(each, request.columns[each.name], notes)
+            elif isinstance(each, MultiIdFeature):
+                inputs[:, columns] = pooled_rows(each, request, rows[each.name], self._padding[each.table], notes)
         if self._length_features:
             return self._split_by_length(request, rows, inputs)
         return Assembled([Job(inputs, tuple([rules.attended(rows, None, inputs) for rules in self._histories]))])
@@ -113,20 +118,8 @@ class Assembler:
         for position, each in enumerate(zip(*lengths, strict=True)):
             if len(set(each) - {None}) > 1:
                 got = ", ".join(str(length if length is not None else "null") for length in each)
-                message = f"{', '.join(group)} share a length; expected as many ids in each, got {got}"
+                message = f"{', '.join(group)} share a length; expected as many values in each, got {got}"
                 raise InvalidRequest(message, field_path("candidates", position))
-
-    def _pooled(self, notes: Notes, feature: MultiIdFeature, lists: list[list[Id] | None], found: Rows) -> Floats:
-        padded_length = feature.max_length if feature.pools == "padded" else 0
-        pooled, counts = pool(
-            found.vectors, found.numbers, _lengths(lists), _METHODS[feature.pooling], feature.pools == "nonzero",
-            self._padding[feature.table], padded_length,
-        )  # fmt: skip
-        if None in lists:
-            notes.degrade("null", feature.name, [position for position, ids in enumerate(lists) if ids is None])
-        if feature.pooling == "max":
-            notes.degrade("empty", feature.name, np.flatnonzero(counts == 0).tolist())
-        return pooled
 
     def _split_by_length(self, request: Request, rows: Mapping[str, Rows], inputs: Floats) -> Assembled:
         """Where a candidate's own list says how much history it attends, equal lengths make one job."""
@@ -144,26 +137,13 @@ class Assembler:
         return Assembled(jobs, np.fromiter(chain.from_iterable(groups.values()), np.int64))
 
 
-def _lengths(lists: list[list[Id] | None]) -> Ints:
-    return np.array([len(ids or ()) for ids in lists], np.int64)
-
-
 def _note_stand_ins(notes: Notes, feature: IdFeature, request: Request, found: Rows) -> None:
     ids = ids_of(feature, request)
     notes.add_unknown(feature.name, [ids[position] for position in found.absent])
     nulls = [position for position in found.absent if ids[position] is None]
     for reason, positions in (("null", nulls), ("unavailable", found.unavailable)):
         if positions and feature.kind != "id":
-            positions = np.searchsorted(_lengths(request.columns[feature.name]).cumsum(), positions, "right").tolist()
+            positions = np.searchsorted(
+                list_lengths(request.columns[feature.name]).cumsum(), positions, "right"
+            ).tolist()
         notes.degrade(reason, feature.name, positions)
-
-
-def _dense(notes: Notes, feature: DenseFeature, values: list[Any]) -> Floats:
-    if feature.width > 1 and None in values:
-        values = [[None] * feature.width if vector is None else vector for vector in values]
-    numbers = np.array(values, np.float32).reshape(len(values), feature.width)
-    if feature.width > 1 or None in values:
-        nulls = np.isnan(numbers)  # Validation lets no NaN in, so each was a null.
-        numbers[nulls] = feature.fill
-        notes.degrade("null", feature.name, np.nonzero(nulls)[0].tolist())
-    return numbers

@@ -1,5 +1,6 @@
 """The bundle format, and reading it: a folder with a manifest and the files that it names."""
 
+import hashlib
 import json
 import mmap
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from dinserve.network import Network, Unit
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_HASH: Any = xxhash.xxh3_128
 
 # A file's role is its kind, then a slash and a name where there can be several.
 SUFFIXES = {
@@ -41,7 +43,7 @@ class File(Frozen):
 
 
 def checksum(data: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+    return str(_HASH(data).hexdigest())
 
 
 def file_name(role: str, file: File) -> str:
@@ -87,6 +89,8 @@ class Bundle:
 
     path: Path
     manifest: Manifest
+    resident: bool = True
+    """Whether a mapped file stays in this process's memory once it is checked."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -120,9 +124,10 @@ class Bundle:
         try:
             with path.open("rb") as file:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                found = checksum(pages) if self.resident else hashlib.file_digest(file, _HASH).hexdigest()
         except (OSError, ValueError) as error:
             raise BundleError(f"can't read {path} ({role}): {error}") from None
-        if checksum(pages) != self.manifest.files[role].checksum:
+        if found != self.manifest.files[role].checksum:
             raise BundleError(f"{path} ({role}) is damaged or incomplete: its checksum differs")
         return pages
 

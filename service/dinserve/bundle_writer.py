@@ -53,7 +53,7 @@ class BundleWriter:
             left_out=tuple(self._left_out),
         )
         self._write(MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n")
-        return Bundle.open(self._stage)
+        return Bundle(self._stage, Bundle.open(self._stage).manifest, resident=False)
 
     def commit(self) -> Bundle:
         if self._stage.parent != self._out:

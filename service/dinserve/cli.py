@@ -44,14 +44,19 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    if missing := [name for name in ("torch", "onnx", "onnxscript", "duckdb") if not find_spec(name)]:
+    if missing := [
+        name for name in ("torch", "onnx", "onnxscript", "duckdb", "h5py", "safetensors") if not find_spec(name)
+    ]:
         raise DinserveError(f"exporting needs {', '.join(missing)}: install dinserve with its [export] extra")
     from dinexport.checkpoint import export_checkpoint
 
-    options = {name: getattr(arguments, name) for name in ("check", "items", "item_key", "items_as_of")}
+    names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx")
+    options = {name: getattr(arguments, name) for name in names}
     bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
     manifest = bundle.manifest
     print(f"Wrote model {manifest.model_version} to {bundle.path}.\nIt is {manifest.verification}.")
+    if numbered := [each.name for each in manifest.features.id_features if each.coding.kind == "rows"]:
+        print(f"It takes the framework's row numbers, and not raw ids, for {', '.join(numbered)}.")
     if catalogue := manifest.features.catalogue:
         count = manifest.count("catalogue_index")
         print(f"Its catalogue has {', '.join(catalogue.attributes)} for {count:,} values of {catalogue.key}.")
@@ -104,9 +109,14 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(workers=1, log_format="text")
 
     export = command("export", _export, "turn a checkpoint into a bundle")
-    export.add_argument("checkpoint", type=Path, help="a DeepCTR-Torch state_dict")
-    export.add_argument("--config", type=Path, required=True, help="JSON with the framework and the model's args")
+    export.add_argument("checkpoint", type=Path, help="a PyTorch, Keras .h5, safetensors or npz file, or a SavedModel")
+    export.add_argument("--config", type=Path, help="JSON with the framework and args, unless the checkpoint has them")
     export.add_argument("--check", type=Path, help="requests with the framework's scores, which must be matched")
+    export.add_argument("--encoders", type=Path, help="JSON with your vocabularies and scalers, to take raw values")
+    export.add_argument(
+        "--raw-values", action="store_true", help="take raw values, through FuxiCTR's or RecBole's tokens"
+    )
+    export.add_argument("--onnx", type=Path, metavar="FILE", help="also write one self-contained ONNX model")
     export.add_argument("--items", type=Path, help="CSV or Parquet with each item's attributes, for the catalogue")
     export.add_argument(
         "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"

@@ -11,10 +11,13 @@ _CODINGS = {"rows": "row numbers of", "vocabulary": "a vocabulary into", "hash":
 
 def _feature(feature: Feature) -> str:
     if isinstance(feature, DenseFeature):
-        return "a number" if feature.width == 1 else f"{feature.width} numbers"
+        return ("a number" if feature.width == 1 else f"{feature.width} numbers") + ", raw" * bool(feature.scaling)
+    if feature.kind == "weights":
+        return "a number for each id of its list"
     source = f"{_CODINGS[feature.coding.kind]} table {feature.table}"
     if isinstance(feature, MultiIdFeature):
-        return f"up to {feature.max_length} ids, pooled by {feature.pooling}: {source}"
+        weights = f", weighted by {feature.weighted_by}" if feature.weighted_by else ""
+        return f"up to {feature.max_length} ids{weights}, pooled by {feature.pooling}: {source}"
     return f"id: {source}"
 
 

@@ -5,6 +5,7 @@ Row 0 of a table is its padding. Frameworks pad on the right, up to a list's `ma
 
 from collections import Counter
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
@@ -19,6 +20,8 @@ class Table(Frozen):
     width: PositiveInt
     unknown_row: NonNegativeInt | None = None
     """Stands in for unknown and null ids. Without one they are zeros."""
+    max_pooled: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()
+    """Spans of columns into which the export max-pooled a list. One that is all zeros had an empty list."""
 
 
 class RowNumbers(Frozen):
@@ -44,6 +47,8 @@ class Hashed(Frozen):
     kind: Literal["hash"] = "hash"
     reserve_padding: bool = False
     """Instead, "0" is row 0 and every other id is h % (rows - 1) + 1."""
+    rows: PositiveInt | None = None
+    """By default, the table's."""
 
 
 class IdFeature(Frozen):
@@ -60,9 +65,34 @@ class MultiIdFeature(IdFeature):
 
     kind: Literal["multi_id"] = "multi_id"  # type: ignore[assignment]
     max_length: PositiveInt
-    pooling: Literal["sum", "mean", "max"] = "mean"
+    pooling: Literal["sum", "mean", "max", "mean_of_nonzero"] = "mean"
+    """The last divides the sum by the number of rows whose components don't add up to 0."""
     pools: Literal["sent", "nonzero", "padded"] = "sent"
     """The ids that were sent, those among them that aren't row 0, or the list padded to `max_length`."""
+    length_name: str | None = None
+    """What the framework calls the input that gives the length of a padded list."""
+    weighted_by: str | None = None
+    """The input whose numbers multiply the rows before they are pooled."""
+    softmax_weights: bool = False
+    """The weights of the pooled ids first go through a softmax."""
+
+
+class WeightsFeature(Frozen):
+    """A number for each id of a list. It takes no room in the head's input."""
+
+    kind: Literal["weights"] = "weights"
+    name: str
+    max_length: PositiveInt
+
+
+class Scaling(Frozen):
+    """From a raw number to the model's: its logarithm if there is one, then (x - subtract) / divide, then `clip`."""
+
+    log: Literal["log1p", "signed_log1p"] | None = None
+    subtract: tuple[FiniteFloat, ...] = (0.0,)
+    divide: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] = (1.0,)
+    """Like `subtract`, one number for all of the feature's columns, or one for each."""
+    clip: tuple[FiniteFloat, FiniteFloat] | None = None
 
 
 class DenseFeature(Frozen):
@@ -70,10 +100,17 @@ class DenseFeature(Frozen):
     name: str
     width: PositiveInt = 1
     fill: FiniteFloat = 0.0
-    """Stands in for null."""
+    """The raw number that stands in for null."""
+    scaling: Scaling | None = None
+
+    @model_validator(mode="after")
+    def _check_scaling(self) -> Self:
+        if self.scaling and not {len(self.scaling.subtract), len(self.scaling.divide)} <= {1, self.width}:
+            raise ValueError(f"{self.name} is {self.width} wide, and its scaling isn't")
+        return self
 
 
-Feature = IdFeature | MultiIdFeature | DenseFeature
+Feature = IdFeature | MultiIdFeature | WeightsFeature | DenseFeature
 
 
 class History(Frozen):
@@ -82,6 +119,8 @@ class History(Frozen):
     name: str
     features: tuple[IdFeature, ...] = Field(min_length=1)
     max_length: PositiveInt
+    length_name: str | None = None
+    """As for a multi-valued feature."""
     attends: Literal["sent", "padded"] = "sent"
     length_from: str | None = None
     """A multi-valued feature whose length says how many positions are attended, padding included."""
@@ -145,6 +184,27 @@ class Features(Frozen):
         return supplied
 
     @cached_property
+    def equally_long(self) -> tuple[tuple[str, ...], ...]:
+        """`same_length` with each list and its weights, merged so that no name is in two groups."""
+        weighted = [(each.name, each.weighted_by) for each in self.inputs if isinstance(each, MultiIdFeature)]
+        groups: list[tuple[str, ...]] = []
+        for group in [*self.same_length, *((name, weights) for name, weights in weighted if weights)]:
+            touched = [each for each in groups if not set(each).isdisjoint(group)]
+            groups = [each for each in groups if each not in touched]
+            groups.append(tuple(dict.fromkeys(chain(*touched, group))))
+        return tuple(groups)
+
+    @cached_property
+    def length_inputs(self) -> dict[str, str]:
+        """For each list of ids, the name of the input that gives its length where lists are padded."""
+        lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
+        return {each.name: each.length_name or f"{each.name}_length" for each in lists} | {
+            each.name: history.length_name or f"{history.features[0].name}_length"
+            for history in self.histories
+            for each in history.features
+        }
+
+    @cached_property
     def history_features(self) -> tuple[IdFeature, ...]:
         return tuple(feature for history in self.histories for feature in history.features)
 
@@ -168,10 +228,16 @@ class Features(Frozen):
         return max(int(columns.stop) for columns in self.columns.values())
 
     def width(self, feature: Feature) -> int:
-        return feature.width if isinstance(feature, DenseFeature) else self.tables[feature.table].width
+        if isinstance(feature, IdFeature):
+            return self.tables[feature.table].width
+        return feature.width if feature.kind == "dense" else 0
 
     def key_width(self, history: History) -> int:
         return sum(map(self.width, history.features))
+
+    def attention_widths(self, unit: Attention) -> tuple[int, int]:
+        """Of its query and of its keys."""
+        return len(self.column_numbers(unit.query)), self.key_width(self.history_of(unit))
 
     def history_of(self, unit: Attention) -> History:
         return next(history for history in self.histories if history.name == unit.history)
@@ -195,6 +261,16 @@ class Features(Frozen):
         require([feature.table for feature in self.id_features], set(self.tables), "a table")
         require([name for group in self.same_length for name in group], lists, "a list of ids")
         require(list(self.lengths_of.values()), lists, "a list of ids")
+        for each in self.inputs:
+            if isinstance(each, MultiIdFeature) and each.weighted_by:
+                require(
+                    [each.weighted_by], {one.name for one in self.inputs if one.kind == "weights"}, "of kind weights"
+                )
+                if each.pools == "padded":
+                    raise ValueError(f"{each.name} can't have weights and pool its padding")
+        for feature in self.id_features:
+            if feature.coding.kind == "hash" and (feature.coding.rows or 0) > self.tables[feature.table].rows:
+                raise ValueError(f"{feature.name} is hashed into more rows than table {feature.table!r} has")
         for history in self.histories:
             require(list(history.masked_by), {each.name for each in history.features}, f"in {history.name}")
             require([history.length_from] if history.length_from else [], multi_valued, "multi-valued")

@@ -11,7 +11,7 @@ from pydantic_core import CoreSchema, SchemaValidator
 from pydantic_core import core_schema as schema
 
 from dinserve.errors import InvalidRequest, field_path
-from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature
+from dinserve.features import Feature, Features, IdFeature, MultiIdFeature
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
@@ -57,11 +57,13 @@ def id_schema(feature: IdFeature) -> CoreSchema:
 
 
 def value_schema(feature: Feature) -> CoreSchema:
-    if isinstance(feature, DenseFeature):
+    if not isinstance(feature, IdFeature):
         number = _one_of(
             "a number that is finite in float32",
             schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
         )
+        if feature.kind == "weights":
+            return schema.nullable_schema(_list(number, feature.max_length))
         if feature.width == 1:
             return number
         return schema.nullable_schema(_list(number, feature.width, feature.width))

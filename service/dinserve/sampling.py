@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature
+from dinserve.dense import raw_values
+from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature, WeightsFeature
 
 _LIST_LENGTH = 5
+_LISTS = MultiIdFeature | WeightsFeature
 
 
 class RequestSampler:
@@ -28,8 +30,8 @@ class RequestSampler:
         """Histories have `history` entries, or the model's maximum if that is less."""
         body: dict[str, Any] = {"user": {}, "history": {}, "candidates": {}}
         lengths = {each.name: min(history, one.max_length) for one in self._features.histories for each in one.features}
-        limits = {each.name: each.max_length for each in self._features.inputs if isinstance(each, MultiIdFeature)}
-        for group in self._features.same_length:
+        limits = {each.name: each.max_length for each in self._features.inputs if isinstance(each, _LISTS)}
+        for group in self._features.equally_long:
             shared = min((limits | lengths)[name] for name in group)
             for one in self._features.histories:
                 if any(each.name in group for each in one.features):
@@ -46,8 +48,9 @@ class RequestSampler:
 
     def _values(self, feature: Feature, count: int, length: int | None) -> list[Any]:
         if isinstance(feature, DenseFeature):
-            shape = (count, feature.width) if feature.width > 1 else (count,)
-            return list(self._random.random(shape).round(3).tolist())
+            return raw_values(feature, self._random.random((count, feature.width)).round(3))
+        if feature.kind == "weights":
+            return list(self._random.random((count, length or 0)).round(3).tolist())
         if isinstance(feature, MultiIdFeature):
             drawn = self._random.integers(1, min(feature.max_length, _LIST_LENGTH) + 1, count).tolist()
             return [self._ids(feature, each if length is None else length) for each in drawn]

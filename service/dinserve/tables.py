@@ -41,7 +41,7 @@ def _hashed_rows(ids: Sequence[Id], coding: Hashed, size: int) -> Ints:
     texts = list(map(str, ids))
     reserved = int(coding.reserve_padding)
     hashes = np.frombuffer(array("Q", map(farmhash.Fingerprint64, texts)), np.uint64)
-    rows = (hashes % max(size - reserved, 1)).astype(np.int64) + reserved
+    rows = (hashes % max((coding.rows or size) - reserved, 1)).astype(np.int64) + reserved
     if reserved and "0" in texts:
         rows[[text == "0" for text in texts]] = 0
     if None in ids:

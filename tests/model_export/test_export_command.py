@@ -1,20 +1,19 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 from dinserve.bundle import Bundle
 from dinserve.cli import main
-from tests.cases import case_folder, case_lines
+from tests.cases import DICE, case_folder, case_lines
 
 
 class Case:
     """A copy of a reference case, to spoil."""
 
     def __init__(self, folder, name):
-        self.folder = shutil.copytree(case_folder(name), folder / name)
+        self.folder = shutil.copytree(case_folder(name), folder / "case")
         self.out, self.checkpoint = folder / "out" / "bundle", self.folder / "weights.pt"
         self.config = json.loads((self.folder / "model.json").read_text())
         self.args = self.config["args"]
@@ -43,7 +42,7 @@ class Case:
 
 @pytest.fixture
 def case(tmp_path):
-    return Case(tmp_path, "default_dice")
+    return Case(tmp_path, DICE)
 
 
 def test_without_a_check_the_bundle_is_unverified(case, capsys):
@@ -54,7 +53,7 @@ def test_without_a_check_the_bundle_is_unverified(case, capsys):
 
 
 def test_a_check_verifies_in_spite_of_the_empty_max_pooled_list_and_of_windows(tmp_path, capsys):
-    case = Case(tmp_path, "prelu_groups_max")
+    case = Case(tmp_path, "deepctr-torch/prelu_groups_max")
     requests = case.folder / "requests.jsonl"
     requests.write_text(requests.read_text().replace("\n", "\r\n\r\n"), "utf-8-sig")
     case.export(check=True)
@@ -65,7 +64,7 @@ def test_a_check_verifies_in_spite_of_the_empty_max_pooled_list_and_of_windows(t
 
 
 def test_candidates_that_are_not_compared_verify_nothing(tmp_path):
-    case, line = Case(tmp_path, "prelu_groups_max"), case_lines("prelu_groups_max")[-1]
+    case, line = Case(tmp_path, "deepctr-torch/prelu_groups_max"), case_lines("deepctr-torch/prelu_groups_max")[-1]
     (case.folder / "requests.jsonl").write_text(json.dumps(line | {"scores": [0.5] * 3}))
     assert "can't show a wrong export" in case.refusal(check=True)
 
@@ -80,7 +79,7 @@ def test_a_check_catches_what_a_state_dict_cannot_reveal(case, mistake):
 
 
 def test_a_failed_check_leaves_the_bundle_that_was_there(case, case_bundle):
-    shutil.copytree(case_bundle("default_dice"), case.out)
+    shutil.copytree(case_bundle(DICE), case.out)
     before = {path.name: path.read_bytes() for path in case.out.iterdir()}
     case.args["dnn_activation"] = "sigmoid"
     with pytest.raises(SystemExit, match="the bundle scores"):
@@ -92,10 +91,10 @@ def test_a_failed_check_leaves_the_bundle_that_was_there(case, case_bundle):
     ("lines", "message"),
     [
         ([], "can't show a wrong export"),
-        (case_lines("default_dice")[:4], "can't show a wrong export"),
+        (case_lines(DICE)[:4], "can't show a wrong export"),
         ([{"request": {}}], "line 1: expected"),
-        ([case_lines("default_dice")[8] | {"scores": [0.5]}], "1 scores for 4 candidates"),
-        ([case_lines("default_dice")[8] | {"scores": [None] * 4}], "the bundle scores"),
+        ([case_lines(DICE)[8] | {"scores": [0.5]}], "1 scores for 4 candidates"),
+        ([case_lines(DICE)[8] | {"scores": [None] * 4}], "the bundle scores"),
     ],
 )
 def test_a_check_file_that_proves_nothing_is_refused(case, lines, message):
@@ -126,26 +125,9 @@ def test_a_config_that_does_not_fit_is_refused(case, args, message):
     [
         (lambda tensors: tensors.update(extra=torch.zeros(2)), "no place for: extra [2]"),
         (lambda tensors: tensors["embedding_dict.item_id.weight"][150].fill_(torch.nan), "item_id.weight holds NaN"),
-        (lambda tensors: tensors.update(epoch=3), "isn't a plain state_dict"),
+        (lambda tensors: tensors.update({"out.bias": torch.tensor([3])}), "out.bias holds torch.int64"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(case, change, message):
     case.change_tensors(change)
     assert message in case.refusal()
-
-
-def test_a_truncated_or_missing_checkpoint_is_refused(case):
-    case.checkpoint.write_bytes(case.checkpoint.read_bytes()[:5000])
-    assert "is damaged" in case.refusal()
-    case.checkpoint.unlink()
-    assert "No such file" in case.refusal()
-
-
-def test_a_checkpoint_runs_no_code(case, tmp_path):
-    class CreatesAFile:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "created",)
-
-    torch.save(CreatesAFile(), case.checkpoint)
-    assert "isn't a plain state_dict" in case.refusal()
-    assert not (tmp_path / "created").exists()

@@ -11,7 +11,7 @@ from dinserve.bundle import Bundle
 from dinserve.cli import main
 from dinserve.errors import ExportError
 from dinserve.model import Model
-from tests.cases import case_folder, case_lines
+from tests.cases import DICE, case_folder, case_lines
 from tests.models import SHOP, assert_close
 
 CLEAN = """\
@@ -97,7 +97,7 @@ def test_the_key_can_be_chosen(tmp_path):
 
 
 def test_export_with_items_lets_callers_send_only_ids(tmp_path, capsys):
-    case, line = case_folder("default_dice"), case_lines("default_dice")[8]
+    case, line = case_folder(DICE), case_lines(DICE)[8]
     history, candidates = line["request"]["history"], line["request"]["candidates"]
     rows = [*zip(*candidates.values(), strict=True), *((*each, 0) for each in zip(*history.values(), strict=True))]
     (tmp_path / "items.csv").write_text("\n".join(",".join(map(str, row)) for row in [candidates, *rows]))

@@ -108,7 +108,7 @@ def test_a_model_that_computes_something_else_is_refused(tmp_path):
 
 
 def test_another_kind_of_model_is_refused(tmp_path):
-    with pytest.raises(ExportError, match=r"expected a DeepCTR-Torch DIN, got .*Linear"):
+    with pytest.raises(ExportError, match=r"the model is a .*Linear, and not the DIN of"):
         export_model(nn.Linear(1, 1), tmp_path)
 
 

@@ -74,7 +74,9 @@ def random_model(seed):
 
     features = Features(tables=tables, inputs=tuple(inputs), histories=histories, attention=attention)
     head = MlpConfig(hidden(), ACTIVATIONS["dice"] if by_position else activation, draw.choice([None, 1e-5]))
-    return randomized(Din(features, MlpConfig(hidden(), activation, draw.choice([None, 1e-3])), head, additive), seed)
+    return randomized(
+        Din.untrained(features, MlpConfig(hidden(), activation, draw.choice([None, 1e-3])), head, additive), seed
+    )
 
 
 @st.composite

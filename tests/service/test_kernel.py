@@ -48,7 +48,7 @@ def units(draw, activation):
         draw(st.sampled_from([nn.Identity, nn.Sigmoid])),
     )
     key_width = draw(st.integers(1, 110)) if additive else query_width
-    return randomized(AttentionUnit(query_width, key_width, config, draw(st.booleans()), additive))
+    return randomized(AttentionUnit(query_width, key_width, config.layers, draw(st.booleans()), additive))
 
 
 def random_job(unit, candidates, length, random, scale=0.5):
@@ -105,7 +105,7 @@ def test_matches_torch_whatever_the_neighbours(activation, data, shapes):
 @pytest.mark.parametrize("softmax", [False, True])
 @pytest.mark.parametrize("activation", ["dice", "sigmoid", "tanh"])
 def test_saturates_as_torch_does(activation, softmax):
-    unit = randomized(AttentionUnit(8, 8, MlpConfig([12], ACTIVATIONS[activation]), softmax, False))
+    unit = randomized(AttentionUnit(8, 8, MlpConfig([12], ACTIVATIONS[activation]).layers, softmax, False))
     job = random_job(unit, 9, 9, np.random.default_rng(0), scale=40)
     assert_matches_torch(unit, job, run_kernel(unit, [job])[0], tolerance=1e-4)
 
@@ -113,7 +113,7 @@ def test_saturates_as_torch_does(activation, softmax):
 @pytest.mark.parametrize("softmax", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_reaches_its_own_candidate_and_no_other(activation, softmax):
-    unit = randomized(AttentionUnit(4, 4, MlpConfig([6, 5], ACTIVATIONS[activation]), softmax, False))
+    unit = randomized(AttentionUnit(4, 4, MlpConfig([6, 5], ACTIVATIONS[activation]).layers, softmax, False))
     query, entries = random_job(unit, 6, 5, np.random.default_rng(0))
     query[2, 0] = np.nan
     interest, _ = run_kernel(unit, [(query, entries)])[0]

@@ -42,7 +42,7 @@ def tables_that_fit(bundle: Bundle, device: torch.device, budget: int) -> CardTa
     chosen = {}
     for name in sorted({place.table for place in places}, key=lambda name: manifest.files[f"table/{name}"].size):
         table, role = manifest.features.tables[name], f"table/{name}"
-        can_refer = table.width >= REFERENCE_WIDTH and table.rows < 2**31
+        can_refer = table.width >= REFERENCE_WIDTH and table.rows < 2**31 and not table.max_pooled
         if can_refer and role not in manifest.left_out and (budget := budget - manifest.files[role].size) >= 0:
             chosen[name] = bundle.table(name)
     return CardTables(chosen, [place for place in places if place.table in chosen], device) if chosen else None

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from dinserve.arrays import Floats, Ints
 from dinserve.kernels.jit import kernel
 
-SUM, MEAN, MAX = range(3)
+SUM, MEAN, MAX, MEAN_OF_NONZERO = range(4)
 
 
 @kernel
@@ -36,14 +36,16 @@ def pool(
         for position in range(max(length, padded_length)):
             if position < length and skip_zero and rows[start + position] == 0:
                 continue
+            total = np.float32(0)
             for column in range(vectors.shape[1]):
                 value = vectors[start + position, column] if position < length else padding[column]
+                total += value
                 if method != MAX:
                     pooled[index, column] += value
                 elif counts[index] == 0 or value > pooled[index, column]:
                     pooled[index, column] = value
-            counts[index] += 1
-        if method == MEAN and counts[index]:
+            counts[index] += method != MEAN_OF_NONZERO or total != 0
+        if method in (MEAN, MEAN_OF_NONZERO) and counts[index]:
             for column in range(vectors.shape[1]):
                 pooled[index, column] /= counts[index]
         start += length

@@ -1,0 +1,193 @@
+"""The user's own id mappings and scalers, which move into the bundle so that callers can send raw values."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import FiniteFloat, NonNegativeInt, ValidationError
+
+from dinexport.json_files import read_json
+from dinexport.readers.pickles import class_name, origin_of
+from dinexport.table_file import read_table
+from dinserve.errors import ExportError, first_problem
+from dinserve.features import DenseFeature, Features, Frozen, IdFeature, Scaling, Vocabulary
+
+Rows = Mapping[int | str, int]
+_EXAMPLES = 20
+
+
+class _IdEncoder(Frozen):
+    vocabulary: Any
+    first_row: NonNegativeInt | None = None
+    unknown_row: NonNegativeInt | None = None
+
+
+class _NumberEncoder(Frozen):
+    scaler: Any = None
+    log: Any = None
+    subtract: Any = None
+    divide: Any = None
+    clip: Any = None
+    fill: FiniteFloat | None = None
+
+
+def with_encoders(features: Features, encoders: Mapping[str, Any], folder: Path) -> tuple[Features, dict[str, Rows]]:
+    """Also the vocabularies by name. One serves every feature of its table that has none of its own."""
+    changes: dict[str, dict[str, Any]] = {}
+    tables, vocabularies = dict(features.tables), dict[str, Rows]()
+    for name, given in encoders.items():
+        feature = features.by_name.get(name)
+        try:
+            if isinstance(feature, DenseFeature) and name not in features.lengths_of:
+                settings = given if isinstance(given, Mapping) else {"scaler": given}
+                changes[name] = _number_settings(feature, _NumberEncoder.model_validate(settings))
+            elif isinstance(feature, IdFeature) and feature.coding.kind == "rows":
+                is_settings = isinstance(given, Mapping) and not isinstance(
+                    given.get("vocabulary", 0), int | np.integer
+                )
+                encoder = _IdEncoder.model_validate(given if is_settings else {"vocabulary": given})
+                rows = _rows(encoder, folder)
+                if feature.coding.through_float32 and tables[feature.table].rows > 2**24:
+                    rows = {token: int(np.float32(row)) for token, row in rows.items()}
+                shared = next((other for other, known in vocabularies.items() if known == rows), name)
+                vocabularies[shared] = rows
+                for each in features.id_features:
+                    follows = each.name not in (*encoders, *changes, *features.lengths_of)
+                    if each is feature or (each.table == feature.table and each.coding.kind == "rows" and follows):
+                        changes[each.name] = {"coding": Vocabulary(name=shared)}
+                if encoder.unknown_row is not None:
+                    tables[feature.table] = tables[feature.table].model_copy(
+                        update={"unknown_row": encoder.unknown_row}
+                    )
+            else:
+                raise ExportError("the model has no such feature that takes numbers or row numbers")
+        except (ExportError, ValidationError) as error:
+            cause = first_problem(error) if isinstance(error, ValidationError) else error
+            raise ExportError(f"the encoder of {name}: {cause}") from None
+    return _changed(features.model_copy(update={"tables": tables}), changes), vocabularies
+
+
+def with_examples(features: Features, vocabularies: Mapping[str, Rows]) -> Features:
+    """Also checks that each vocabulary fits its table."""
+    changes = {}
+    for each in features.id_features:
+        if each.coding.kind == "vocabulary":
+            rows, size = vocabularies[each.coding.name], features.tables[each.table].rows
+            if not rows or min(rows.values()) < 0 or max(rows.values()) >= size:
+                given = f"rows {min(rows.values())} to {max(rows.values())}" if rows else "no ids"
+                raise ExportError(f"the vocabulary of {each.name} has {given}, and its table has rows 0 to {size - 1}")
+            tokens = [token for token, row in rows.items() if row] or list(rows)
+            examples = tuple(tokens[:: -(-len(tokens) // _EXAMPLES)])
+            changes[each.name] = {"coding": Vocabulary(name=each.coding.name, examples=examples)}
+    return _changed(features, changes)
+
+
+def _changed(features: Features, changes: Mapping[str, dict[str, Any]]) -> Features:
+    described = features.model_dump()
+    for each in (*described["inputs"], *(one for history in described["histories"] for one in history["features"])):
+        each |= changes.get(each["name"], {})
+    return Features.model_validate(described)
+
+
+def _token(given: Any) -> str:
+    """The id's text, as a request would spell it."""
+    if isinstance(given, float | np.floating) and given.is_integer():
+        return str(int(given))
+    return given.decode() if isinstance(given, bytes) else str(given)
+
+
+def _rows(encoder: _IdEncoder, folder: Path) -> dict[int | str, int]:
+    given = getattr(encoder.vocabulary, "classes_", encoder.vocabulary)
+    if isinstance(given, str | Path):
+        given = _read_vocabulary(folder / given)
+    pairs: Iterable[tuple[Any, Any]]
+    if hasattr(given, "items"):
+        if encoder.first_row is not None:
+            raise ExportError("first_row is for a list of ids, and this vocabulary gives its own rows")
+        pairs = given.items()
+    elif not isinstance(given, list | tuple | np.ndarray) and not hasattr(given, "tolist"):
+        raise ExportError(f"expected a file, a mapping, a list or a LabelEncoder, got {origin_of(given)}")
+    elif encoder.first_row is None:
+        raise ExportError("a list of ids needs first_row: 1 if you added 1 to keep row 0 for padding, and otherwise 0")
+    else:
+        pairs = ((token, row) for row, token in enumerate(given, encoder.first_row))
+    rows: dict[int | str, int] = {}
+    for token, row in pairs:
+        if not (number := _token(row).strip().removesuffix(".0")).isdecimal():
+            raise ExportError(f"the row of {token!r} is {row!r}, and not a whole number")
+        if rows.setdefault(_token(token), int(number)) != int(number):
+            raise ExportError(f"the id {token!r} has two rows")
+    return rows
+
+
+class _Pairs(list[tuple[Any, Any]]):
+    """A mapping that may repeat a key."""
+
+    def items(self) -> "_Pairs":
+        return self
+
+
+def _read_vocabulary(path: Path) -> Any:
+    if path.suffix.lower() == ".json":
+        return read_json(path, Any)
+    if path.suffix.lower() == ".txt":
+        try:
+            lines = path.read_text("utf-8-sig").rstrip("\n").split("\n")
+        except UnicodeDecodeError:
+            raise ExportError(f"can't read {path}: save it as UTF-8") from None
+        if "" in lines:
+            raise ExportError(
+                f"{path} line {lines.index('') + 1} is empty, so the rows of the ids after it are in doubt"
+            )
+        return lines
+    table = read_table(path, lambda name: name.strip().casefold() in ("id", "row"), "the columns id and row")
+    columns = {name.strip().casefold(): cells for name, cells in table}
+    if not {"id", "row"} <= columns.keys():
+        raise ExportError(f"{path} needs the columns id and row")
+    return _Pairs(zip(columns["id"], columns["row"], strict=True))
+
+
+def _number_settings(feature: DenseFeature, encoder: _NumberEncoder) -> dict[str, Any]:
+    settings = encoder.model_dump(exclude={"scaler", "fill"}, exclude_none=True)
+    if encoder.scaler is not None:
+        if settings.keys() - {"log"}:
+            raise ExportError("give a scaler or its numbers, and not both")
+        settings |= _scaler_settings(feature, encoder.scaler)
+    for key in settings.keys() & {"subtract", "divide"}:
+        settings[key] = np.ravel(settings[key]).tolist()
+    fill = feature.fill if encoder.fill is None else encoder.fill
+    return {"scaling": Scaling.model_validate(settings) if settings else None, "fill": fill}
+
+
+def _scaler_settings(feature: DenseFeature, scaler: Any) -> dict[str, Any]:
+    """Of a fitted scikit-learn scaler, which may have been fitted on a table with more columns."""
+    names = np.asarray(getattr(scaler, "feature_names_in_", [])).tolist()
+    columns = [names.index(feature.name)] if feature.name in names and feature.width == 1 else slice(None)
+
+    def fitted(attribute: str, default: float, used: bool = True) -> Any:
+        values = getattr(scaler, attribute)
+        return np.asarray(values).astype(float)[columns] if used and values is not None else np.array([default])
+
+    match class_name(scaler) if origin_of(scaler).startswith("sklearn.") and hasattr(scaler, "scale_") else None:
+        case "StandardScaler":
+            settings = {
+                "subtract": fitted("mean_", 0, scaler.with_mean),
+                "divide": fitted("scale_", 1, scaler.with_std),
+            }
+        case "RobustScaler":
+            settings = {"subtract": fitted("center_", 0), "divide": fitted("scale_", 1)}
+        case "MaxAbsScaler":
+            settings = {"divide": fitted("scale_", 1), "clip": (-1, 1) if getattr(scaler, "clip", False) else None}
+        case "MinMaxScaler":
+            scale = fitted("scale_", 1)
+            clip = scaler.feature_range if getattr(scaler, "clip", False) else None
+            settings = {"subtract": -fitted("min_", 0) / scale, "divide": 1 / scale, "clip": clip}
+        case _:
+            raise ExportError(f"expected a fitted Standard, MinMax, MaxAbs or Robust scaler, got {origin_of(scaler)}")
+    if isinstance(columns, slice) and (count := getattr(scaler, "n_features_in_", feature.width)) not in (
+        1,
+        feature.width,
+    ):
+        raise ExportError(f"the scaler was fitted on {count} columns, and none of them is named {feature.name}")
+    return settings

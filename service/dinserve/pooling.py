@@ -1,0 +1,59 @@
+"""Pooling the rows of a multi-valued feature."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from dinserve.arrays import Floats, Ints
+from dinserve.features import MultiIdFeature
+from dinserve.kernels.rows import MAX, MEAN, MEAN_OF_NONZERO, SUM, pool
+from dinserve.notes import Notes
+from dinserve.request import Request
+from dinserve.tables import Rows
+
+_METHODS = {"sum": SUM, "mean": MEAN, "max": MAX, "mean_of_nonzero": MEAN_OF_NONZERO}
+
+
+def list_lengths(lists: list[list[Any] | None]) -> Ints:
+    return np.array([len(each or ()) for each in lists], np.int64)
+
+
+def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding: Floats, notes: Notes) -> Floats:
+    """A vector for each candidate, or one for all."""
+    lists = request.columns[feature.name]
+    vectors, numbers, lengths = found.vectors, found.numbers, list_lengths(lists)
+    if feature.weighted_by:
+        if (times := len(request.columns[feature.weighted_by]) // len(lists)) > 1:
+            vectors, numbers, lengths = np.tile(vectors, (times, 1)), np.tile(numbers, times), np.tile(lengths, times)
+        with np.errstate(over="ignore"):
+            vectors = vectors * _weights(feature, request, numbers, lengths, notes)[:, None]
+    padded_length = feature.max_length if feature.pools == "padded" else 0
+    method = _METHODS[feature.pooling]
+    pooled, counts = pool(vectors, numbers, lengths, method, feature.pools == "nonzero", padding, padded_length)
+    if None in lists:
+        notes.degrade("null", feature.name, [position for position, ids in enumerate(lists) if ids is None])
+    if method == MAX:
+        notes.degrade("empty", feature.name, np.flatnonzero(counts == 0).tolist())
+    return pooled
+
+
+def _weights(feature: MultiIdFeature, request: Request, numbers: Ints, lengths: Ints, notes: Notes) -> Floats:
+    """One for each id. A null is 0."""
+    assert feature.weighted_by
+    column = request.columns[feature.weighted_by]
+    pairs = zip(column * (len(lengths) // len(column)), lengths.tolist(), strict=True)
+    lists = [each if each and length else [None] * length for each, length in pairs]
+    weights = np.array(list(chain.from_iterable(lists)), np.float32)
+    owners, nulls = np.arange(len(lengths)).repeat(lengths), np.isnan(weights)
+    notes.degrade("null", feature.weighted_by, owners[nulls].tolist())
+    weights[nulls] = 0
+    if not feature.softmax_weights:
+        return weights
+    if feature.pools == "nonzero":
+        weights[numbers == 0] = -np.inf
+    highest = np.full(len(lengths), np.finfo(np.float32).min)
+    np.maximum.at(highest, owners, weights)
+    powers = np.exp(weights - highest[owners])
+    shares: Floats = powers / np.bincount(owners, powers, len(lengths)).astype(np.float32).clip(min=1)[owners]
+    return shares
