@@ -36,7 +36,7 @@ _BATCH_NORM_EPS, _DICE_EPS = 1e-3, 1e-9
 _ATTENTION = "attention_sequence_pooling_layer/local_activation_unit"
 # Keras's functions and its layer classes, whose defaults aren't always torch's.
 _SAME_AS_TORCH = ("elu", "gelu", "linear", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus",
-                  "softsign", "tanh", "ELU", "ReLU")  # fmt: skip
+                  "softsign", "tanh", "ELU", "ReLU", "Softmax")  # fmt: skip
 _ACTIVATIONS = {name: Activation(kind=name) for name in _SAME_AS_TORCH} | {
     "swish": Activation(kind="SiLU"),
     "hard_sigmoid": Activation(kind="KerasHardSigmoid"),
@@ -220,4 +220,4 @@ def live_scores(model: Any, features: Features, batch: Batch, request: Request) 
             ids = padded(column, shape[1]) if name in batch.lengths else [[each] for each in column]
             values = np.broadcast_to(np.array(ids, object), shape)
         inputs.append(values.astype(str if expected.dtype.name == "string" else expected.dtype.name).reshape(shape))
-    return torch.from_numpy(np.array(model(inputs, training=False)))
+    return torch.from_numpy(np.array(model.predict_on_batch(inputs)))

@@ -84,6 +84,25 @@ def _names(group: Any, attribute: str) -> list[str]:
 
 
 def from_live(model: Any) -> KerasModel:
-    weights = [(_under(layer.name, each.name), each.numpy()) for layer in model.layers for each in layer.weights]
-    graph = json.dumps(model.get_config(), default=lambda each: getattr(each, "__name__", None) or str(each))
-    return KerasModel(parse_graph(graph), renumbered(weights))
+    """The model's own `get_config()` fails if an activation is a class, and `numpy()` without eager execution."""
+
+    def made_by(tensors: Iterable[Any]) -> list[tuple[str, int]]:
+        return [(each._keras_history.layer.name, each._keras_history.node_index) for each in tensors]
+
+    layers = [
+        {
+            "name": layer.name,
+            "class_name": type(layer).__name__,
+            "config": {
+                key: each.__name__ if isinstance(each, type) else each for key, each in layer.get_config().items()
+            },
+            "inbound_nodes": [made_by(node.keras_inputs) for node in layer.inbound_nodes],
+        }
+        for layer in model.layers
+    ]
+    weights = [
+        (_under(layer.name, each.name), array)
+        for layer in model.layers
+        for each, array in zip(layer.weights, layer.get_weights(), strict=True)
+    ]
+    return KerasModel({"layers": layers, "output_layers": made_by(model.outputs)}, renumbered(weights))

@@ -4,6 +4,7 @@ Its variables are a "tensor bundle": a LevelDB table that says where each lies i
 """
 
 import io
+import json
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
@@ -85,8 +86,8 @@ def _index(table: bytes) -> dict[bytes, _Message]:
     return {key: _Message(value) for handle in handles for key, value in _block(table, handle)}
 
 
-def _variables(folder: Path) -> Iterator[tuple[str, NDArray[Any]]]:
-    """By the names that they had in Python."""
+def _variables(folder: Path, layers: dict[str, str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """By the names that they had in Python. A table takes its layer's, since a graph renumbers its own."""
     index = _index((folder / "variables.index").read_bytes())
     shards = index[b""][_SHARDS]
     if index[b""][_BYTE_ORDER]:
@@ -112,14 +113,17 @@ def _variables(folder: Path) -> Iterator[tuple[str, NDArray[Any]]]:
                     raise ExportError(f"{name} is a partitioned variable: save the model as .h5")
                 _check(stored := data(entry), entry[_CHECKSUM])
                 shape = [each[_DIMENSION_SIZE] for each in _Message(entry[_SHAPE] or b"").each(_DIMENSIONS)]
+                if name.endswith("/embeddings") and (layer := layers.get(f"root.{key.partition('/')[0]}")):
+                    name = f"{layer}/embeddings"
                 yield name, stored.view(_FLOATS[entry[_DTYPE]]).reshape(shape).astype(np.float32, copy=False)
 
 
 def read_saved_model(folder: Path) -> KerasModel:
     if not (folder / "saved_model.pb").exists():
         raise ExportError(f"{folder} is a folder, and not a SavedModel: it has no saved_model.pb")
-    graph = None
+    graph, layers = None, {}
     if (metadata := folder / "keras_metadata.pb").exists():  # tf.saved_model.save writes none.
-        (root,) = (each for each in _Message(metadata.read_bytes()).each(_NODES) if each[_NODE_PATH] == b"root")
-        graph = parse_graph(root[_METADATA])
-    return KerasModel(graph, renumbered(_variables(folder / "variables")), folder / "assets")
+        nodes = {each[_NODE_PATH].decode(): each[_METADATA] for each in _Message(metadata.read_bytes()).each(_NODES)}
+        graph = parse_graph(nodes["root"])
+        layers = {path: json.loads(text).get("name") for path, text in nodes.items()}
+    return KerasModel(graph, renumbered(_variables(folder / "variables", layers)), folder / "assets")
