@@ -6,6 +6,7 @@ import shutil
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -14,9 +15,11 @@ import torch
 from safetensors.torch import save_file
 
 from dinexport.checkpoint import export_checkpoint, import_checkpoint
+from dinexport.importers.fuxictr_encoders import read_encoders
 from dinexport.importing import model_of
 from dinserve.cli import main
 from dinserve.errors import ExportError
+from dinserve.features import Features, IdFeature, Table
 from loadtest.deepctr import DIN
 from tests.cases import DICE, SYNTHETIC_CASES, case_checkpoints, case_folder
 from tests.model_export.test_live import small_din
@@ -319,3 +322,42 @@ def test_a_keras_vocabulary_must_be_there_and_fit(tmp_path):
         assert message in refusal(folder / "model.h5")
     path.unlink()
     assert "put cate_vocab.csv in" in refusal(folder / "model.h5")
+
+
+def test_a_saved_models_table_is_found_by_its_layer(tmp_path):
+    """Without eager execution, the variables of a process's second model have other names than their layers."""
+    original = case_folder("deepctr/relu_savedmodel") / "saved_model"
+    metadata = shutil.copytree(original, tmp_path / "saved") / "keras_metadata.pb"
+    metadata.write_bytes(metadata.read_bytes().replace(b"sparse_emb_", b"sparse_EMB_"))
+    for name, table in imported(original).tables.items():
+        assert torch.equal(imported(tmp_path / "saved").tables[name.replace("sparse_emb_", "sparse_EMB_")], table)
+
+
+def fuxictr_vocabularies(folder):
+    return model_of(*import_checkpoint(folder / "DIN.model", folder / "model.json", raw_values=True))[1]
+
+
+def test_fuxictrs_tokens_keep_their_types_and_its_preprocessing_is_refused(tmp_path):
+    folder = shutil.copytree(case_folder("fuxictr/paired_dice"), tmp_path / "case")
+    specs = json.loads((folder / "feature_map.json").read_text())["features"]
+    columns = [{"name": name, "type": spec["type"], "dtype": "int"} for each in specs for name, spec in each.items()]
+    tokenizer = SimpleNamespace(vocab={7: 1, "__PAD__": 0, "7": 2, "__OOV__": 3})
+    tokenizers = {f"{column['name']}::tokenizer": tokenizer for column in columns}
+    processor, path = SimpleNamespace(feature_cols=columns, processor_dict=tokenizers), folder / "feature_processor.pkl"
+    with pytest.raises(ExportError, match=r"can't find .*feature_processor\.pkl"):
+        fuxictr_vocabularies(folder)
+    path.write_bytes(pickle.dumps(processor))
+    assert list(fuxictr_vocabularies(folder).values()) == [{"7": 1}, {"7": 2}]
+    columns[0]["preprocess"] = "to_bucket"
+    path.write_bytes(pickle.dumps(processor))
+    with pytest.raises(ExportError, match="has the preprocess 'to_bucket'"):
+        fuxictr_vocabularies(folder)
+
+
+def test_fuxictrs_json_vocabulary_serves_alone_unless_it_repeats_an_id(tmp_path):
+    features = Features(tables={"item": Table(rows=4, width=2)}, inputs=(IdFeature(name="item", table="item"),))
+    (tmp_path / "feature_vocab.json").write_text('{"item": {"__PAD__": 0, "7.0": 1, "7.5": 2, "__OOV__": 3}}')
+    assert read_encoders(tmp_path, features) == {"item": {"vocabulary": {"7.0": 1, "7": 1, "7.5": 2}, "unknown_row": 3}}
+    (tmp_path / "feature_vocab.json").write_text('{"item": {"7": 1, "7": 2}}')
+    with pytest.raises(ExportError, match="both as a number and as text"):
+        read_encoders(tmp_path, features)

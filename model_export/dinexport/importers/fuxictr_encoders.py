@@ -1,5 +1,6 @@
 """The tokenizers and normalisers that FuxiCTR keeps beside a data set's feature map."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -11,29 +12,56 @@ from dinexport.readers.pickles import Inert, origin_of, read_pickle
 from dinserve.errors import ExportError
 from dinserve.features import Features
 
-_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+_FLOAT = re.compile(r"-?\d+\.\d+")
 
 
 def read_encoders(folder: Path, features: Features) -> dict[str, Any]:
-    path = folder / "feature_vocab.json"
-    vocabularies = read_json(path, dict[str, dict[str, NonNegativeInt]])
-    encoders: dict[str, Any] = {}
+    """The processor's pickle says more than feature_vocab.json, which is enough if there are only ids."""
+    numeric = [each.name for each in features.inputs if each.kind == "dense" and each.width == 1]
+    if not (path := folder / "feature_processor.pkl").exists() and not numeric:
+        return _from_json(folder / "feature_vocab.json", features)
+    if not path.exists():
+        raise ExportError(f"can't find {path}, which says how {numeric[0]} is normalised")
+    processor, encoders = read_pickle(path), dict[str, Any]()
+    columns = {column["name"]: column for column in processor.feature_cols}
+    for name in features.by_name:
+        if (step := columns[name].get("preprocess")) and not step.startswith("copy_from("):
+            raise ExportError(f"{name} has the preprocess {step!r}, which is code and can't be reproduced")
     for name in (each.name for each in features.id_features):
-        if name not in vocabularies:
+        if not (tokenizer := processor.processor_dict.get(f"{name}::tokenizer")):
             raise ExportError(f"{path} has no vocabulary for {name}")
-        rows = {token: row for token, row in vocabularies[name].items() if token not in ("__PAD__", "__OOV__")}
-        if all(map(_WHOLE_FLOAT.fullmatch, rows)):  # A column of floats. In a request, 12.0 is the id 12.
-            rows |= {token.removesuffix(".0"): row for token, row in rows.items()}
-        encoders[name] = {"vocabulary": rows, "unknown_row": vocabularies[name].get("__OOV__")}
-    if numeric := [each.name for each in features.inputs if each.kind == "dense" and each.width == 1]:
-        processor = read_pickle(folder / "feature_processor.pkl")
-        fills = {column["name"]: column.get("fill_na", 0.0) for column in processor.feature_cols}
-        for name in numeric:
-            normaliser = processor.processor_dict.get(f"{name}::normalizer")
-            encoders[name] = {"fill": fills[name]} | (
-                {"scaler": _scaler(name, normaliser.normalizer)} if normaliser else {}
-            )
+        # A sequence is text, so in a shared vocabulary its "7" has another row than an int column's 7.
+        kind, is_sequence = columns[name]["dtype"], columns[name]["type"] == "sequence"
+        is_text = is_sequence or getattr(kind, "origin", kind) in ("str", "builtins.str")
+        rows = {str(token): row for token, row in tokenizer.vocab.items() if isinstance(token, str) == is_text}
+        encoders[name] = _id_encoder(rows | {"__OOV__": tokenizer.vocab["__OOV__"]})
+    for name in numeric:
+        encoders[name] = {"fill": columns[name].get("fill_na", 0.0)}
+        if normaliser := processor.processor_dict.get(f"{name}::normalizer"):
+            encoders[name]["scaler"] = _scaler(name, normaliser.normalizer)
     return encoders
+
+
+def _from_json(path: Path, features: Features) -> dict[str, Any]:
+    def check_distinct(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            raise ExportError(f"{path} has an id both as a number and as text: put feature_processor.pkl beside it")
+
+    vocabularies = read_json(path, dict[str, dict[str, NonNegativeInt]])
+    json.loads(path.read_bytes(), object_pairs_hook=check_distinct)
+    encoders = {}
+    for each in features.id_features:
+        if each.name not in vocabularies:
+            raise ExportError(f"{path} has no vocabulary for {each.name}")
+        encoders[each.name] = _id_encoder(vocabularies[each.name])
+    return encoders
+
+
+def _id_encoder(vocabulary: dict[str, int]) -> dict[str, Any]:
+    rows = {token: row for token, row in vocabulary.items() if token not in ("__PAD__", "__OOV__")}
+    if all(map(_FLOAT.fullmatch, rows)):  # A column of floats. In a request, 12.0 is the id 12.
+        rows |= {token.removesuffix(".0"): row for token, row in rows.items()}
+    return {"vocabulary": rows, "unknown_row": vocabulary.get("__OOV__")}
 
 
 def _scaler(name: str, held: Any) -> Inert:
