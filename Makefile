@@ -3,12 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench gpu-check constraints redis-server
+.PHONY: demo demo-model test lint bench gpu-check constraints redis-server chromium
 
 demo: $(VENV)/.serving
 	$(BIN)/dinserve demo
 
-test: $(VENV)/.developing redis-server
+demo-model: $(VENV)/.developing
+	$(BIN)/dinserve train examples/demo/din.toml --out build/demo
+	rm -r service/dinserve/demo_bundle
+	cp -r build/demo/bundle service/dinserve/demo_bundle
+
+test: $(VENV)/.developing redis-server chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.developing
@@ -25,12 +30,12 @@ CHECK_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BI
 gpu-check:
 	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m loadtest.gpu_check $(ARGS)
 
-# Without it, the tests of the Redis tier skip, or fail if CI is set.
-redis-server:
-	@command -v redis-server >/dev/null \
-		|| { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && apt-get install -qq redis-server; } \
-		|| { command -v brew >/dev/null && brew install redis; } \
-		|| echo "Install redis-server to run all the tests."
+# Without these, the tests of the Redis tier and of the page skip, or fail if CI is set.
+redis-server chromium:
+	@command -v $@ >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && apt-get install -qq --no-install-recommends $@; } \
+		|| { [ $@ = redis-server ] && command -v brew >/dev/null && brew install redis; } \
+		|| echo "Install $@ to run all the tests."
 
 # Pins what is installed, after `pip install --upgrade` of whatever should move.
 constraints: $(VENV)/.developing

@@ -30,16 +30,18 @@ class Case(NamedTuple):
                 [unit.name, unit.history, unit.query_columns, unit.interest.start, unit.interest.stop, unit.softmax]
             )
             files |= {f"graph{index}": unit.graph, f"folded{index}": unit.folded.to_bytes() if unit.folded else b""}
-        files["layout"] = json.dumps([network.input_width, network.key_widths, network.max_lengths, units]).encode()
+        files["layout"] = json.dumps([network.input_width, network.entry_widths, network.max_lengths, units]).encode()
         path.write_bytes(archive({name: np.frombuffer(data, np.uint8) for name, data in files.items()}))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path) as saved:
             files = {name: saved[name].tobytes() for name in saved}
-        input_width, key_widths, max_lengths, described = json.loads(files["layout"])
+        input_width, entry_widths, max_lengths, described = json.loads(files["layout"])
         units = []
         for index, (name, history, query, start, stop, softmax) in enumerate(described):
             folded = FoldedUnit.from_bytes(data) if (data := files[f"folded{index}"]) else None
             units.append(Unit(name, history, query, slice(start, stop), softmax, files[f"graph{index}"], folded))
-        return cls(Network(input_width, key_widths, max_lengths, units, files["head"]), files["probes"], files["stock"])
+        return cls(
+            Network(input_width, entry_widths, max_lengths, units, files["head"]), files["probes"], files["stock"]
+        )

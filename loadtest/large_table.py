@@ -5,15 +5,12 @@ python -m loadtest.large_table [GIB]
 
 import json
 import multiprocessing
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from loadtest.servers import DINSERVE, running
+from loadtest.servers import DINSERVE, measured, running
 
 _REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
 _WIDTH = 8  # That of item_id in the two reference cases that are enlarged
@@ -69,16 +66,10 @@ def main() -> None:
             writing = multiprocessing.Process(target=_write, args=(path, int(size / 4 / _WIDTH)))
             writing.start()
             writing.join()
-            start, options = (
-                time.monotonic(),
-                ["--config", "model.json", "--check", "requests.jsonl", "--out", "bundle"],
-            )
-            with subprocess.Popen([*DINSERVE, "export", name, *options], cwd=scratch, stdout=subprocess.DEVNULL) as job:
-                _, status, usage = os.wait4(job.pid, 0)
-            if status:
-                sys.exit(f"the export of {name} failed")
-            seconds, line = time.monotonic() - start, path.with_name("requests.jsonl").read_text().splitlines()[5]
-            peaks = (usage.ru_maxrss * 1024, _serving_peak(path.with_name("bundle"), line))
+            options = ["--config", "model.json", "--check", "requests.jsonl", "--out", "bundle"]
+            seconds, peak = measured([*DINSERVE, "export", name, *options], scratch)
+            line = path.with_name("requests.jsonl").read_text().splitlines()[5]
+            peaks = (peak, _serving_peak(path.with_name("bundle"), line))
             print(f"| `{name}` | {seconds:.0f} s |", *(f"{each / path.stat().st_size:.2f}x |" for each in peaks))
 
 

@@ -1,5 +1,6 @@
 """Running a server in a process of its own, on a free loopback port."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -41,6 +42,16 @@ def wait_for(condition: Callable[[], object], seconds: float = 60) -> float:
             raise TimeoutError(f"still not so after {seconds} s")
         time.sleep(0.01)
     return time.monotonic() - start
+
+
+def measured(command: Sequence[object], folder: str) -> tuple[float, int]:
+    """Runs a command to its end, and gives its seconds and, on Linux, its peak resident bytes."""
+    start = time.monotonic()
+    with subprocess.Popen(list(map(str, command)), cwd=folder, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return time.monotonic() - start, usage.ru_maxrss * 1024
 
 
 def _is_alive(client: httpx.Client) -> bool:

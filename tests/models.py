@@ -164,3 +164,26 @@ def as_rows(request):
 def assert_close(scores, expected, tolerance=1e-5):
     np.testing.assert_allclose(scores, expected, rtol=0, atol=tolerance, strict=False)
     assert len(scores) == len(expected)
+
+
+def assert_weights_give_the_interest(bundle, model, request):
+    """The keys are looked up here, by the ids as sent. Only an encoder's outputs are taken from the engine."""
+    features, tables, parsed = model.features, Tables.open(bundle), model.parse(json.dumps(request).encode())
+    assembled, _ = without_waiting(model.prepare(parsed))
+    assembled.jobs = [model.engine.encode(job) for job in assembled.jobs]
+    explained = model.explainer(parsed, assembled)
+    jobs = [model.engine.with_rows(job) for job in assembled.jobs]
+    engine = CpuEngine(bundle.network()) if model.engine.holds_rows_of else model.engine
+    for job in jobs:
+        engine.run([job])
+    inputs = np.concatenate([job.inputs for job in jobs])
+    inputs = inputs if assembled.order is None else inputs[assembled.order.argsort()]
+    for unit, described in zip(features.attention, model.engine.network.units, strict=True):
+        history, own = features.history_of(unit), explained[unit.name]
+        keys = np.hstack([tables.look_up(each, request["history"][each.name]).vectors for each in history.features])
+        if history.encoder_outputs:
+            encoded = jobs[0].histories[described.history]
+            keys[len(keys) - len(encoded) :] = encoded[:, : keys.shape[1]]
+        padding = np.concatenate([tables.special[each.table][0] for each in history.features])
+        interest = own["weights"] @ keys + own["padding"][:, None] * padding
+        np.testing.assert_allclose(interest, inputs[:, features.columns[unit.name]], atol=1e-5, rtol=1e-5)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from dinexport.cpu_training import applies_to, dice
+
 
 class BatchNorm(nn.BatchNorm1d):
     """At inference a plain scale and shift, so that no graph depends on cuDNN's limits on epsilon and on rows."""
@@ -14,7 +16,7 @@ class BatchNorm(nn.BatchNorm1d):
         return scale, (self.bias if self.affine else 0) - self.running_mean * scale
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
+        if self.training and len(x) > 1:
             return super().forward(x)
         scale, shift = self.scale_and_shift()
         return x * scale + shift
@@ -29,6 +31,8 @@ class Dice(nn.Module):
         self.alpha = nn.Parameter(torch.zeros(units))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and not self.bn.affine and applies_to(x):
+            return dice(x, self.alpha, self.bn)
         return x * torch.addcmul(self.alpha, 1 - self.alpha, torch.sigmoid(self.bn(x)))
 
 

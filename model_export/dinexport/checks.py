@@ -50,7 +50,7 @@ def probe_requests(features: Features) -> Iterator[bytes]:
     for index, each in enumerate(features.history_features):
         if ids := request["history"][each.name]:
             ids[index % len(ids)] = zero(each.name)
-    request["user"] = {name: zero(name) for name in request["user"]}
+    request["user"] = {name: {} if isinstance(each, dict) else zero(name) for name, each in request["user"].items()}
     yield json.dumps(request).encode()
 
     for dense in (each for each in features.sent_inputs if each.kind == "dense"):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import FiniteFloat, NonNegativeInt, ValidationError
 
+from dinexport.cells import as_ids
 from dinexport.json_files import read_json
 from dinexport.readers.pickles import class_name, origin_of
 from dinexport.table_file import read_table
@@ -141,11 +142,8 @@ def _read_vocabulary(path: Path) -> Any:
                 f"{path} line {lines.index('') + 1} is empty, so the rows of the ids after it are in doubt"
             )
         return lines
-    table = read_table(path, lambda name: name.strip().casefold() in ("id", "row"), "the columns id and row")
-    columns = {name.strip().casefold(): cells for name, cells in table}
-    if not {"id", "row"} <= columns.keys():
-        raise ExportError(f"{path} needs the columns id and row")
-    return _Pairs(zip(columns["id"], columns["row"], strict=True))
+    table = read_table(path, ("id", "row"))
+    return _Pairs(zip(as_ids(table["id"]).fill_null(""), table["row"], strict=True))
 
 
 def _number_settings(feature: DenseFeature, encoder: _NumberEncoder) -> dict[str, Any]:

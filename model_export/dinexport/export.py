@@ -1,5 +1,6 @@
 """Writing our torch model as a bundle, once the bundle has been shown to score as the model does."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -9,16 +10,18 @@ import torch
 
 from dinexport.checks import Expected, compare, probe_requests, read_expected
 from dinexport.folding import fold
-from dinexport.graphs import attention_graph, head_graph
+from dinexport.graphs import attention_graph, encoder_graph, head_graph
 from dinexport.items import Items
 from dinexport.model import Batch, Din
 from dinexport.padding import padded_batch
 from dinexport.standalone import Standalone
-from dinserve.assembly import Assembler, derive_lengths, ids_of
+from dinserve.assembly import Assembler, ids_of
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
+from dinserve.calibration import Calibration
 from dinserve.catalogue import build_catalogue
 from dinserve.cpu_engine import CpuEngine
+from dinserve.deriving import derive
 from dinserve.engine import AttentionChoice
 from dinserve.errors import ExportError
 from dinserve.features import Features
@@ -40,6 +43,8 @@ class Original(NamedTuple):
     name: str
     scores: list[Expected] | Score
     advice: str = ""
+    may_prove_nothing: bool = False
+    """Then the bundle is unverified, and not refused. That is always so for a function."""
 
     @classmethod
     def from_file(cls, path: Path) -> "Original":
@@ -65,7 +70,7 @@ class _Probes:
         for _, body, scores in expected:
             if not np.isfinite(scores).all():
                 raise ExportError("the model's own scores aren't finite")
-            derive_lengths(features, request := self._parse(body))
+            derive(features, request := self._parse(body))
             rows = {each.name: self._tables.look_up(each, ids_of(each, request)) for each in features.id_features}
             assembled = assemble(request, rows, Notes(features, request))
             jobs += assembled.jobs
@@ -81,6 +86,7 @@ def write_bundle(
     vocabularies: Vocabularies | None = None,
     items: Items | None = None,
     onnx: Path | None = None,
+    negative_rate: float = 1,
 ) -> Bundle:
     """`model` is on the CPU, and is put in evaluation mode. Without an original the bundle is unverified."""
     features = Features(**model.eval().features.model_dump() | {"catalogue": items and items.catalogue})
@@ -92,7 +98,8 @@ def write_bundle(
     probes = _Probes(features, tables)
     own = probes.scored_by(lambda batch, _: model(batch).sigmoid())
 
-    standalone = Standalone(model, vocabularies or {}) if onnx else None
+    shift = math.log(negative_rate)
+    standalone = Standalone(model, vocabularies or {}, shift) if onnx else None
     with BundleWriter(out) as writer:
         for name, array in arrays.items():
             writer.add(f"table/{name}", array)
@@ -103,8 +110,11 @@ def write_bundle(
             lines, index = build_catalogue(items.entries)
             writer.add("catalogue", lines)
             writer.add("catalogue_index", index)
+        for name, encoder in model.encoders.items():
+            writer.add(f"encoder/{name}", encoder_graph(encoder))
+        graphs = {unit: attention_graph(unit) for unit in dict.fromkeys(model.units.values())}
         for name, unit in model.units.items():
-            writer.add(f"attention/{name}", attention_graph(unit))
+            writer.add(f"attention/{name}", graphs[unit])
             if folded := fold(unit):
                 writer.add(f"folded/{name}", folded.to_bytes())
         writer.add("head", head_graph(model.head, features.input_width))
@@ -116,11 +126,12 @@ def write_bundle(
         }
         for attention, served in paths.items():
             compare(served, own, "the torch model", f"This is a fault in dinserve's {attention} path.")
-        if standalone:
-            compare(paths["onnx"], probes.scored_by(standalone.score), "the ONNX file", "This is a fault in dinserve.")
         verified = [text for each in originals if (text := _verify(list(paths.values()), probes, each))]
-        writer.seal(features, description, " and ".join(verified) or None)
+        if shift:  # Only now, since the framework's own scores are the raw ones.
+            writer.add("calibration", Calibration([0], [shift], f"for a negative rate of {negative_rate:g}").to_bytes())
+        staged = writer.seal(features, description, " and ".join(verified) or None)
         if standalone and onnx:
+            compare(Model(staged), probes.scored_by(standalone.score), "the ONNX file", "This is a fault in dinserve.")
             standalone.save(onnx)
         return writer.commit()
 
@@ -129,7 +140,7 @@ def _verify(paths: list[Model], probes: _Probes, original: Original) -> str | No
     """What the bundle may claim. A model that saturates on made-up numbers proves nothing, through no fault."""
     expected = probes.scored_by(original.scores) if callable(original.scores) else original.scores
     longest, *_ = [compare(served, expected, original.name, original.advice) for served in paths]
-    if callable(original.scores):
+    if callable(original.scores) or original.may_prove_nothing:
         return None if longest is None else original.name
     if longest is None:
         raise ExportError(

@@ -12,6 +12,7 @@ from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from dinexport.layers import AttentionUnit, Head
+from dinexport.sequence_encoders import OneHistory, SequenceEncoder
 from dinserve.job import ENTRY_EXTRAS
 
 OPSET = 20
@@ -60,6 +61,10 @@ def head_graph(head: Head, input_width: int) -> bytes:
 def attention_graph(unit: AttentionUnit) -> bytes:
     examples = {
         "query": torch.zeros(2, 3, unit.query_width),
-        "entries": torch.zeros(2, 5, unit.key_width + ENTRY_EXTRAS),
+        "entries": torch.zeros(2, 5, unit.entry_width + ENTRY_EXTRAS),
     }
     return export_graph(unit, examples, ["interest", "weights"])
+
+
+def encoder_graph(encoder: SequenceEncoder) -> bytes:
+    return export_graph(OneHistory(encoder).eval(), {"keys": torch.zeros(3, encoder.width)}, ["encoded"])

@@ -32,6 +32,13 @@ class Options:
     item_key: str | None = None
     items_as_of: int = 0
     onnx: Path | None = None
+    negative_rate: float = 1
+
+    def __post_init__(self) -> None:
+        if not 0 < self.negative_rate <= 1:
+            raise ExportError(
+                "--negative-rate is the share of unclicked rows that training kept: above 0, and at most 1"
+            )
 
 
 def importer_for(source: Source) -> Importer:
@@ -90,4 +97,4 @@ def export_source(
     if live:
         originals.insert(0, live(own_features))
     items = read_items(options.items, model.features, options.item_key, options.items_as_of) if options.items else None
-    return write_bundle(model, out, description, originals, vocabularies, items, options.onnx)
+    return write_bundle(model, out, description, originals, vocabularies, items, options.onnx, options.negative_rate)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dinexport.activations import BatchNorm, PositionalPReLU
+from dinexport.cpu_training import Linear, linear
 from dinserve.errors import ExportError
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION
 
@@ -18,7 +19,7 @@ _MASKED_SCORE = -(2.0**32)
 class Layer(nn.Module):
     def __init__(self, inputs: int, units: int, norm: BatchNorm | None, activation: nn.Module) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, units)
+        self.linear = Linear(inputs, units)
         self.norm = norm or nn.Identity()
         self.activation = activation
 
@@ -67,14 +68,16 @@ class MlpConfig:
 class Head(Mlp):
     """[rows, inputs] to logits. After the inputs, its first layer takes the products of these pairs of columns."""
 
-    def __init__(self, layers: Sequence[Layer], products: Sequence[tuple[slice, slice]] = ()) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], products: Sequence[tuple[slice, slice]] = (), norm: BatchNorm | None = None
+    ) -> None:
         super().__init__(layers)
-        self.products = products
+        self.products, self.norm = products, norm or nn.Identity()
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.products:
             inputs = torch.cat([inputs, *(inputs[:, one] * inputs[:, other] for one, other in self.products)], dim=1)
-        x: Tensor = self.layers[0].linear(inputs)
+        x: Tensor = self.layers[0].linear(self.norm(inputs))
         logits = self.after_first_product(x)
         if isinstance(self.layers[0].activation, nn.ReLU):
             return logits
@@ -83,48 +86,73 @@ class Head(Mlp):
 
 
 class AttentionUnit(nn.Module):
-    """Weighs each key k against the query q by an MLP over [q, k, q-k, q*k], or over [q, k] if `additive`."""
+    """Weighs each key k against the query q by an MLP over [q, k, q-k, q*k], or over [q, k] if `additive`.
+
+    With `timed`, an entry's age follows its key, and is the MLP's last input.
+    """
 
     def __init__(
-        self, query_width: int, key_width: int, layers: Callable[[int], list[Layer]], softmax: bool, additive: bool
+        self,
+        query_width: int,
+        key_width: int,
+        layers: Callable[[int], list[Layer]],
+        softmax: bool,
+        additive: bool,
+        timed: bool = False,
     ) -> None:
         """`layers` makes the MLP's, given the width of its input."""
         super().__init__()
         if not additive and query_width != key_width:
             raise ExportError(f"the attention query is {query_width} wide, and its keys are {key_width}")
-        self.query_width, self.key_width = query_width, key_width
+        self.query_width, self.key_width, self.entry_width = query_width, key_width, key_width + timed
         self.softmax, self.additive = softmax, additive
-        self.mlp = Mlp(layers(query_width + key_width if additive else 4 * key_width))
+        self.mlp = Mlp(layers((query_width + key_width if additive else 4 * key_width) + timed))
 
     def first_layer_terms(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The first layer's weights for q, for k and for q*k, each [units, width]."""
+        """The first layer's weights for q, for the entry and for q*k, each [units, width]."""
         weight = self.mlp.layers[0].linear.weight
         if self.additive:
             return weight[:, : self.query_width], weight[:, self.query_width :], weight[:, :0]
         width = self.key_width
         of_query, of_key, of_difference, of_product = (weight[:, i * width : (i + 1) * width] for i in range(4))
-        return of_query + of_difference, of_key - of_difference, of_product
+        return of_query + of_difference, torch.cat([of_key - of_difference, weight[:, 4 * width :]], dim=1), of_product
 
     def forward(self, query: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
         """The interest [users, candidates, key width] and its weights [users, candidates, entries].
 
-        `query` is [users, candidates, query width]. `entries` is [users, entries, key width + ENTRY_EXTRAS],
+        `query` is [users, candidates, query width]. `entries` is [users, entries, entry width + ENTRY_EXTRAS],
         and one whose count is 0 is masked.
         """
-        keys, counts = entries[..., :-ENTRY_EXTRAS], entries[:, None, :, COUNT]
-        of_query, of_key, of_product = self.first_layer_terms()
-        x = (query @ of_query.T)[:, :, None] + (keys @ of_key.T + self.mlp.layers[0].linear.bias)[:, None]
+        keys, counts = entries[..., : self.key_width], entries[:, None, :, COUNT]
+        of_query, of_entry, of_product = self.first_layer_terms()
+        by_entry = entries[..., :-ENTRY_EXTRAS] @ of_entry.T + self.mlp.layers[0].linear.bias
+        x = (query @ of_query.T)[:, :, None] + by_entry[:, None]
         if not self.additive:
             x = x + (query[:, :, None] * keys[:, None]) @ of_product.T
         pairs = x.shape[:3]
         positions = entries[:, None, :, POSITION].long().expand(pairs)
-        if self.training:  # Masked pairs must stay out of batch norm's statistics.
-            real = (counts > 0).expand(pairs)
-            scores = x.new_zeros(pairs).masked_scatter(real, self.mlp.after_first_product(x[real], positions[real]))
-        else:
-            scores = self.mlp.after_first_product(x.flatten(0, 2), positions.flatten()).reshape(pairs)
+        scores = self.mlp.after_first_product(x.flatten(0, 2), positions.flatten()).reshape(pairs)
         if self.softmax:
             weights = torch.where(counts > 0, scores + counts.clamp(min=1).log(), _MASKED_SCORE).softmax(2)
         else:
             weights = scores * counts
         return weights @ keys, weights
+
+    def over_ragged(self, query: Tensor, entries: Tensor, owners: Tensor) -> Tensor:
+        """The interest of each row of `query`, in the `entries` [n, entry width] that `owners` gives to it.
+
+        With no padding, no work is wasted and none enters Dice's statistics. A row that owns nothing gets zeros.
+        """
+        keys, repeated = entries[:, : self.key_width], query.index_select(0, owners)
+        inputs = torch.cat([repeated, entries] + ([] if self.additive else [repeated * keys]), dim=1)
+        weight = torch.cat(self.first_layer_terms(), dim=1)
+        scores = self.mlp.after_first_product(
+            linear(inputs, weight, self.mlp.layers[0].linear.bias, self.training)
+        ).float()
+        if self.softmax:
+            zeros = scores.new_zeros(len(query))
+            scores = (
+                scores - zeros.scatter_reduce(0, owners, scores.detach(), "amax", include_self=False)[owners]
+            ).exp()
+            scores = scores / zeros.index_add(0, owners, scores).index_select(0, owners)
+        return scores.new_zeros(len(query), self.key_width).index_add(0, owners, scores[:, None] * keys)

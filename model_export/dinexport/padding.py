@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from dinexport.model import Batch
-from dinserve.assembly import derive_lengths
-from dinserve.dense import dense_values
+from dinserve.dense import ages, dense_values
+from dinserve.deriving import derive
 from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature
 from dinserve.notes import Notes
 from dinserve.request import Request
@@ -21,7 +22,7 @@ def padded(lists: list[list[Any]], max_length: int) -> list[list[Any]]:
 
 def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
     batch = Batch({}, {})
-    derive_lengths(features, request)
+    derive(features, request)
 
     def add_lists(feature: IdFeature, lists: list[list[Id]], max_length: int) -> None:
         rows = np.zeros((len(lists), max_length), np.int64)
@@ -40,9 +41,14 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
             batch.values[feature.name] = weights.expand(request.count, -1)
         elif isinstance(feature, MultiIdFeature):
             add_lists(feature, column, feature.max_length)
-        else:
+        elif isinstance(feature, IdFeature):
             batch.values[feature.name] = torch.tensor(tables.look_up(feature, column).numbers).expand(request.count)
     for history in features.histories:
         for each in history.features:
             add_lists(each, [request.columns[each.name]], history.max_length)
+        if history.times:
+            known = torch.from_numpy(ages(history.times, request, Notes(features, request)))[:, 0]
+            batch.values[history.times.name] = pad(known, (0, history.max_length - len(known))).expand(
+                request.count, -1
+            )
     return batch

@@ -24,9 +24,9 @@ _MOST_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the graph
 class _FromIds(nn.Module):
     """Takes ids as the server does. ONNX's own look-up would wrap -1 round to the last row."""
 
-    def __init__(self, model: Din, names: list[str]) -> None:
+    def __init__(self, model: Din, names: list[str], shift: float) -> None:
         super().__init__()
-        self.model, self._names = model, names
+        self.model, self._names, self._shift = model, names, shift
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
         features, given = self.model.features, dict(zip(self._names, inputs, strict=True))
@@ -45,11 +45,12 @@ class _FromIds(nn.Module):
                 values = values.reshape(-1, feature.width)
                 values = (scaled(feature.scaling, values, torch) if feature.scaling else values).float()
             batch.values[name] = values
-        return self.model(batch).sigmoid()  # type: ignore[no-any-return]
+        return (self.model(batch) + self._shift).sigmoid()  # type: ignore[no-any-return]
 
 
 class Standalone:
-    def __init__(self, model: Din, vocabularies: Mapping[str, Mapping[int | str, int]]) -> None:
+    def __init__(self, model: Din, vocabularies: Mapping[str, Mapping[int | str, int]], shift: float) -> None:
+        """`shift` is added to the logits."""
         self._features = features = model.features
         self._sent = {each.name: each for each in (*features.sent_inputs, *features.history_features)}
         size = sum(each.nbytes for each in model.parameters())
@@ -57,6 +58,13 @@ class Standalone:
         size += sum(len(str(token)) + 16 for name in looked_up.values() for token in vocabularies[name])
         if size > _MOST_BYTES:
             raise ExportError(f"--onnx: the model has {size / 2**30:.1f} GiB, and one ONNX file holds under 2")
+        if (
+            features.copies
+            or features.hits
+            or any(each.times for each in features.histories)
+            or "buckets" in map(_coding, self._sent.values())
+        ):
+            raise ExportError("--onnx has no buckets, hits, second tables or times")
         if clashing := self._sent.keys() & features.length_inputs.values():
             raise ExportError(f"--onnx: {min(clashing)} would be both a feature and the length of a list")
 
@@ -64,7 +72,9 @@ class Standalone:
         examples |= {name: torch.ones(2).long() for name in features.length_inputs.values()}
         names = [self._input_name(name) for name in examples]
         shapes = [{0: torch.export.Dim("rows")}] * len(examples)
-        proto = traced(_FromIds(model, list(examples)).eval(), (list(examples.values()),), (shapes,), names, ["scores"])
+        proto = traced(
+            _FromIds(model, list(examples), shift).eval(), (list(examples.values()),), (shapes,), names, ["scores"]
+        )
         for name, vocabulary in looked_up.items():
             _take_text(proto, name, vocabularies[vocabulary])
         self._graph: bytes = proto.SerializeToString()

@@ -1,59 +1,150 @@
 """Reading a CSV or Parquet file, with every CSV cell as its exact text."""
 
 import csv
-import glob
 import gzip
-from collections.abc import Callable, Iterator, Sequence
+import re
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import duckdb
+import polars as pl
 
-from dinserve.errors import ExportError
+from dinserve.errors import TableError
 
-Column = tuple[str, list[Any]]
+_SEPARATORS = (",", ";", "\t", "|", "::")
+_UNIT_SEPARATOR = "\x1f"  # Stands in for "::", since CSV readers take one character.
+_MOST_TITLE_LINES = 100
 
-_SEPARATORS = ",;\t|"
-_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+def plain(name: str) -> str:
+    """The same for every way of spelling a column's name."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def read_table(path: Path, is_expected: Callable[[str], bool], expected: str) -> list[Column]:
-    """The columns with their names. A CSV starts at the first line that has an expected name among several."""
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Makes errors in cells name their file."""
     try:
-        names, *rows = (
-            _parquet_rows(path)
-            if path.suffix.lower() in (".parquet", ".pq")
-            else _csv_rows(path, is_expected, expected)
-        )
+        yield
+    except TableError as error:
+        raise TableError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def read_table(
+    path: Path,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    *,
+    header: Sequence[str] | None = None,
+    others: bool = False,
+) -> pl.DataFrame:
+    """The named columns, under these names however the file spells them, and the rest too if `others`.
+
+    A CSV starts at the first line that has such a name among several, or has no such line if `header` gives it.
+    Its cells are trimmed, empty ones are null, and empty rows are dropped.
+    """
+    wanted = {plain(name): name for name in (*required, *optional)}
+    path.stat()
+    try:
+        if path.suffix.lower() in (".parquet", ".pq"):
+            names = list(pl.read_parquet_schema(path))
+            chosen = _choose(path, names, wanted, required, others)
+            return pl.read_parquet(path, columns=list(chosen), glob=False, hive_partitioning=False).select(
+                pl.nth(at).alias(name) for at, name in enumerate(chosen.values())
+            )
+        skipped, separator, names = _layout(path, wanted, header)
+        return _read_csv(path, skipped, separator, len(names), _choose(path, names, wanted, required, others))
     except UnicodeDecodeError:
-        raise ExportError(f"can't read {path}: save it as UTF-8") from None
-    except (duckdb.Error, csv.Error, gzip.BadGzipFile, EOFError) as error:
-        raise ExportError(f"can't read {path}: {str(error).splitlines()[0]}") from None
-    return [(name, [row[index] for row in rows]) for index, name in enumerate(names)]
+        raise TableError(f"can't read {path}: save it as UTF-8") from None
+    except (pl.exceptions.PolarsError, csv.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise TableError(f"can't read {path}: {str(error).splitlines()[0][:200]}") from None
 
 
-def _parquet_rows(path: Path) -> list[Sequence[Any]]:
-    with duckdb.connect(config=_OFFLINE) as database:
-        table = database.read_parquet(glob.escape(str(path.resolve(strict=True))), hive_partitioning=False)
-        return [table.columns, *table.fetchall()]
+def _choose(
+    path: Path, names: Sequence[str], wanted: dict[str, str], required: Collection[str], others: bool
+) -> dict[int, str]:
+    chosen: dict[int, str] = {}
+    for at, name in enumerate(names):
+        if ours := wanted.get(plain(name), name.strip() if others else None):
+            if ours in chosen.values():
+                raise TableError(f"{path} has more than one column that may be {ours}")
+            chosen[at] = ours
+    if missing := [name for name in required if name not in chosen.values()]:
+        raise TableError(f"{path} has no column {missing[0]}. It has {', '.join(names)[:500]}")
+    return chosen
 
 
-def _csv_rows(path: Path, is_expected: Callable[[str], bool], expected: str) -> Iterator[Sequence[Any]]:
-    """Not DuckDB's reader, which may take an apostrophe for the quote, or skip rows of data as a title."""
+@contextmanager
+def _opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        for header_line, line in enumerate(file, 1):  # noqa: B007
-            splits = {separator: next(csv.reader([line], delimiter=separator)) for separator in _SEPARATORS}
-            separator, names = max(splits.items(), key=lambda each: sum(map(is_expected, each[1])))
-            if len(names) > 1 and any(map(is_expected, names)):
-                break
-        else:
-            raise ExportError(f"{path} has no header line with {expected}")
-        yield names
-        reader = csv.reader(file, delimiter=separator, strict=True)
+    with opener(path, mode, **options) as file:
+        yield file
+
+
+@contextmanager
+def _lines(path: Path) -> Iterator[IO[str]]:
+    with _opened(path, "rt", encoding="utf-8-sig", newline="\n") as file:
+        yield file
+
+
+def _rows(lines: Any, separator: str) -> Any:
+    csv.field_size_limit(2**30)
+    if separator == "::":  # Such files quote nothing.
+        lines = (line.replace("::", _UNIT_SEPARATOR) for line in lines)
+        return csv.reader(lines, delimiter=_UNIT_SEPARATOR, quoting=csv.QUOTE_NONE)
+    return csv.reader(lines, delimiter=separator)
+
+
+def _layout(path: Path, wanted: Collection[str], header: Sequence[str] | None) -> tuple[int, str, list[str]]:
+    """How many lines come before the rows, the separator, and the columns' names."""
+    with _lines(path) as file:
+        splits: list[tuple[int, str, list[str]]] = [
+            (number, separator, next(_rows([line], separator), []))
+            for number, line in enumerate(islice(file, _MOST_TITLE_LINES))
+            for separator in _SEPARATORS
+        ]
+    if header:
+        for number, separator, cells in splits:
+            if len(cells) == len(header) and all(map(str.strip, cells[:2])):
+                return number + (list(map(plain, cells)) == list(map(plain, header))), separator, list(header)
+        raise TableError(f"{path} has no line of {len(header)} cells, as the config's header has")
+
+    def matches(split: tuple[int, str, list[str]]) -> int:
+        return len({plain(cell) for cell in split[2]}.intersection(wanted)) * (len(split[2]) > 1)
+
+    if not splits or not matches(best := max(splits, key=matches)):
+        raise TableError(f"{path} has no header line with any of {', '.join(wanted)[:500]}")
+    return best[0] + 1, best[1], best[2]
+
+
+def _read_csv(path: Path, skipped: int, separator: str, width: int, chosen: dict[int, str]) -> pl.DataFrame:
+    with _lines(path) as file:  # Polars would fill a short row with nulls, and so hide a lost cell or a cut file.
+        reader = _rows(islice(file, skipped, None), separator)
         for row in reader:
-            if any(map(str.strip, row)):
-                if len(row) < len(names) or any(row[len(names) :]):
-                    where = f"line {header_line + reader.line_num}"
-                    raise ExportError(f"{path} has {len(names)} cells in its header, and {len(row)} in {where}")
-                yield row
+            if len(row) != width and any(map(str.strip, row)) and (len(row) < width or any(row[width:])):
+                raise TableError(
+                    f"{path} has {width} cells in its header, and {len(row)} in line {skipped + reader.line_num}"
+                )
+    source: Path | bytes = path
+    if separator == "::" or not skipped:
+        with _opened(path, "rb") as raw:
+            source = raw.read().removeprefix(b"\xef\xbb\xbf")
+        source = source.replace(b"::", _UNIT_SEPARATOR.encode()) if separator == "::" else source
+    frame = pl.scan_csv(
+        source,
+        has_header=False,
+        skip_lines=skipped,
+        separator=_UNIT_SEPARATOR if separator == "::" else separator,
+        quote_char=None if separator == "::" else '"',
+        schema=dict.fromkeys(map(str, range(width)), pl.String),
+        truncate_ragged_lines=True,
+        missing_columns="insert",
+        extra_columns="ignore",
+        raise_if_empty=False,
+        glob=False,
+    )
+    cells = frame.select(pl.nth(at).str.strip_chars().replace("", None).alias(name) for at, name in chosen.items())
+    return cells.filter(pl.any_horizontal(pl.all().is_not_null())).collect(engine="streaming")

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,16 +19,24 @@ from starlette.types import Receive, Scope, Send
 
 from dinserve.access import Access
 from dinserve.errors import Conflict, DinserveError, InvalidRequest, RequestError, field_path
-from dinserve.openapi import predict_operation
-from dinserve.predict_endpoint import PredictEndpoint, error_body, error_headers
+from dinserve.openapi import scoring_operations
+from dinserve.page_routes import PAGE_PATHS, page_routes
+from dinserve.protocols.base import Protocol, StandardProtocol
+from dinserve.protocols.native import Native, error_body
+from dinserve.protocols.open_inference import OpenInference
+from dinserve.protocols.tensorflow_serving import TensorFlowServing
 from dinserve.request_log import RequestLog
 from dinserve.routes import ADMIN_PREFIX, OPEN_PATHS, routes
+from dinserve.scoring_endpoint import ScoringEndpoint, error_headers
 from dinserve.service import Service
 from dinserve.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _MAX_OTHER_BODY_BYTES = 4096
+_NATIVE_PATHS = ("/predict", "/explain")
+_MODEL = r"/models/(?P<name>[^/]+)(/versions/(?P<version>[^/]+))?"
+_STANDARD_PREFIXES = ("/v1/", "/v2")
 _SWITCH_SECONDS = 0.0005  # Python's 5 ms would be the wait of each step of each request while a model loads.
 
 
@@ -44,22 +53,35 @@ class App(FastAPI):
             exception_handlers=dict.fromkeys((HTTPException, RequestValidationError, DinserveError), _error_response),
         )
         self.service, self._settings, self._access = Service(settings, shared_folder), settings, Access(settings)
-        self.include_router(routes(self.service))
+        self._native = Native(self.service)
+        inference, serving = OpenInference(self.service), TensorFlowServing(self.service)
+        self._standard = {re.compile(f"/v2{_MODEL}/infer"): inference, re.compile(f"/v1{_MODEL}:predict"): serving}
+        for router in (routes(self.service), page_routes(), inference.routes(), serving.routes()):
+            self.include_router(router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await super().__call__(scope, receive, _without_tracebacks(send))
         path = scope["path"]
-        if path == "/predict" and scope["method"] == "POST":  # It skips the middleware and the router, for speed.
-            return await self._predict(scope, receive, send)
+        if scope["method"] == "POST" and (protocol := self._protocol(scope)):  # Skipping the router, for speed
+            return await self._score(protocol, scope, receive, send)
         try:
             if path.startswith(ADMIN_PREFIX):
                 self._access.check_admin(scope["headers"])
-            elif path not in OPEN_PATHS:
+            elif path not in OPEN_PATHS and path not in PAGE_PATHS:
                 self._access.check(scope["headers"])
         except RequestError as error:
-            return await (await _error_response(None, error))(scope, receive, send)
+            return await (await _error_response(Request(scope), error))(scope, receive, send)
         return await super().__call__(scope, receive, send)
+
+    def _protocol(self, scope: Scope) -> Protocol | None:
+        if scope["path"] in _NATIVE_PATHS:
+            return self._native
+        for pattern, protocol in self._standard.items():
+            if match := pattern.fullmatch(scope["path"]):
+                scope["path_params"] = match.groupdict()
+                return protocol
+        return None
 
     @asynccontextmanager
     async def _run(self, _: FastAPI) -> AsyncIterator[None]:
@@ -68,8 +90,9 @@ class App(FastAPI):
             size = int(settings.request_log_mb * 2**20)
             request_log = RequestLog(settings.request_log, settings.request_log_rate, size, settings.worker_count)
         await self.service.start()
-        self._predict = PredictEndpoint(self.service, self._access, request_log, settings)
-        self.router.add_route("/predict", self._predict, methods=["POST"])  # type: ignore[arg-type]
+        self._score = ScoringEndpoint(self.service, self._access, request_log, settings)
+        for path in _NATIVE_PATHS:  # So that other methods get a 405
+            self.router.add_route(path, self._score, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # A full collection would otherwise walk all the imported modules, during some request.
@@ -80,7 +103,8 @@ class App(FastAPI):
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
-        schema = schema | {"paths": {"/predict": {"post": predict_operation(self.service.model)}, **schema["paths"]}}
+        model = self.service.model
+        schema = schema | {"paths": scoring_operations(model, self.service.example_of(model)) | schema["paths"]}
         schemes = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
         return schema | {"components": schema["components"] | schemes, "security": [{"key": []}, {}]}
 
@@ -98,13 +122,15 @@ def _without_tracebacks(send: Send) -> Send:
     return send_briefly
 
 
-async def _error_response(request: Request | None, error: Exception) -> JSONResponse:
+async def _error_response(request: Request, error: Exception) -> JSONResponse:
+    is_standard = request.scope["path"].startswith(_STANDARD_PREFIXES)
     if isinstance(error, HTTPException):
         code = HTTPStatus(error.status_code).name.lower()
-        return JSONResponse(error_body(code, error.detail), error.status_code, error.headers)
+        body = {"error": error.detail} if is_standard else error_body(code, error.detail)
+        return JSONResponse(body, error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         error = InvalidRequest(problem["msg"], field_path(*problem["loc"]).encode(errors="replace").decode())
     refusal = error if isinstance(error, RequestError) else Conflict(str(error))
-    body = error_body(refusal.code, str(refusal), refusal.field)
-    return JSONResponse(body, refusal.status, error_headers(refusal.status))
+    status, body = StandardProtocol.refusal(refusal) if is_standard else Native.refusal(refusal)
+    return JSONResponse(body, status, error_headers(status))

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.dense import dense_values
+from dinserve.dense import ages, dense_values
+from dinserve.deriving import lengths_by_candidate
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.features import Features, History, IdFeature, MultiIdFeature
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION, Job
@@ -31,32 +31,26 @@ def ids_of(feature: IdFeature, request: Request) -> list[Id]:
     return list(chain.from_iterable(filter(None, column))) if feature.kind != "id" else column
 
 
-def _lengths_by_candidate(features: Features, request: Request, name: str, null: int | None = 0) -> list[Any]:
-    column = request.columns[name]
-    lists = column if name in features.columns else [column]
-    return [null if ids is None else len(ids) for ids in lists] * (request.count // len(lists))
-
-
-def derive_lengths(features: Features, request: Request) -> None:
-    for name, of_list in features.lengths_of.items():
-        request.columns[name] = _lengths_by_candidate(features, request, of_list)
-
-
 class _HistoryRules:
     def __init__(self, history: History, features: Features, padding: Mapping[str, Floats]) -> None:
         self.history = history
         self._names = [feature.name for feature in history.features]
         self._padding = np.concatenate([padding[feature.table] for feature in history.features])
+        self._no_age = [0.0] * bool(history.times)
         self._extras = np.ones((history.max_length, ENTRY_EXTRAS), np.float32)
         self._extras[:, POSITION] = np.arange(history.max_length)
         units = [unit for unit in features.attention if unit.history == history.name]
         self._softmax_interests = [features.columns[unit.name] for unit in units if unit.softmax]
 
-    def attended(self, rows: Mapping[str, Rows], length: int | None, inputs: Floats) -> Floats:
+    def attended(
+        self, request: Request, rows: Mapping[str, Rows], notes: Notes, length: int | None, inputs: Floats
+    ) -> Floats:
         """The entries to attend among the first `length` positions. With none, writes the interests."""
         history = self.history
         parts = [rows[name].vectors for name in self._names]
         sent = len(parts[0])
+        if history.times:
+            parts.append(ages(history.times, request, notes))
         entries = everything = np.concatenate((*parts, self._extras[:sent]), axis=1)
         if length is None:
             length = sent if history.attends == "sent" else history.max_length
@@ -66,10 +60,10 @@ class _HistoryRules:
         elif length < sent:
             entries = entries[:length]
         elif length > sent < history.max_length:
-            entries = np.vstack((entries, np.append(self._padding, self._extras[sent])))
+            entries = np.vstack((entries, np.r_[self._padding, self._no_age, self._extras[sent]].astype(np.float32)))
             entries[-1, COUNT] = min(length, history.max_length) - sent
         if not len(entries):
-            total = everything[:, :-ENTRY_EXTRAS].sum(axis=0) + self._padding * (history.max_length - sent)
+            total = everything[:, : len(self._padding)].sum(axis=0) + self._padding * (history.max_length - sent)
             for columns in self._softmax_interests:
                 inputs[:, columns] = total / history.max_length
         return entries
@@ -83,6 +77,7 @@ class Assembler:
         self._inputs = [(feature, features.columns[feature.name]) for feature in features.inputs]
         self._histories = [_HistoryRules(history, features, padding) for history in features.histories]
         self._length_features = [each.length_from for each in features.histories if each.length_from]
+        self._maps = [each.name for each in features.inputs if each.kind == "map"]
         self._max_pooled = [
             (each.name, span) for each in features.id_features for span in features.tables[each.table].max_pooled
         ]
@@ -97,6 +92,8 @@ class Assembler:
         for name, (start, stop) in self._max_pooled:
             empty = np.flatnonzero(~rows[name].vectors[:, start:stop].any(axis=1)).tolist()
             notes.degrade("empty", name, set(empty).difference(rows[name].absent))
+        for name in self._maps:
+            notes.degrade("null", name, [place for place, each in enumerate(request.columns[name]) if each is None])
         for name in request.null_lists:
             notes.degrade_all(f"null:{name}")
 
@@ -109,21 +106,23 @@ class Assembler:
             elif isinstance(each, MultiIdFeature):
                 inputs[:, columns] = pooled_rows(each, request, rows[each.name], self._padding[each.table], notes)
         if self._length_features:
-            return self._split_by_length(request, rows, inputs)
-        return Assembled([Job(inputs, tuple([rules.attended(rows, None, inputs) for rules in self._histories]))])
+            return self._split_by_length(request, rows, notes, inputs)
+        return Assembled(
+            [Job(inputs, tuple([rules.attended(request, rows, notes, None, inputs) for rules in self._histories]))]
+        )
 
     def _check_same_length(self, request: Request, group: tuple[str, ...]) -> None:
         """A null list is degraded, and needn't match."""
-        lengths = [_lengths_by_candidate(self._features, request, name, null=None) for name in group]
+        lengths = [lengths_by_candidate(self._features, request, name, null=None) for name in group]
         for position, each in enumerate(zip(*lengths, strict=True)):
             if len(set(each) - {None}) > 1:
                 got = ", ".join(str(length if length is not None else "null") for length in each)
                 message = f"{', '.join(group)} share a length; expected as many values in each, got {got}"
                 raise InvalidRequest(message, field_path("candidates", position))
 
-    def _split_by_length(self, request: Request, rows: Mapping[str, Rows], inputs: Floats) -> Assembled:
+    def _split_by_length(self, request: Request, rows: Mapping[str, Rows], notes: Notes, inputs: Floats) -> Assembled:
         """Where a candidate's own list says how much history it attends, equal lengths make one job."""
-        lengths = [_lengths_by_candidate(self._features, request, name) for name in self._length_features]
+        lengths = [lengths_by_candidate(self._features, request, name) for name in self._length_features]
         groups: dict[tuple[int, ...], list[int]] = {}
         for position, key in enumerate(zip(*lengths, strict=True)):
             groups.setdefault(key, []).append(position)
@@ -131,7 +130,8 @@ class Assembler:
         for key, positions in groups.items():
             part, by_name = inputs[positions], dict(zip(self._length_features, key, strict=True))
             histories = [
-                rules.attended(rows, by_name.get(rules.history.length_from or ""), part) for rules in self._histories
+                rules.attended(request, rows, notes, by_name.get(rules.history.length_from or ""), part)
+                for rules in self._histories
             ]
             jobs.append(Job(part, tuple(histories)))
         return Assembled(jobs, np.fromiter(chain.from_iterable(groups.values()), np.int64))

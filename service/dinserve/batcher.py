@@ -8,10 +8,11 @@ for one batch gives a slice of its candidates and goes to the back of the queue,
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,7 +27,11 @@ BATCH_SECONDS = 0.004
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
 _ALWAYS_ROOM_FOR = 16  # Others take turns with huge jobs, so a few of those mustn't fill the queue.
 _HEADROOM = 0.4  # The share of a request's time that it may expect to spend waiting
+_ENTRIES_ENCODED_INLINE = 400
+_MOST_ASIDE = 64
 _SMOOTHING = 0.05
+
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -65,7 +70,7 @@ class Batcher:
         self._dispatch_is_due = False
         self._max_queue_seconds = max_queue_seconds
         self._metrics = metrics
-        self.waiting = 0
+        self.waiting = self._aside = 0
         self._backlog = 0.0
         self._one_turn = 0.0  # The work of one slice of each job, which is what a newcomer waits for
         self._seconds_per_work = 1 / threads  # As measured, so it includes whatever else takes the cores.
@@ -89,6 +94,27 @@ class Batcher:
     def _check_wait(self, work: float, time_left: float) -> None:
         if _HEADROOM * time_left < work * self._seconds_per_work:
             raise Overloaded("the work that is waiting leaves too little time before the deadline")
+
+    async def aside(self, work: Callable[[], Result], caller: Caller) -> Result:
+        """Runs work that isn't batched on an engine thread, unless its caller is past caring by then."""
+
+        def unless_late() -> Result:
+            if time.monotonic() > caller.deadline:
+                raise DeadlinePassed
+            return work()
+
+        if self._aside >= _MOST_ASIDE:
+            raise Overloaded("too many explanations and long histories are waiting")
+        self._aside += 1
+        try:
+            return await self._loop.run_in_executor(self._executor, unless_late)
+        finally:
+            self._aside -= 1
+
+    async def encode(self, engine: Engine, job: Job, caller: Caller) -> Job:
+        if sum(map(len, job.histories)) <= _ENTRIES_ENCODED_INLINE:
+            return engine.encode(job)
+        return await self.aside(partial(engine.encode, job), caller)
 
     async def score(self, engine: Engine, job: Job, caller: Caller) -> Floats:
         """Once the caller's deadline passes or it leaves, the job's other slices aren't run."""

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from dinserve.arrays import Floats
+from dinserve.calibration import Calibration
 from dinserve.errors import BundleError, first_problem
 from dinserve.features import Features, Frozen
 from dinserve.folded import FoldedUnit
-from dinserve.network import Network, Unit
+from dinserve.network import Encoder, Network, Unit
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -32,7 +33,9 @@ SUFFIXES = {
     "catalogue_index": ".u64",
     "head": ".onnx",
     "attention": ".onnx",
+    "encoder": ".onnx",  # See network.py.
     "folded": ".npz",  # See folded.py. A unit that the fused kernels don't cover has none.
+    "calibration": ".json",  # See calibration.py.
     "probes": ".npz",  # See probes.py.
 }
 
@@ -142,7 +145,7 @@ class Bundle:
             units.append(
                 Unit(
                     unit.name,
-                    features.histories.index(features.history_of(unit)),
+                    features.first_stream(features.history_of(unit)) + unit.stream,
                     features.column_numbers(unit.query),
                     features.columns[unit.name],
                     unit.softmax,
@@ -150,9 +153,20 @@ class Bundle:
                     FoldedUnit.from_bytes(self.read(role)) if role in self.manifest.files else None,
                 )
             )
-        key_widths = [features.key_width(history) for history in features.histories]
-        max_lengths = [history.max_length for history in features.histories]
-        return Network(features.input_width, key_widths, max_lengths, units, self.read("head"))
+        streams = [history for history in features.histories for _ in range(history.streams)]
+        encoders = [
+            Encoder(self.read(f"encoder/{each.name}"), features.key_width(each), each.encoder_outputs)
+            if each.encoder_outputs
+            else None
+            for each in features.histories
+        ]
+        widths, max_lengths = [features.entry_width(each) for each in streams], [each.max_length for each in streams]
+        return Network(
+            features.input_width, widths, max_lengths, units, self.read("head"), encoders, self.calibration()
+        )
+
+    def calibration(self) -> Calibration | None:
+        return Calibration.from_bytes(self.read("calibration")) if "calibration" in self.manifest.files else None
 
     def special_rows(self, table: str) -> Floats:
         return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)

@@ -32,9 +32,9 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from dinserve.demo import DEMO_BUNDLE, run_demo
+    from dinserve.demo import DEMO_BUNDLE, DEMO_EXAMPLE, run_demo
 
-    run_demo(_settings(arguments, bundle=DEMO_BUNDLE))
+    run_demo(_settings(arguments, bundle=DEMO_BUNDLE, example=DEMO_EXAMPLE))
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
@@ -43,14 +43,38 @@ def _inspect(arguments: argparse.Namespace) -> None:
     print(describe(Bundle.open(arguments.bundle)))
 
 
+def _need_export_extra(command: str) -> None:
+    libraries = ("torch", "onnx", "onnxscript", "polars", "h5py", "safetensors", "matplotlib")
+    if missing := [name for name in libraries if not find_spec(name)]:
+        raise DinserveError(f"{command} needs {', '.join(missing)}: install dinserve with its [export] extra")
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    _need_export_extra("training")
+    from dinexport.training.run import train
+
+    train(arguments.config, arguments.out, arguments.data, arguments.seed)
+
+
+def _score(arguments: argparse.Namespace) -> None:
+    _need_export_extra("scoring a file")
+    from dinexport.scoring import score_file
+
+    score_file(Bundle.open(arguments.bundle), arguments.file, arguments.out, arguments.label, arguments.group)
+
+
+def _calibrate(arguments: argparse.Namespace) -> None:
+    _need_export_extra("calibrating")
+    from dinexport.calibrating import calibrate
+
+    calibrate(Bundle.open(arguments.bundle), arguments.file, arguments.out, arguments.label)
+
+
 def _export(arguments: argparse.Namespace) -> None:
-    if missing := [
-        name for name in ("torch", "onnx", "onnxscript", "duckdb", "h5py", "safetensors") if not find_spec(name)
-    ]:
-        raise DinserveError(f"exporting needs {', '.join(missing)}: install dinserve with its [export] extra")
+    _need_export_extra("exporting")
     from dinexport.checkpoint import export_checkpoint
 
-    names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx")
+    names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate")
     options = {name: getattr(arguments, name) for name in names}
     bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
     manifest = bundle.manifest
@@ -117,12 +141,34 @@ def _parser() -> argparse.ArgumentParser:
         "--raw-values", action="store_true", help="take raw values, through FuxiCTR's or RecBole's tokens"
     )
     export.add_argument("--onnx", type=Path, metavar="FILE", help="also write one self-contained ONNX model")
+    export.add_argument(
+        "--negative-rate", type=float, default=1, metavar="W", help="undo keeping this share of negatives"
+    )
     export.add_argument("--items", type=Path, help="CSV or Parquet with each item's attributes, for the catalogue")
     export.add_argument(
         "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"
     )
     export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
     export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
+
+    train = command("train", _train, "train a model on a click log, and write its bundle and a report")
+    train.add_argument("config", type=Path, help="TOML that names the files, the columns and the model")
+    train.add_argument("--data", type=Path, metavar="DIR", help="where its files are (default: beside the config)")
+    train.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    train.add_argument("--out", type=Path, required=True, metavar="DIR", help="an interrupted run there is resumed")
+
+    score = command("score", _score, "score a file offline, with metrics if it has labels")
+    score.add_argument("bundle", type=Path)
+    score.add_argument("file", type=Path, help="CSV or Parquet with a row for each candidate, or a request log")
+    score.add_argument("--out", type=Path, help="a CSV or Parquet file for the scores (default: standard output)")
+    score.add_argument("--label", help="a table's column of clicks (default: label, if there is one)")
+    score.add_argument("--group", help="a table's column of users, for GAUC (default: group, if there is one)")
+
+    calibrate = command("calibrate", _calibrate, "fit a monotone correction of the scores, and write a new version")
+    calibrate.add_argument("bundle", type=Path)
+    calibrate.add_argument("file", type=Path, help="labelled rows, as `score` takes them")
+    calibrate.add_argument("--label", help="a table's column of clicks (default: label)")
+    calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
 
     serve = command("serve", _serve, "serve a bundle, or the highest in a folder of them")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)

@@ -1,13 +1,15 @@
 """The two ways to run an attention unit on the CPU. Each fills the unit's interest into the head's input."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
+from dinserve.engine import AttentionChoice
 from dinserve.kernels.attention import attend
 from dinserve.kernels.packing import pack
-from dinserve.network import Unit
+from dinserve.network import Network, Unit
 from dinserve.onnx_session import open_session
 
 _NO_WEIGHTS = np.empty(0, np.float32)
@@ -18,7 +20,7 @@ class AttentionPath(Protocol):
     pair_cost: float
     """Roughly how many multiply-adds a matrix product would do in the time that one pair takes."""
 
-    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
+    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:
         """The arguments are as for `kernels.attention.attend`. Thread-safe."""
 
 
@@ -29,8 +31,8 @@ class FusedAttention:
         self._unit = (*pack(folded), unit.softmax, query, (interest.start, interest.stop))
         self.pair_cost = float(sum(layer.weight.size + 10 * layer.bias.size for layer in folded.layers))
 
-    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
-        attend(*self._unit, inputs, entries, bounds, _NO_WEIGHTS)
+    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:
+        attend(*self._unit, inputs, entries, bounds, weights)
 
 
 class OnnxAttention:
@@ -38,7 +40,8 @@ class OnnxAttention:
         self._session, self._query, self._interest = open_session(unit.graph), unit.query_columns, unit.interest
         self.pair_cost = len(unit.graph) / 2  # Four bytes a weight, at half the speed of a plain product.
 
-    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints) -> None:
+    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:
+        reported = 0
         for (first, first_entry), (end, end_entry) in zip(bounds.T[:-1], bounds.T[1:], strict=True):
             if first_entry == end_entry:
                 continue
@@ -46,4 +49,10 @@ class OnnxAttention:
             for start in range(first, end, step):
                 part = inputs[start : min(start + step, end)]
                 feed = {"query": part[None, :, self._query], "entries": entries[None, first_entry:end_entry]}
-                part[:, self._interest] = self._session.run(["interest"], feed)[0][0]
+                part[:, self._interest], (own,) = self._session.run(["interest", "weights"], feed)
+                if len(weights):
+                    weights[reported : (reported := reported + own.size)] = own.ravel()
+
+
+def attention_paths(network: Network, chosen: Mapping[str, AttentionChoice]) -> list[AttentionPath]:
+    return [FusedAttention(unit) if chosen[unit.name] == "fused" else OnnxAttention(unit) for unit in network.units]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dinserve.arrays import Floats
-from dinserve.cpu_attention import AttentionPath, FusedAttention, OnnxAttention
+from dinserve.cpu_attention import attention_paths
 from dinserve.engine import AttentionChoice, Engine, bounds_of
 from dinserve.job import Job
 from dinserve.network import Network
@@ -19,10 +19,8 @@ class CpuEngine(Engine):
 
     def __init__(self, network: Network, attention: AttentionChoice = "fused") -> None:
         super().__init__(network, attention)
-        self._units: list[tuple[AttentionPath, int]] = [
-            (FusedAttention(unit) if self.paths[unit.name] == "fused" else OnnxAttention(unit), unit.history)
-            for unit in network.units
-        ]
+        histories = [unit.history for unit in network.units]
+        self._units = list(zip(attention_paths(network, self.paths), histories, strict=True))
         self._head = open_session(network.head)
         self._head_cost = len(network.head) / 4 + 10_000
 

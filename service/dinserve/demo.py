@@ -13,12 +13,9 @@ from dinserve.settings import Settings
 
 DEMO_BUNDLE = Path(__file__).with_name("demo_bundle")
 
-# Someone who clicks on category 4, and three ads: one of that category, one of another, and one that is new.
-DEMO_REQUEST = {
-    "user": {"user_id": 52, "gender": 2},
-    "history": {"hist_item_id": [34, 64, 94, 124], "hist_cate_id": [4, 4, 4, 4]},
-    "candidates": {"item_id": [154, 163, 90210], "cate_id": [4, 13, 22], "price": [0.3, 0.3, 0.3]},
-}
+# Someone who mostly clicks on categories 4 and 9, and ads of those categories, of others, and one that is new
+DEMO_EXAMPLE = Path(__file__).with_name("demo_request.json")
+DEMO_REQUEST = json.loads(DEMO_EXAMPLE.read_bytes())
 
 
 def _is_ready(client: httpx.Client) -> bool:
@@ -41,7 +38,8 @@ def _show_request(url: str, headers: dict[str, str]) -> None:
         f"curl {url}/predict -d {shlex.quote(json.dumps(DEMO_REQUEST))}",
         f"got this reply in {milliseconds:.1f} ms:",
         reply.text,
-        f"The API is described at {url}/docs. Ctrl-C stops the server.\n",
+        f"Open {url}/ to edit it and see the attention behind its scores. The API is described at {url}/docs.",
+        "Ctrl-C stops the server.\n",
         sep="\n\n",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""A dense feature's raw numbers as the model takes them."""
+"""Raw numbers and times as the model takes them."""
 
 from typing import Any
 
@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from dinserve.arrays import Floats
 from dinserve.errors import InvalidRequest
-from dinserve.features import DenseFeature, Scaling
+from dinserve.features import DenseFeature, Scaling, Times
 from dinserve.notes import Notes
+from dinserve.request import Request
 
 _LOGARITHMS = (-10, 40)  # Whose raw values stay above -1, and within float32
+_CLOCK_SKEW_SECONDS = 3600
 
 
 def scaled(scaling: Scaling, raw: Any, library: Any = np) -> Any:
@@ -51,4 +53,21 @@ def dense_values(feature: DenseFeature, values: list[Any], notes: Notes) -> Floa
         raise InvalidRequest(
             f"{numbers[~np.isfinite(result)][0]:g} isn't finite after the model's scaling", feature.name
         )
+    return result
+
+
+def scaled_ages(times: Times, seconds: NDArray[np.float64]) -> Floats:
+    result: Floats = scaled(times.scaling, seconds.clip(min=0)).astype(np.float32)
+    return result
+
+
+def ages(times: Times, request: Request, notes: Notes) -> Floats:
+    """[entries, 1]. An entry whose time is null is of the usual age."""
+    seconds = (request.now or 0) - np.array(request.columns[times.name], np.float64)[:, None]
+    result = scaled_ages(times, seconds)
+    if (nulls := np.isnan(result)).any():
+        result[nulls] = 0
+        notes.degrade_all(f"null:{times.name}")
+    if (seconds < -_CLOCK_SKEW_SECONDS).any():
+        notes.degrade_all(f"future:{times.name}")
     return result

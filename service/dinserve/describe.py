@@ -14,6 +14,10 @@ def _feature(feature: Feature) -> str:
         return ("a number" if feature.width == 1 else f"{feature.width} numbers") + ", raw" * bool(feature.scaling)
     if feature.kind == "weights":
         return "a number for each id of its list"
+    if feature.kind == "map":
+        return "an object from ids to numbers"
+    if feature.coding.kind == "buckets":
+        return f"a number, put in one of {len(feature.coding.boundaries) + 1} buckets"
     source = f"{_CODINGS[feature.coding.kind]} table {feature.table}"
     if isinstance(feature, MultiIdFeature):
         weights = f", weighted by {feature.weighted_by}" if feature.weighted_by else ""
@@ -39,6 +43,8 @@ def describe(bundle: Bundle) -> str:
     sections = {"Under user or candidates": {each.name: _feature(each) for each in features.sent_inputs}}
     for history in features.histories:
         sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in history.features})
+        if history.times:
+            sections[_history(history)][history.times.name] = 'Unix time in seconds, with the current time as "now"'
     sections["Attention"] = {
         unit.name: f"query {', '.join(unit.query)}; {'' if unit.softmax else 'no '}softmax; "
         + ("fused kernel" if f"folded/{unit.name}" in manifest.files else "ONNX only")
@@ -55,6 +61,8 @@ def describe(bundle: Bundle) -> str:
         f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",
         f"It is {manifest.verification}.",
     ]
+    if calibration := bundle.calibration():
+        lines.append(f"Its scores are calibrated {calibration.description}.")
     for title, rows in sections.items():
         if rows:
             width = max(map(len, rows))

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dinserve.arrays import Floats, Ints
 from dinserve.job import Job
 from dinserve.network import Network
+from dinserve.onnx_session import open_session
 
 AttentionChoice = Literal["fused", "onnx"]
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -32,9 +34,28 @@ class Engine(ABC):
     """Why it will never work again."""
 
     def __init__(self, network: Network, attention: AttentionChoice) -> None:
+        self.network = network
         self.paths: dict[str, AttentionChoice] = {
             unit.name: attention if unit.folded else "onnx" for unit in network.units
         }
+        self._encoders = [each and (each, open_session(each.graph)) for each in network.encoders]
+        self.has_encoders = any(self._encoders)
+
+    def encode(self, job: Job) -> Job:
+        """Replaces each history that has an encoder by its outputs. This runs on the CPU, whatever the engine."""
+        if not self.has_encoders:
+            return job
+        streams: list[Floats] = []
+        for entries, loaded in zip(job.histories, self._encoders, strict=True):
+            if not loaded:
+                streams.append(entries)
+                continue
+            encoder, session = loaded
+            outputs = np.repeat(entries[None], encoder.outputs, axis=0)
+            if len(entries):
+                (outputs[..., : encoder.width],) = session.run(None, {"keys": entries[:, : encoder.width].copy()})
+            streams.extend(outputs)
+        return Job(job.inputs, tuple(streams))
 
     @abstractmethod
     def seconds_per_candidate(self, job: Job) -> float:
@@ -43,12 +64,18 @@ class Engine(ABC):
     @abstractmethod
     def logits(self, jobs: Sequence[Job]) -> Floats: ...
 
+    def with_rows(self, job: Job) -> Job:
+        """With real rows in place of any references."""
+        return job
+
     def check_device(self) -> None:  # noqa: B027
         """Sets `fault` if the device is lost. It may block for as long as a batch takes."""
 
-    def run(self, jobs: Sequence[Job]) -> Floats:
+    def run(self, jobs: Sequence[Job], calibrated: bool = True) -> Floats:
         """The scores of all the jobs' candidates in order. Overflow gives NaN, and not a plausible 0 or 1."""
-        logits = self.logits(jobs)
+        logits: NDArray[Any] = self.logits(jobs)
+        if calibrated and self.network.calibration:
+            logits = self.network.calibration(logits)
         scores: Floats = (1 / (1 + np.exp(np.minimum(-logits, 700), dtype=np.float64))).astype(np.float32)
         scores[np.isinf(logits)] = np.nan
         return scores

@@ -18,6 +18,14 @@ class ExportError(DinserveError):
     """A model can't be exported so that it keeps its scores. Nothing was written."""
 
 
+class TableError(ExportError):
+    """A CSV or Parquet file can't be read, or can be read in more than one way."""
+
+
+class TrainingError(DinserveError):
+    """A training config doesn't fit its data, or the training failed."""
+
+
 class DeviceError(DinserveError):
     """Something that a device needs is missing."""
 

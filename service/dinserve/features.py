@@ -51,11 +51,18 @@ class Hashed(Frozen):
     """By default, the table's."""
 
 
+class Buckets(Frozen):
+    """A number is sent in place of an id. Its row is 1 plus how many of the boundaries it has reached."""
+
+    kind: Literal["buckets"] = "buckets"
+    boundaries: tuple[FiniteFloat, ...]
+
+
 class IdFeature(Frozen):
     kind: Literal["id"] = "id"
     name: str
     table: str
-    coding: Annotated[RowNumbers | Vocabulary | Hashed, Field(discriminator="kind")] = RowNumbers()
+    coding: Annotated[RowNumbers | Vocabulary | Hashed | Buckets, Field(discriminator="kind")] = RowNumbers()
     attribute: str | None = None
     """In a history: the input that says the same of a candidate, by which the catalogue can supply this one."""
 
@@ -85,6 +92,22 @@ class WeightsFeature(Frozen):
     max_length: PositiveInt
 
 
+class MapFeature(Frozen):
+    """An object from ids to numbers, which hits are looked up in. It takes no room in the head's input."""
+
+    kind: Literal["map"] = "map"
+    name: str
+
+
+class Hit(Frozen):
+    """The number that a map has for a candidate's id. A miss is 0."""
+
+    map: str
+    key: str
+    buckets: Buckets | None = None
+    """With these, it is that number's row, and a miss is row 0."""
+
+
 class Scaling(Frozen):
     """From a raw number to the model's: its logarithm if there is one, then (x - subtract) / divide, then `clip`."""
 
@@ -110,7 +133,14 @@ class DenseFeature(Frozen):
         return self
 
 
-Feature = IdFeature | MultiIdFeature | WeightsFeature | DenseFeature
+Feature = IdFeature | MultiIdFeature | WeightsFeature | MapFeature | DenseFeature
+
+
+class Times(Frozen):
+    """A list of each entry's time. Its age in seconds, scaled, informs attention and isn't part of its key."""
+
+    name: str
+    scaling: Scaling
 
 
 class History(Frozen):
@@ -126,6 +156,13 @@ class History(Frozen):
     """A multi-valued feature whose length says how many positions are attended, padding included."""
     masked_by: tuple[str, ...] = ()
     """An entry isn't attended if any of these features has row 0 there."""
+    times: Times | None = None
+    encoder_outputs: NonNegativeInt = 0
+    """If not 0, the attended keys pass through an encoder, which gives so many sequences of the same shape."""
+
+    @property
+    def streams(self) -> int:
+        return self.encoder_outputs or 1
 
 
 class Attention(Frozen):
@@ -133,6 +170,8 @@ class Attention(Frozen):
 
     name: str
     history: str
+    stream: NonNegativeInt = 0
+    """Which of the outputs of the history's encoder."""
     query: tuple[str, ...] = Field(min_length=1)
     softmax: bool = False
     """With it, a history with nothing attended gives the mean of its padded keys. Without it, zeros."""
@@ -158,11 +197,15 @@ class Features(Frozen):
     """Groups of lists for which the framework has one length input, so that they must be equally long."""
     lengths_of: dict[str, str] = {}
     """Inputs that are the length of a list, by which list. Callers don't send them."""
+    copies: dict[str, str] = {}
+    """Inputs that look another input's ids up in a second table, by which input. Callers don't send them."""
+    hits: dict[str, Hit] = {}
+    """Inputs that the server looks up in a map."""
     catalogue: Catalogue | None = None
 
     @cached_property
     def sent_inputs(self) -> tuple[Feature, ...]:
-        return tuple(feature for feature in self.inputs if feature.name not in self.lengths_of)
+        return tuple(each for each in self.inputs if each.name not in (*self.lengths_of, *self.copies, *self.hits))
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
@@ -235,6 +278,13 @@ class Features(Frozen):
     def key_width(self, history: History) -> int:
         return sum(map(self.width, history.features))
 
+    def entry_width(self, history: History) -> int:
+        return self.key_width(history) + bool(history.times)
+
+    def first_stream(self, history: History) -> int:
+        """Its place among the sequences that attention reads."""
+        return sum(each.streams for each in self.histories[: self.histories.index(history)])
+
     def attention_widths(self, unit: Attention) -> tuple[int, int]:
         """Of its query and of its keys."""
         return len(self.column_numbers(unit.query)), self.key_width(self.history_of(unit))
@@ -253,6 +303,7 @@ class Features(Frozen):
                     raise ValueError(f"{name!r} is not {kind}")
 
         named = [each.name for each in (*self.inputs, *self.history_features, *self.attention)]
+        named += [history.times.name for history in self.histories if history.times]
         for names in (named, [history.name for history in self.histories]):
             if repeated := [name for name, times in Counter(names).items() if times > 1]:
                 raise ValueError(f"the name {repeated[0]!r} is used twice")
@@ -271,11 +322,18 @@ class Features(Frozen):
         for feature in self.id_features:
             if feature.coding.kind == "hash" and (feature.coding.rows or 0) > self.tables[feature.table].rows:
                 raise ValueError(f"{feature.name} is hashed into more rows than table {feature.table!r} has")
+        single_ids = {each.name for each in self.sent_inputs if each.kind == "id"}
+        require([*self.copies.values(), *(hit.key for hit in self.hits.values())], single_ids, "a single id")
+        require(
+            [hit.map for hit in self.hits.values()], {each.name for each in self.inputs if each.kind == "map"}, "a map"
+        )
         for history in self.histories:
             require(list(history.masked_by), {each.name for each in history.features}, f"in {history.name}")
             require([history.length_from] if history.length_from else [], multi_valued, "multi-valued")
         for unit in self.attention:
             require([unit.history], {history.name for history in self.histories}, "a history")
+            if unit.stream >= self.history_of(unit).streams:
+                raise ValueError(f"{unit.history} has no stream {unit.stream}")
             require(list(unit.query), {feature.name for feature in self.inputs}, "an input")
         if self.catalogue:
             require([self.catalogue.key], {each.name for each in self.inputs if each.kind == "id"}, "a single id")

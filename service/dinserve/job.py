@@ -22,7 +22,7 @@ class Job(NamedTuple):
     history has no entries, the interest is already there."""
 
     histories: tuple[Floats, ...]
-    """For each history, [attended entries, key width + ENTRY_EXTRAS]."""
+    """For each history, [attended entries, key width + 1 if it has ages + ENTRY_EXTRAS]."""
 
 
 def references(numbers: Ints, width: int) -> Floats:

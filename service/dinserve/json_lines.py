@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import orjson
+from pydantic_core import to_json
+
 from dinserve.errors import DinserveError
 
 
@@ -22,3 +25,9 @@ def read_json_lines(
                     return
                 raise error_type(f"{label}: expected one JSON value on each line, in UTF-8: {error}") from None
             yield label, value
+
+
+def reply_to_json(reply: dict[str, Any]) -> bytes:
+    if "unknown" in reply:  # It echoes ids, and orjson writes no integer beyond 64 bits.
+        reply = reply | {"unknown": orjson.Fragment(to_json(reply["unknown"]))}
+    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -39,7 +39,7 @@ async def _warm(model: Model) -> None:
             del request["candidates"][features.catalogue.attributes[0]]
         with suppress(RequestError):  # Redis may be down.
             assembled, _ = await model.prepare(model.parse(orjson.dumps(request)))
-            await asyncio.to_thread(model.engine.run, assembled.jobs)
+            await asyncio.to_thread(model.engine.run, [model.engine.encode(job) for job in assembled.jobs])
 
 
 async def load_model(path: Path, settings: Settings) -> Model:

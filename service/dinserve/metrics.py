@@ -64,11 +64,14 @@ class Metrics:
         if self.enabled:
             self._batches += (seconds, requests, candidates)
 
-    def success(self, version: str, scores: Floats, notes: Notes, times: Sequence[float]) -> None:
+    def success(self, times: Sequence[float]) -> None:
         """`times` are the request's arrival and the end of each stage."""
+        if self.enabled:
+            self._times += times
+
+    def scored(self, version: str, scores: Floats, notes: Notes) -> None:
         if not self.enabled:
             return
-        self._times += times
         all_scores, id_counts = self._replies[version]
         all_scores.append(scores)
         if notes.id_counts:

@@ -7,13 +7,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dinserve.arrays import Floats
-from dinserve.assembly import Assembled, Assembler, derive_lengths, ids_of
+from dinserve.assembly import Assembled, Assembler, ids_of
 from dinserve.bundle import Bundle
 from dinserve.cpu_engine import CpuEngine
+from dinserve.deriving import derive
 from dinserve.engine import Engine
 from dinserve.errors import BundleError, InvalidRequest, Unavailable
+from dinserve.explaining import Explainer
 from dinserve.filling import Filler
 from dinserve.notes import Notes
+from dinserve.padded_rows import PaddedRows
 from dinserve.probes import replay_probes
 from dinserve.request import Request, RequestParser
 from dinserve.request_schema import Limits
@@ -42,6 +45,7 @@ class Model:
         self.engine = engine or CpuEngine(bundle.network())
         replay_probes(bundle.read("probes"), self.engine)
         self.source = source or Source(bundle, self.engine.holds_rows_of)
+        self.explainer, self.padded_rows = Explainer(features, self.engine), PaddedRows(features, limits)
         self._filler = Filler(features)
         self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
 
@@ -60,7 +64,7 @@ class Model:
                 for key, ids in wanted.items():
                     overlay.patch_entries(ids, entries[key])
             self._filler.fill(request, wanted, entries, unavailable, notes)
-        derive_lengths(self.features, request)
+        derive(self.features, request)
         all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
         notes.id_counts = tuple(map(len, all_ids.values()))
         patches = overlay.take_rows(all_ids) if overlay else None
@@ -84,6 +88,8 @@ class Model:
                 message += ", and embeddings small enough for the server's --precision fp16"
             raise InvalidRequest(message, f"candidates[{position}]")
         reply = {"scores": scores, "model_version": self.manifest.model_version}
+        if request.ranking:
+            reply |= request.ranking.of(scores)
         if notes.unknown:
             reply["unknown"] = notes.unknown
         if request.ignored:
@@ -92,11 +98,13 @@ class Model:
             reply["degraded"] = notes.degraded
         return reply
 
-    def predict(self, body: bytes) -> dict[str, Any]:
+    def predict(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         """The reply to a /predict body, computed on this thread from the bundle's files."""
         request = self.parse(body)
         assembled, notes = without_waiting(self.prepare(request))
-        return self.reply(request, assembled, notes, [self.engine.run([job]) for job in assembled.jobs])
+        return self.reply(
+            request, assembled, notes, [self.engine.run([self.engine.encode(job)]) for job in assembled.jobs]
+        )
 
 
 def without_waiting(coroutine: Coroutine[Any, Any, Result]) -> Result:

@@ -1,4 +1,4 @@
-"""The OpenAPI description of POST /predict, with one model's real features."""
+"""The OpenAPI description of POST /predict and /explain, with one model's real features."""
 
 from typing import Any
 
@@ -15,9 +15,8 @@ from dinserve.errors import (
     UnknownVersion,
 )
 from dinserve.model import Model
-from dinserve.predict_endpoint import DEADLINE_HEADER
 from dinserve.request_schema import request_schema
-from dinserve.sampling import example_request
+from dinserve.scoring_endpoint import DEADLINE_HEADER
 
 _ERRORS: dict[type[RequestError], str] = {
     Unauthorized: "The server has API keys, and none of them was sent.",
@@ -35,6 +34,20 @@ class Reply(BaseModel):
     unknown: dict[str, list[int | str]] = Field({}, description="Ids that the model doesn't know, by feature.")
     ignored: list[str] = Field([], description="Features that were sent and that the model doesn't use.")
     degraded: dict[str, list[int]] = Field({}, description="Candidates scored with a stand-in, by reason.")
+    ecpm: list[float] = Field([], description="With bids: 1000 x score^alpha x bid, in the order sent.")
+    order: list[int] = Field([], description="With bids or top_k: the candidates' positions, best first.")
+
+
+class Weights(BaseModel):
+    features: list[str] = Field(description="The history's features.")
+    weights: list[list[float]] = Field(description="For each candidate, the weight of each entry that was sent.")
+    padding: list[float] = Field(description="For each candidate, the weight of the padding.")
+
+
+class Explanation(Reply):
+    attention: dict[str, dict[str, Any]] = Field(
+        json_schema_extra={"additionalProperties": Weights.model_json_schema()}
+    )
 
 
 class Error(BaseModel):
@@ -47,20 +60,27 @@ def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema, **more}}}
 
 
-def predict_operation(model: Model) -> dict[str, Any]:
+def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
     body = GenerateJsonSchema().generate(request_schema(model.features, model.limits))
     error = {"type": "object", "required": ["error"], "properties": {"error": Error.model_json_schema()}}
     deadline = "Milliseconds from the request's arrival, after which the answer is 504."
+
+    def operation(name: str, summary: str, reply: type[Reply]) -> dict[str, Any]:
+        return {
+            "operationId": name,
+            "summary": summary,
+            "description": "Each feature that isn't a history goes under either `user` or `candidates`.",
+            "parameters": [
+                {"name": DEADLINE_HEADER, "in": "header", "schema": {"type": "number"}, "description": deadline}
+            ],
+            "requestBody": {"required": True, **_json(body, example=example)},
+            "responses": {
+                "200": {"description": "The scores.", **_json(reply.model_json_schema())},
+                **{str(kind.status): {"description": text, **_json(error)} for kind, text in _ERRORS.items()},
+            },
+        }
+
     return {
-        "operationId": "predict",
-        "summary": "Score candidates",
-        "description": "Each feature that isn't a history goes under either `user` or `candidates`.",
-        "parameters": [
-            {"name": DEADLINE_HEADER, "in": "header", "schema": {"type": "number"}, "description": deadline}
-        ],
-        "requestBody": {"required": True, **_json(body, example=example_request(model.features))},
-        "responses": {
-            "200": {"description": "The scores.", **_json(Reply.model_json_schema())},
-            **{str(kind.status): {"description": text, **_json(error)} for kind, text in _ERRORS.items()},
-        },
+        "/predict": {"post": operation("predict", "Score candidates", Reply)},
+        "/explain": {"post": operation("explain", "Score candidates, and give the attention weights", Explanation)},
     }

@@ -32,7 +32,10 @@ def probes_from_bytes(data: bytes) -> tuple[list[Job], Floats]:
 
 def replay_probes(data: bytes, engine: Engine) -> None:
     jobs, expected = probes_from_bytes(data)
-    difference, tolerance = np.abs(engine.run(jobs) - expected).max(), TOLERANCES[engine.precision]
+    difference, tolerance = (
+        np.abs(engine.run([engine.encode(job) for job in jobs], calibrated=False) - expected).max(),
+        TOLERANCES[engine.precision],
+    )
     if not difference <= tolerance:
         raise BundleError(
             f"the engine's scores for the model's probes are up to {difference:.2g} from the torch model's "

@@ -6,6 +6,7 @@ from typing import Any
 
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.features import Features
+from dinserve.ranking import Ranking
 from dinserve.request_schema import BodyValidator, Limits
 
 Section = dict[str, Any]
@@ -22,6 +23,10 @@ class Request:
     """`history`, or its lists, if they were null and so may hide entries that the user has."""
     omitted: dict[str, Collection[int]]
     """The places in a column that were left to the catalogue. They hold None until it fills them."""
+    sent_lengths: dict[str, int]
+    """How many entries each history had, before the oldest were cut."""
+    now: float | None = None
+    ranking: Ranking | None = None
 
 
 class RequestParser:
@@ -29,16 +34,22 @@ class RequestParser:
         self._limits = limits
         self._validate = BodyValidator(features, limits)
         self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
-        self._history_features = dict.fromkeys(feature.name for feature in features.history_features)
         self._optional = {name for targets in features.from_catalogue.values() for name in targets}
         self._histories = [
-            ([feature.name for feature in history.features], history.max_length) for history in features.histories
+            (
+                each.name,
+                [feature.name for feature in each.features] + ([each.times.name] if each.times else []),
+                each.max_length,
+            )
+            for each in features.histories
         ]
+        self._history_features = {name for _, names, _ in self._histories for name in names}
+        self._times = [each.times.name for each in features.histories if each.times]
 
-    def __call__(self, body: bytes) -> Request:
+    def __call__(self, body: bytes | dict[str, Any]) -> Request:
         sections = self._validate(body)
         user, history, candidates = (sections.get("user") or {}, sections.get("history"), sections["candidates"])
-        request = Request(0, {}, [], ["history"] if history is None and "history" in sections else [], {})
+        request = Request(0, {}, [], ["history"] if history is None and "history" in sections else [], {}, {})
         if isinstance(candidates, list):
             request.count, candidates = len(candidates), self._transpose(request, candidates)
         else:
@@ -64,6 +75,17 @@ class RequestParser:
                     request.columns[name], request.omitted[name] = [None], range(request.count)
 
         self._read_history(request, history or {})
+        bids, top_k = sections.get("bids"), sections.get("top_k")
+        if bids is not None or top_k is not None:
+            if bids is not None and len(bids) != request.count:
+                raise InvalidRequest(
+                    f"expected {request.count} values, one for each candidate, got {len(bids)}", "bids"
+                )
+            request.ranking = Ranking(bids, sections.get("alpha"), top_k)
+        if self._times:
+            request.now = sections.get("now")
+            if request.now is None and any(request.columns[name] for name in self._times):
+                raise InvalidRequest("missing; expected the current Unix time in seconds", "now")
         if request.ignored:
             request.ignored = list(dict.fromkeys(request.ignored))
         return request
@@ -106,7 +128,7 @@ class RequestParser:
             if name not in self._history_features:
                 self._ignore(request, "history", name)
             new_user = new_user and values == []
-        for names, max_length in self._histories:
+        for title, names, max_length in self._histories:
             lists = {}
             for name in names:
                 if (values := history.get(name)) is not None:
@@ -115,7 +137,7 @@ class RequestParser:
                     if name not in self._optional:
                         raise InvalidRequest("missing; expected it unless the history is empty", f"history.{name}")
                     request.omitted[name] = range(max_length)
-            length = _common_length("history", lists)
+            length = request.sent_lengths[title] = _common_length("history", lists)
             for name in names:
                 request.columns[name] = (lists.get(name) or [None] * length)[-max_length:]
             if not lists:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import orjson
 
 from dinserve.errors import DinserveError
-from dinserve.json_lines import read_json_lines
+from dinserve.json_lines import read_json_lines, reply_to_json
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +52,13 @@ class RequestLog:
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
-    def offer(self, request_id: bytes, body: bytes, reply: dict[str, Any]) -> None:
+    def offer(self, request_id: bytes, body: bytes | dict[str, Any], reply: dict[str, Any]) -> None:
         if random.random() < self._rate and self._offered_bytes - self._taken_bytes < _MAX_QUEUED_BYTES:
+            body = body if isinstance(body, bytes) else orjson.dumps(body)
             self._offered_bytes += len(body)
             record = {"format_version": FORMAT_VERSION, "time": time.time(), "request_id": request_id.decode()}
-            self._queue.put((record | reply, body))
+            record |= {key: each for key, each in reply.items() if key != "attention"}
+            self._queue.put((record, body))
 
     def close(self) -> None:
         self._queue.put(None)
@@ -70,7 +72,7 @@ class RequestLog:
             # Valid JSON has line ends only between its tokens.
             record["request"] = orjson.Fragment(body.replace(b"\n", b" ").replace(b"\r", b" "))
             try:
-                self._write(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
+                self._write(reply_to_json(record) + b"\n")
                 failing = False
             except OSError as error:
                 if not failing:

@@ -15,7 +15,10 @@ from dinserve.features import Feature, Features, IdFeature, MultiIdFeature
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
-_SECTIONS = {"user", "history", "candidates", "model_version"}
+_SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "top_k"}
+_MOST_ALPHA = 100
+_LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
+_MAX_MAP_KEYS = 100_000
 _MAX_CONTAINERS_PER_CANDIDATE = 30
 _CANDIDATE_FORMS = ("columns", "rows")
 
@@ -43,7 +46,19 @@ def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSc
     return schema.list_schema(item, min_length=at_least, max_length=at_most, fail_fast=True)
 
 
+_NUMBER = _one_of(
+    "a number that is finite in float32",
+    schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
+)
+_TIME = _one_of(
+    "Unix time in seconds, and not milliseconds",
+    schema.float_schema(strict=True, gt=-_LATEST_TIME, lt=_LATEST_TIME, allow_inf_nan=False),
+)
+
+
 def id_schema(feature: IdFeature) -> CoreSchema:
+    if feature.coding.kind == "buckets":
+        return _NUMBER
     integer = schema.int_schema(strict=True)
     # From 2^53 on, a float may be the rounding of another integer.
     exact = schema.float_schema(strict=True, allow_inf_nan=False, gt=-(2**53), lt=2**53)
@@ -57,19 +72,22 @@ def id_schema(feature: IdFeature) -> CoreSchema:
 
 
 def value_schema(feature: Feature) -> CoreSchema:
-    if not isinstance(feature, IdFeature):
-        number = _one_of(
-            "a number that is finite in float32",
-            schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
+    if feature.kind == "dense":
+        return _NUMBER if feature.width == 1 else schema.nullable_schema(_list(_NUMBER, feature.width, feature.width))
+    if feature.kind == "weights":
+        return schema.nullable_schema(_list(_NUMBER, feature.max_length))
+    if feature.kind == "map":
+        key = schema.str_schema(max_length=MAX_ID_LENGTH)
+        return schema.nullable_schema(
+            schema.dict_schema(key, _NUMBER["schema"], max_length=_MAX_MAP_KEYS, fail_fast=True)
         )
-        if feature.kind == "weights":
-            return schema.nullable_schema(_list(number, feature.max_length))
-        if feature.width == 1:
-            return number
-        return schema.nullable_schema(_list(number, feature.width, feature.width))
     if isinstance(feature, MultiIdFeature):
         return schema.nullable_schema(_list(id_schema(feature), feature.max_length))
     return id_schema(feature)
+
+
+def _optional(value: CoreSchema) -> schema.TypedDictField:
+    return schema.typed_dict_field(schema.nullable_schema(value), required=False)
 
 
 def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
@@ -77,7 +95,7 @@ def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
     return schema.typed_dict_schema(fields, extra_behavior="allow")
 
 
-_VERSION_FIELD = schema.typed_dict_field(schema.nullable_schema(schema.str_schema(strict=True)), required=False)
+_VERSION_FIELD = _optional(schema.str_schema(strict=True))
 _version_of = SchemaValidator(schema.typed_dict_schema({"model_version": _VERSION_FIELD})).validate_json
 
 
@@ -105,13 +123,21 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
         feature.name: schema.nullable_schema(_list(id_schema(feature), limits.max_history))
         for feature in features.history_features
     }
+    timed = [each.times.name for each in features.histories if each.times]
+    history |= dict.fromkeys(timed, schema.nullable_schema(_list(_TIME, limits.max_history)))
     forms = (_section(columns), _list(_section(values), limits.max_candidates))
     candidates = schema.union_schema(list(zip(forms, _CANDIDATE_FORMS, strict=True)), mode="left_to_right")
     sections = {
-        "user": schema.typed_dict_field(schema.nullable_schema(_section(values)), required=False),
-        "history": schema.typed_dict_field(schema.nullable_schema(_section(history)), required=False),
+        "user": _optional(_section(values)),
+        "history": _optional(_section(history)),
         "candidates": schema.typed_dict_field(candidates, required=False),
         "model_version": _VERSION_FIELD,
+        "bids": _optional(
+            _list(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX), limits.max_candidates)
+        ),
+        "alpha": _optional(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_MOST_ALPHA)),
+        "top_k": _optional(schema.int_schema(strict=True, ge=0)),
+        "now": schema.typed_dict_field(_TIME if timed else _NUMBER, required=False),
     }
     # Unknown keys are refused after validation, since pydantic would build an error for each of a million.
     closed = {"pydantic_js_updates": {"additionalProperties": False, "required": ["candidates"]}}
@@ -120,11 +146,12 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
 
 class BodyValidator:
     def __init__(self, features: Features, limits: Limits) -> None:
-        self._validate = SchemaValidator(request_schema(features, limits), {"cache_strings": "keys"}).validate_json
+        validator = SchemaValidator(request_schema(features, limits), {"cache_strings": "keys"})
+        self._from_json, self._from_python = validator.validate_json, validator.validate_python
 
-    def __call__(self, body: bytes) -> dict[str, Any]:
+    def __call__(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         try:
-            sections: dict[str, Any] = self._validate(body)
+            sections: dict[str, Any] = self._from_python(body) if isinstance(body, dict) else self._from_json(body)
         except ValidationError as error:
             raise _explain(error) from None
         if not sections.keys() <= _SECTIONS:
@@ -149,7 +176,7 @@ def _explain(error: ValidationError) -> InvalidRequest:
     match problem["type"]:
         case "too_long" if steps[0] == "history":
             message = f"over the limit of {context['max_length']} history entries"
-        case "too_long" if steps[0] == "candidates" and len(steps) < 3:
+        case "too_long" if steps[0] in ("candidates", "bids") and len(steps) < 3:
             message = f"over the limit of {context['max_length']} candidates"
         case "too_long":
             message = f"the model takes at most {context['max_length']} values"

@@ -1,16 +1,16 @@
-"""Every route but /predict."""
+"""The routes that don't score."""
 
-import asyncio
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from dinserve.errors import Conflict, Unavailable
+from dinserve.errors import Conflict
 from dinserve.features import Features, Frozen
+from dinserve.request_schema import Limits
 from dinserve.service import Service
 
-OPEN_PATHS = {"/healthz", "/readyz"}
+OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
 ADMIN_PREFIX = "/admin/"
 
 
@@ -19,6 +19,8 @@ class ModelInfo(Frozen):
     description: str
     verified_against: str | None
     features: Features
+    limits: Limits
+    example: dict[str, Any]
 
 
 class VersionInfo(Frozen):
@@ -40,26 +42,21 @@ class Pin(Frozen):
 def routes(service: Service) -> APIRouter:
     router, versions = APIRouter(), service.versions
 
-    async def engine_fault() -> str | None:
-        engine = service.model.engine
-        await asyncio.to_thread(engine.check_device)
-        return engine.fault
-
     @router.get("/healthz", summary="The process is alive, and needs no restart")
     async def healthz() -> dict[str, str]:
-        if fault := await engine_fault():
-            raise Unavailable(fault)
+        await service.check_alive()
         return {"status": "ok"}
 
     @router.get("/readyz", summary="The model is checked, warm and taking requests")
     async def readyz() -> dict[str, str]:
-        if problem := await engine_fault() or versions.loaded[0].damage or service.model.source.why_not_ready:
-            raise Unavailable(problem)
+        await service.check_ready()
         return {"status": "ready", "model_version": service.model.manifest.model_version}
 
-    @router.get("/model", summary="The current model's version and features")
+    @router.get("/model", summary="The current model's version and features, the limits, and an example request")
     async def model() -> ModelInfo:
-        return ModelInfo.model_validate(service.model.manifest, from_attributes=True)
+        current = service.model
+        described = {name: each for name, each in current.manifest if name in ModelInfo.model_fields}
+        return ModelInfo(**described, limits=current.limits, example=service.example_of(current))
 
     @router.get("/cache", summary="This worker's caches of rows from Redis")
     async def cache() -> dict[str, dict[str, int]]:

@@ -8,6 +8,7 @@ from dinserve.dense import raw_values
 from dinserve.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature, WeightsFeature
 
 _LIST_LENGTH = 5
+_NOW, _MONTH = 1_800_000_000, 30 * 86_400
 _LISTS = MultiIdFeature | WeightsFeature
 
 
@@ -23,6 +24,8 @@ class RequestSampler:
         self._random = np.random.default_rng(seed)
         queries = {name for unit in features.attention for name in unit.query}
         self._user_side = {each.name for each in features.inputs if each.kind == "id" and queries} - queries
+        self._user_side -= {hit.key for hit in features.hits.values()}
+        self._user_side |= {hit.map for hit in features.hits.values()}
         if features.catalogue:
             self._user_side -= {features.catalogue.key, *features.catalogue.attributes}
 
@@ -39,6 +42,10 @@ class RequestSampler:
             lengths |= dict.fromkeys(group, shared)
         for feature in self._features.history_features:
             body["history"][feature.name] = self._ids(feature, lengths[feature.name])
+        for one in self._features.histories:
+            if one.times:
+                ages = np.sort(self._random.integers(_MONTH, size=lengths[one.features[0].name]))[::-1]
+                body["history"][one.times.name], body["now"] = (_NOW - ages).tolist(), _NOW
         for each in self._features.sent_inputs:
             if each.name in self._user_side:
                 body["user"][each.name] = self._values(each, 1, None)[0]
@@ -51,6 +58,10 @@ class RequestSampler:
             return raw_values(feature, self._random.random((count, feature.width)).round(3))
         if feature.kind == "weights":
             return list(self._random.random((count, length or 0)).round(3).tolist())
+        if feature.kind == "map":
+            keys = [self._features.by_name[hit.key] for hit in self._features.hits.values() if hit.map == feature.name]
+            ids = [id_ for key in keys for id_ in self._values(key, _LIST_LENGTH, None)]
+            return [{str(id_): int(self._random.integers(1, 9)) for id_ in ids}] * count
         if isinstance(feature, MultiIdFeature):
             drawn = self._random.integers(1, min(feature.max_length, _LIST_LENGTH) + 1, count).tolist()
             return [self._ids(feature, each if length is None else length) for each in drawn]
@@ -58,6 +69,8 @@ class RequestSampler:
 
     def _ids(self, feature: IdFeature, count: int) -> list[Any]:
         """No id comes twice if the table is large enough for that to be likely of real items."""
+        if feature.coding.kind == "buckets":
+            return list(self._random.choice(feature.coding.boundaries or (0.0,), count).tolist())
         examples = feature.coding.examples if feature.coding.kind == "vocabulary" else ()
         rows = self._features.tables[feature.table].rows
         population = len(examples) or max(rows - 1, 1)

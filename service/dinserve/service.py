@@ -1,11 +1,18 @@
 """A worker's service: a request's path from body to reply, whatever protocol brought it."""
 
 import asyncio
+import json
 import logging
 import time
+from collections.abc import Mapping
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from dinserve.arrays import Floats, Ints
 from dinserve.batcher import Batcher
 from dinserve.caller import Caller
 from dinserve.errors import Conflict, Forbidden, RequestError, Unavailable
@@ -14,11 +21,24 @@ from dinserve.metrics import Metrics, Series
 from dinserve.metrics_exchange import REPORT_SECONDS, Exchange
 from dinserve.model import Model
 from dinserve.notes import Notes
+from dinserve.padded_rows import Array
+from dinserve.request import Request
 from dinserve.request_schema import check_shape, named_version
+from dinserve.sampling import example_request
 from dinserve.settings import Settings
-from dinserve.versions import Versions
+from dinserve.versions import Version, Versions
 
 log = logging.getLogger(__name__)
+
+
+_REQUESTS_AT_ONCE = 32
+
+
+class Scored(NamedTuple):
+    reply: dict[str, Any]
+    notes: Notes
+    request: bytes | dict[str, Any]
+    """As /predict takes it."""
 
 
 class Service:
@@ -26,16 +46,23 @@ class Service:
 
     def __init__(self, settings: Settings, shared_folder: Path) -> None:
         self._settings, self._limits = settings, settings.limits
+        self.model_name = settings.model_name
         self.metrics = Metrics(settings.metrics)
         outcomes: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
         self.metrics.start_at_zero(("requests", each.code) for each in outcomes if each not in (Conflict, Forbidden))
-        self.metrics.start_at_zero(("degraded_requests", each) for each in ("null", "empty", "unavailable", "stale"))
+        self.metrics.start_at_zero(
+            ("degraded_requests", each) for each in ("null", "empty", "future", "unavailable", "stale")
+        )
         self.versions = Versions(settings, self.metrics)
+        self._example = settings.example and json.loads(settings.example.read_bytes())
         self._exchange = Exchange(shared_folder)
 
     @property
     def model(self) -> Model:
         return self.versions.loaded[0].model
+
+    def example_of(self, model: Model) -> dict[str, Any]:
+        return self._example or example_request(model.features)
 
     async def start(self) -> None:
         load_kernels(self._settings.redis_url is not None)
@@ -51,26 +78,69 @@ class Service:
         await self.versions.stop()
         self._batcher.close()
 
-    async def predict(self, body: bytes, caller: Caller, times: list[float]) -> tuple[dict[str, Any], Notes]:
+    async def check_alive(self) -> None:
+        engine = self.model.engine
+        await asyncio.to_thread(engine.check_device)
+        if engine.fault:
+            raise Unavailable(engine.fault)
+
+    async def check_ready(self) -> None:
+        await self.check_alive()
+        if problem := self.versions.loaded[0].damage or self.model.source.why_not_ready:
+            raise Unavailable(problem)
+
+    def holding(self, name: str | None, caller: Caller) -> Version:
+        """Admits a request. The version keeps its model loaded for the length of a `with`."""
+        self._batcher.admit(caller.deadline)
+        return self.versions.named(name)
+
+    async def predict(self, body: bytes, caller: Caller, times: list[float], explain: bool = False) -> Scored:
         """Appends the end of each stage to `times`."""
         self._batcher.admit(caller.deadline)
         check_shape(body, self._limits)
-        name = named_version(body)
-        version = self.versions.loaded[0] if name is None else self.versions.named(name)
-        if version.damage:
-            raise Unavailable(version.damage)
-        model = version.model
-        version.in_flight += 1
-        try:
-            request = model.parse(body)
-            times.append(time.monotonic())
-            assembled, notes = await model.prepare(request)
-            times.append(time.monotonic())
-            scores = [await self._batcher.score(model.engine, job, caller) for job in assembled.jobs]
-            times.append(time.monotonic())
-            return model.reply(request, assembled, notes, scores), notes
-        finally:
-            version.in_flight -= 1
+        with self.versions.named(named_version(body)) as model:
+            return Scored(*await self._score(model, model.parse(body), caller, times, explain), body)
+
+    async def score_rows(
+        self, model: Model, tensors: Mapping[str, Array], caller: Caller, times: list[float]
+    ) -> tuple[Floats, list[Scored]]:
+        """Padded rows. Those with different histories are scored together, and the loop runs between groups."""
+
+        async def score(body: dict[str, Any], stages: list[float]) -> Scored:
+            return Scored(*await self._score(model, model.parse(body), caller, stages), body)
+
+        requests, parts, places = model.padded_rows.requests(tensors), list[Scored](), list[Ints | slice]()
+        while group := list(islice(requests, _REQUESTS_AT_ONCE)):
+            if isinstance(group[0][0], slice):
+                part = await score(group[0][1], times)
+                return part.reply["scores"], [part]
+            for result in await asyncio.gather(*(score(body, []) for _, body in group), return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+                parts.append(result)
+            places += [rows for rows, _ in group]
+        times += [times[-1], times[-1], time.monotonic()]
+        scores = np.empty(sum(len(each.reply["scores"]) for each in parts), np.float32)
+        for rows, part in zip(places, parts, strict=True):
+            scores[rows] = part.reply["scores"]
+        return scores, parts
+
+    async def _score(
+        self, model: Model, request: Request, caller: Caller, times: list[float], explain: bool = False
+    ) -> tuple[dict[str, Any], Notes]:
+        if explain:
+            model.explainer.check_size(request)
+        times.append(time.monotonic())
+        assembled, notes = await model.prepare(request)
+        times.append(time.monotonic())
+        if model.engine.has_encoders:  # Before the batcher cuts a job into slices, so that they run once.
+            assembled.jobs = [await self._batcher.encode(model.engine, job, caller) for job in assembled.jobs]
+        scores = [await self._batcher.score(model.engine, job, caller) for job in assembled.jobs]
+        reply = model.reply(request, assembled, notes, scores)
+        if explain:
+            reply["attention"] = await self._batcher.aside(partial(model.explainer, request, assembled), caller)
+        times.append(time.monotonic())
+        return reply, notes
 
     async def scrape(self) -> bytes:
         asked_at = time.monotonic()

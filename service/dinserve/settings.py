@@ -5,7 +5,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, FilePath, SecretStr, model_validator
+from pydantic import Field, FilePath, SecretStr, TypeAdapter, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dinserve.cores import usable_cores
@@ -37,6 +37,8 @@ class Settings(BaseSettings):
     max_connections: int = Field(4096, ge=1, description="in each worker; past it, the stalest one is closed")
     drain_seconds: int = Field(15, ge=1, description="how long requests in flight may take after SIGTERM")
     loaded_versions: int = Field(1, ge=1, description="the current version and those below it that requests may name")
+    model_name: str = Field("din", pattern=r"^[\w.-]+$", description="in the paths of the standard protocols")
+    example: FilePath | None = Field(None, description="a request in JSON, for the page and OpenAPI to start from")
     api_keys: SecretStr | None = Field(None, description="keys for scoring, separated by commas")
     admin_key: SecretStr | None = Field(
         None, description="the key for pinning and rolling back, which are off without it"
@@ -90,6 +92,8 @@ class Settings(BaseSettings):
             raise ValueError(f"host {self.host!r} is beyond loopback, and needs --api-keys or --allow-anonymous")
         if self.admin_key and self.admin_key.get_secret_value().strip() in ("", *self.scoring_keys):
             raise ValueError("admin_key must be a key of its own, and none of api_keys")
+        if self.example:
+            TypeAdapter(dict[str, object]).validate_json(self.example.read_bytes())
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
         if self.tls_cert:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle import Bundle
-from dinserve.features import Features, Hashed, IdFeature, RowNumbers, Table
+from dinserve.features import Buckets, Features, Hashed, IdFeature, RowNumbers, Table
 from dinserve.job import references
 from dinserve.kernels.rows import gather
 from dinserve.vocabulary import Id, VocabularyArray, find_rows
@@ -49,8 +49,16 @@ def _hashed_rows(ids: Sequence[Id], coding: Hashed, size: int) -> Ints:
     return rows
 
 
-def row_numbers(ids: Sequence[Id], coding: RowNumbers | Hashed, size: int) -> Ints:
+def bucket_rows(numbers: Any, buckets: Buckets) -> Ints:
+    """-1 for null."""
+    numbers = np.asarray(numbers, np.float64)
+    return np.where(np.isnan(numbers), -1, np.searchsorted(buckets.boundaries, numbers, "right") + 1)
+
+
+def row_numbers(ids: Sequence[Id], coding: RowNumbers | Hashed | Buckets, size: int) -> Ints:
     """Those of null and unknown ids lie outside the table."""
+    if coding.kind == "buckets":
+        return bucket_rows(ids, coding)
     return _numbered_rows(ids, coding, size) if coding.kind == "rows" else _hashed_rows(ids, coding, size)
 
 

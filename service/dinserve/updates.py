@@ -47,7 +47,11 @@ def _update_schema(features: Features) -> CoreSchema:
         number, width = value_schema(DenseFeature(name=feature.name))["schema"], features.width(feature)
         return by_id(feature, schema.list_schema(number, min_length=width, max_length=width))
 
-    sections = {"rows": optional({feature.name: vectors(feature) for feature in features.id_features})}
+    sections = {
+        "rows": optional(
+            {feature.name: vectors(feature) for feature in features.id_features if feature.coding.kind != "buckets"}
+        )
+    }
     if catalogue := features.catalogue:
         key = next(feature for feature in features.id_features if feature.name == catalogue.key)
         sections["items"] = by_id(

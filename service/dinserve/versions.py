@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dinserve.errors import BundleError, Conflict, DinserveError, UnknownVersion
+from dinserve.errors import BundleError, Conflict, DinserveError, Unavailable, UnknownVersion
 from dinserve.loading import load_model
 from dinserve.metrics import Metrics
 from dinserve.model import Model
@@ -30,6 +30,15 @@ class Version:
     reported: dict[tuple[str, str], int] = field(default_factory=dict)
     """Its caches' counts that are already in the metrics."""
 
+    def __enter__(self) -> Model:
+        if self.damage:
+            raise Unavailable(self.damage)
+        self.in_flight += 1
+        return self.model
+
+    def __exit__(self, *exception: object) -> None:
+        self.in_flight -= 1
+
 
 class Refusal(NamedTuple):
     reason: str
@@ -50,8 +59,10 @@ class Versions:
         self._retiring: list[Version] = []
         self._changing = asyncio.Lock()
 
-    def named(self, name: str) -> Version:
-        """By its folder's name or its model version."""
+    def named(self, name: str | None) -> Version:
+        """By its folder's name or its model version. None is the current one."""
+        if name is None:
+            return self.loaded[0]
         for version in self.loaded:
             if name in (version.name, version.model.manifest.model_version):
                 return version

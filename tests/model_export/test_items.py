@@ -2,8 +2,9 @@
 
 import gzip
 import json
+from decimal import Decimal
 
-import duckdb
+import polars
 import pytest
 
 from dinexport.items import read_items
@@ -54,20 +55,22 @@ def test_the_ways_of_saving_one_table(tmp_path, content):
 
 def test_gzip_and_parquet(tmp_path):
     assert read(tmp_path, gzip.compress(CLEAN.encode()), "items.csv.gz").entries == ENTRIES
-    rows = "(1, 4.0::DOUBLE, '0104257', [1, 2], 0.50), "
-    rows += "(2, 'nan'::DOUBLE, '9223372036854775809', [], 12), (3, 19, '#商品', [7], NULL)"
-    with duckdb.connect() as database:
-        table = database.sql(f"FROM (VALUES {rows}) AS t(item_id, cate_id, brand, tags, price)")
-        table.write_parquet(str(tmp_path / "items.parquet"))
+    columns = {
+        "item_id": [1, 2, 3],
+        "cate_id": [4.0, float("nan"), 19],
+        "brand": [each[1] for each in ENTRIES.values()],
+    }
+    columns |= {"tags": [[1, 2], [], [7]], "price": [Decimal("0.50"), Decimal(12), None]}
+    polars.DataFrame(columns).write_parquet(tmp_path / "items.parquet")
     assert read_items(tmp_path / "items.parquet", SHOP, None, 0).entries == ENTRIES
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("item_id;price\n1;1,250\n", "price of item 1 is '1,250'"),
+        ("item_id;price\n1;1,250\n", "price is '1,250' in row 1"),
         ("item_id,price\n1,inf\n", "finite"),
-        ("item_id,price\n1,$3\n", r"price of item 1 is '\$3'"),
+        ("item_id,price\n1,$3\n", r"price is '\$3' in row 1"),
         ("item_id,cate_id\n1,007\n", "only row numbers"),
         ("item_id,tags\n1,1|2|3|4\n", "at most 3"),
         ("item_id,price\n1,2\n1,3\n", "different rows for item_id 1"),
@@ -76,7 +79,7 @@ def test_gzip_and_parquet(tmp_path):
         ("id,cost\n1,2\n", "no header line"),
         ("item_id,price\n", "no items"),
         ("item_id,price\n1,2\n2,3,4\n3,4\n", "2 cells in its header, and 3 in line 3"),
-        ("item_id,price\n1,2\nitem_id,cate_id,price\n2,3,4\n", "2 cells in its header"),
+        ("item_id,price\n1,2\nitem_id,price,colour\n2,3,4\n", "2 cells in its header"),
         ("item_id,cate_id,price\n1,2,3\n2,3\n", "3 cells in its header, and 2 in line 3"),
         ("id,cate_id,price\n1,2,3\n", "expected item_id"),
         ("item_id,brand\n1,café\n".encode("cp1252"), "can't read"),

@@ -66,7 +66,10 @@ class FusedAttention:
             layers += [len(layer.bias), int(layer.activation), *offsets]
         self._parameters = torch.tensor(np.concatenate(parts), device=device)
         self._query_columns = torch.tensor(unit.query_columns, dtype=torch.int32, device=device)
-        strides = {"input_stride": network.input_width, "entry_stride": network.key_widths[unit.history] + ENTRY_EXTRAS}
+        strides = {
+            "input_stride": network.input_width,
+            "entry_stride": network.entry_widths[unit.history] + ENTRY_EXTRAS,
+        }
         self.score_constants: dict[str, Any] = strides | {
             "query_width": len(first[0]), "key_width": len(first[1]), "product_width": len(first[2]),
             "plan": tuple(layers), "precision": precision

@@ -44,7 +44,7 @@ class GpuEngine(Engine):
         self.paths |= {unit.name: "onnx" for unit in network.units if is_too_wide_to_fuse(unit)}
         if precision != "fp32" and "onnx" in self.paths.values():
             raise DinserveError(f"--precision {precision} applies to the fused kernel, and attention here runs in ONNX")
-        self._network, self._tables, self.precision = network, tables, precision
+        self._tables, self.precision = tables, precision
         self.holds_rows_of = frozenset(place.feature for place in tables.places) if tables else frozenset()
         self._units: list[tuple[AttentionPath, int]] = []
         graphs = {_HEAD: network.head}
@@ -66,8 +66,8 @@ class GpuEngine(Engine):
             self._prove_tables(tables)
 
     def seconds_per_candidate(self, job: Job) -> float:
-        cost = len(self._network.head) / 4 + sum(path.pair_cost * len(job.histories[at]) for path, at in self._units)
-        return cost / _MULTIPLY_ADDS_PER_SECOND + _HOST_SECONDS_PER_INPUT * self._network.input_width
+        cost = len(self.network.head) / 4 + sum(path.pair_cost * len(job.histories[at]) for path, at in self._units)
+        return cost / _MULTIPLY_ADDS_PER_SECOND + _HOST_SECONDS_PER_INPUT * self.network.input_width
 
     def logits(self, jobs: Sequence[Job]) -> Floats:
         if self.fault:
@@ -81,6 +81,17 @@ class GpuEngine(Engine):
             if self.fault:
                 raise Unavailable(self.fault) from error
             raise
+
+    def with_rows(self, job: Job) -> Job:
+        job = Job(job.inputs.copy(), tuple(each.copy() for each in job.histories))
+        for place, table in (
+            ((each, self._tables.host[each.table]) for each in self._tables.places) if self._tables else ()
+        ):
+            matrix = job.inputs if place.history is None else job.histories[place.history]
+            vectors = matrix[:, place.column : place.column + table.shape[1]]
+            referring = np.isnan(vectors[:, 0])
+            vectors[referring] = table[vectors[referring, 1].view(np.int32)]
+        return job
 
     def check_device(self) -> None:
         """If even a blank job fails, no batch is the cause. CUDA's errors last until the process ends."""
@@ -109,7 +120,7 @@ class GpuEngine(Engine):
     def _run_on_a_lane(self, jobs: Sequence[Job]) -> Floats:
         matrices = [[job.inputs for job in jobs]] + [
             [*(job.histories[index] for job in jobs), np.zeros((1, width + ENTRY_EXTRAS), np.float32)]
-            for index, width in enumerate(self._network.key_widths)
+            for index, width in enumerate(self.network.entry_widths)
         ]
         row_counts = [[np.array([sum(map(len, parts))], np.int32)] for parts in matrices]
         plans = [path.plan(bounds_of(jobs, history)) for path, history in self._units]
@@ -129,10 +140,10 @@ class GpuEngine(Engine):
             self._lanes.put(lane)
 
     def _blank_job(self, candidates: int, length: int) -> Job:
-        histories = tuple(np.zeros((length, width + ENTRY_EXTRAS), np.float32) for width in self._network.key_widths)
+        histories = tuple(np.zeros((length, width + ENTRY_EXTRAS), np.float32) for width in self.network.entry_widths)
         for entries in histories:
             entries[:, COUNT] = 1
-        return Job(np.zeros((candidates, self._network.input_width), np.float32), histories)
+        return Job(np.zeros((candidates, self.network.input_width), np.float32), histories)
 
     def _prove_tables(self, tables: CardTables) -> None:
         """A bundle's probes bring their own rows, so they say nothing of those on the card."""

@@ -19,19 +19,19 @@ log = logging.getLogger(__name__)
 
 
 def _places(features: Features) -> list[Place]:
-    """Those of the features whose rows the host only passes on. It needs the others to pool them."""
+    """Those of the features whose rows the host only passes on. It needs the others to pool or encode them."""
     places = [
         Place(each.name, each.table, None, features.columns[each.name].start)
         for each in features.inputs
         if each.kind == "id"
     ]
-    for index, history in enumerate(features.histories):
+    for history in features.histories:
         softmax = any(unit.softmax for unit in features.attention if unit.history == history.name)
-        if softmax and (history.masked_by or history.length_from):
-            continue  # With nothing attended, the host averages the entries that were sent.
+        if history.encoder_outputs or (softmax and (history.masked_by or history.length_from)):
+            continue  # The host encodes the entries, or averages those that were sent if none is attended.
         column = 0
         for feature in history.features:
-            places.append(Place(feature.name, feature.table, index, column))
+            places.append(Place(feature.name, feature.table, features.first_stream(history), column))
             column += features.width(feature)
     return places
 

@@ -16,6 +16,7 @@ from dinserve.job import COUNT, POSITION
 from dinserve.kernels.activations import activate, constant, weigh
 from dinserve.kernels.jit import helper, inlined, kernel
 from dinserve.kernels.packing import ACTIVATION, BIAS, DEPTH, ENTRY, FIRST_LAYER, QUERY, SHAPES, SLOPES, UNITS, WEIGHTS
+from dinserve.kernels.product import multiply
 from dinserve.kernels.simd import (
     ENTRIES,
     LANES,
@@ -27,40 +28,18 @@ from dinserve.kernels.simd import (
     address,
     aligned,
     copy_quad,
-    fma,
-    load,
     load_candidates,
     load_entries,
     splat,
     store,
 )
 
-Sums = tuple[Tile, Tile, Tile, Tile]
 Cells = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @inlined
 def _ceil_div(number: int, divisor: int) -> int:
     return (number + divisor - 1) // divisor
-
-
-@inlined
-def _multiply(
-    sums: Sums, tiles: Pointer, tile_stride: int, scalars: Pointer, scalar_stride: int, depth: int, out: Pointer
-) -> None:
-    """out[i] = sums[i] + the sum over d < depth of tiles[d] * scalars[d][i], for QUAD tiles of output."""
-    first, second, third, fourth = sums
-    for step in range(depth):
-        tile = load(tiles + step * tile_stride)
-        quad = scalars + step * scalar_stride
-        first = fma(tile, splat(quad[0]), first)
-        second = fma(tile, splat(quad[1]), second)
-        third = fma(tile, splat(quad[2]), third)
-        fourth = fma(tile, splat(quad[3]), fourth)
-    store(out, first)
-    store(out + TILE, second)
-    store(out + 2 * TILE, third)
-    store(out + 3 * TILE, fourth)
 
 
 @helper
@@ -70,7 +49,7 @@ def _linear(parameters: Pointer, plan: Ints, matrix: int, block: Pointer, out: P
     for unit in range(0, plan[matrix, UNITS], QUAD):
         bias = biases + unit
         sums = splat(bias[0]), splat(bias[1]), splat(bias[2]), splat(bias[3])
-        _multiply(sums, block, TILE, weights + unit * depth, QUAD, depth, out + unit * TILE)
+        multiply(sums, block, TILE, weights + unit * depth, (1, QUAD), depth, out + unit * TILE, TILE)
 
 
 @helper
@@ -139,7 +118,7 @@ def _score_cells(
             _pair_sum(by_candidate, by_entry, cells, unit + 2),
             _pair_sum(by_candidate, by_entry, cells, unit + 3),
         )
-        _multiply(sums, spare, TILE, weights + unit * depth, QUAD, depth, values + unit * TILE)
+        multiply(sums, spare, TILE, weights + unit * depth, (1, QUAD), depth, values + unit * TILE, TILE)
     for layer in range(FIRST_LAYER, len(plan)):
         if layer > FIRST_LAYER:
             _linear(parameters, plan, layer, values, spare)
@@ -193,7 +172,9 @@ def _pool(
     stride = _ceil_div(width, TILE) * TILE
     for start in range(0, width, TILE):
         for candidate in range(0, count, QUAD):
-            _multiply((zero, zero, zero, zero), keys + start, stride, weights + candidate, TILE, length, spare)
+            multiply(
+                (zero, zero, zero, zero), keys + start, stride, weights + candidate, (1, TILE), length, spare, TILE
+            )
             for row in range(min(QUAD, count - candidate)):
                 for lane in range(min(TILE, width - start)):
                     out[(candidate + row) * out_stride + start + lane] = spare[row * TILE + lane]

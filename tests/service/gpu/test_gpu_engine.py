@@ -30,7 +30,7 @@ from dinserve.sampling import RequestSampler
 from dinserve.settings import Settings
 from dinserve.updates import Updater
 from tests.cases import CASES, DICE, case_lines, comparable_lines
-from tests.models import SHOP, assert_close, attributes_of, by_ids, jobs_of, spelt_out
+from tests.models import SHOP, assert_close, assert_weights_give_the_interest, attributes_of, by_ids, jobs_of, spelt_out
 from tests.service.test_kernel import ACTIVATIONS, random_job, run_kernel, units
 
 CPU = torch.device("cpu")
@@ -55,6 +55,7 @@ def test_matches_the_cpu_engine_and_the_framework_on_every_reference_case(case_b
     lines = comparable_lines(case)
     bodies = [json.dumps(line["request"]).encode() for line in lines]
     assert_close(gpu.predict(bodies[9])["scores"], lines[9]["scores"])
+    assert_weights_give_the_interest(bundle, gpu, lines[9]["request"])
     together = [model.engine.run([job for body in bodies for job in jobs_of(model, body)]) for model in (gpu, cpu)]
     assert_close(*together)
 

@@ -101,7 +101,7 @@ def test_auto_says_what_it_chose_and_why(serve):
 def test_the_gpu_check_needs_none_of_the_servers_libraries(tmp_path):
     assert {path.stem for path in SYNTHETIC.glob("*-*")} == {each.replace("/", "-") for each in SYNTHETIC_CASES}
     absent = "pydantic pydantic_core pydantic_settings numba llvmlite fastapi starlette uvicorn httpx orjson xxhash"
-    absent += " farmhash redis cachetools onnx onnxscript duckdb dinexport"
+    absent += " farmhash redis cachetools onnx onnxscript polars dinexport"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent.split()}))\n")
     arguments = f"ARGS=--device cpu --cases '*relu_first*' --report {tmp_path}/report.md"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]

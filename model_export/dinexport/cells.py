@@ -1,0 +1,83 @@
+"""A table's columns as ids, numbers and lists, whether their cells are text or have types."""
+
+import polars as pl
+
+from dinserve.errors import TableError
+
+_NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
+_EXACT_IN_FLOAT = 2**53
+
+
+def refuse(cells: pl.Series, wrong: pl.Series, expected: str) -> None:
+    if wrong.any():
+        raise TableError(
+            f"{cells.name} is {cells.filter(wrong)[0]!r:.80} in row {wrong.arg_true()[0] + 1}: expected {expected}"
+        )
+
+
+def without_null_words(cells: pl.Series) -> pl.Series:
+    return cells.set(cells.str.to_lowercase().is_in(_NO_NUMBER).fill_null(False), None)
+
+
+def as_ids(cells: pl.Series) -> pl.Series:
+    """Exact text. Integers that a spreadsheet or pandas made floats of are integers again."""
+    if cells.dtype.is_float() or cells.dtype.is_decimal():
+        whole = cells.fill_nan(None) if cells.dtype.is_float() else cells
+        inexact = (whole.abs() >= (2**24 if cells.dtype == pl.Float32 else _EXACT_IN_FLOAT)) & cells.dtype.is_float()
+        refuse(cells, (whole != whole.floor()) | inexact, "an id, and not a float that can't hold one exactly")
+        return whole.cast(pl.Int128).cast(pl.String)
+    if cells.dtype.is_nested():
+        raise TableError(f"{cells.name} holds lists: expected one id in each row")
+    text = cells.cast(pl.String)
+    refuse(text, text.str.contains(r"^\d[.,]\d+[eE]\+\d+$"), "an id, and not one that a spreadsheet has rounded")
+    return text.str.strip_suffix(".0") if text.str.contains(r"^-?\d+\.0$").all() else text
+
+
+def as_numbers(cells: pl.Series) -> pl.Series:
+    """Finite float64 or null. A comma is a decimal point if it can't be separating thousands."""
+    if cells.dtype.is_nested():
+        raise TableError(f"{cells.name} holds lists: expected one number in each row")
+    text = cells
+    if not cells.dtype.is_numeric() and cells.dtype != pl.Boolean:
+        text = without_null_words(cells.cast(pl.String).str.strip_chars().replace("", None))
+        commas = text.filter(text.str.contains(",", literal=True))
+        if (
+            not text.str.contains(".", literal=True).any()
+            and not commas.str.contains(r"^[-+]?[1-9]\d{0,2},\d{3}$").all()
+        ):
+            text = text.str.replace(",", ".", literal=True)
+    numbers = text.cast(pl.Float64, strict=False)
+    refuse(cells, (numbers.is_null() & text.is_not_null()) | numbers.is_infinite().fill_null(False), "a finite number")
+    return numbers.fill_nan(None)
+
+
+def as_lists(cells: pl.Series, separators: str = "|") -> pl.Series:
+    """Text is a JSON array, or is cut at any of these characters. An empty cell is an empty list."""
+    if isinstance(cells.dtype, pl.List | pl.Array):
+        return cells.cast(pl.List(cells.dtype.inner))
+    text = cells.cast(pl.String) if cells.dtype == pl.String else as_ids(cells)
+    text = text.fill_null("")
+    parts = text.str.extract_all(f"[^{pl.escape_regex(separators)}]+")
+    parts = parts.list.eval(pl.element().str.strip_chars()).list.filter(pl.element() != "")
+    is_json = text.str.starts_with("[") & text.str.ends_with("]")
+    try:
+        return text.set(~is_json, "[]").str.json_decode(pl.List(pl.String)).zip_with(is_json, parts)
+    except pl.exceptions.PolarsError:
+        raise TableError(f"{cells.name} has a cell in brackets that isn't a JSON array") from None
+
+
+def flattened(lists: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """All the lists' values, and each list's length."""
+    lengths = lists.list.len().fill_null(0)
+    return lists.filter(lengths > 0).explode(), lengths
+
+
+def as_labels(cells: pl.Series, positive_from: float | None = None) -> pl.Series:
+    if positive_from is not None:
+        labels = as_numbers(cells) >= positive_from
+    else:
+        words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+        text = cells.cast(pl.String).str.to_lowercase().str.replace(r"[.,]0+$", "")
+        labels = text.replace_strict(words, default=None, return_dtype=pl.Boolean)
+    refuse(cells, labels.is_null(), "a number" if positive_from is not None else "0 or 1, or else set positive_from")
+    return labels

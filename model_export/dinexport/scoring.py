@@ -1,0 +1,124 @@
+"""`dinserve score`: scoring a file through the serving engine."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from tqdm import tqdm
+
+from dinexport.cells import as_ids, as_labels
+from dinexport.evaluation import evaluate, summary
+from dinexport.request_values import list_values, request_values
+from dinexport.table_file import about, read_table
+from dinexport.times import SECOND, as_times
+from dinserve.bundle import Bundle
+from dinserve.errors import DinserveError, RequestError, TableError
+from dinserve.features import Features
+from dinserve.model import Model
+from dinserve.request_log import read_request_log
+from dinserve.request_schema import Limits
+
+_ROWS_AT_ONCE = 5000
+NO_LIMITS = Limits(max_candidates=10**9, max_history=10**9)
+
+
+class _Question(NamedTuple):
+    place: str
+    request: Any
+    labels: Any = None
+    groups: list[Any] | None = None
+    """Like `labels`, one for each candidate."""
+
+
+def _from_log(path: Path) -> Iterator[_Question]:
+    for number, record in enumerate(read_request_log(path), 1):
+        labels, group = record.get("labels"), record.get("group", f"request {number}")
+        if labels is not None and (not isinstance(labels, list) or any(each not in (0, 1) for each in labels)):
+            raise DinserveError(f"{path} record {number}: expected labels to be a list of 0 and 1")
+        yield _Question(f"record {number}", record["request"], labels, labels and [str(group)] * len(labels))
+
+
+def _from_table(path: Path, features: Features, label: str | None, group: str | None) -> Iterator[_Question]:
+    """Neighbouring rows with the same history make one request."""
+    inputs = {each.name: each for each in features.sent_inputs}
+    lists = {each.name: each for each in features.history_features}
+    times = [each.times.name for each in features.histories if each.times]
+    optional = {name for names in features.from_catalogue.values() for name in names}
+    required = [
+        name
+        for name in (*inputs, *lists, *times, *["now"] * bool(times), label, group)
+        if name and name not in optional
+    ]
+    label, group = label or "label", group or "group"
+    with about(path):
+        table = read_table(path, required, [*optional, label, group])
+        labels = as_labels(table[label]).to_list() if label in table else None
+        groups = as_ids(table[group]).to_list() if group in table else None
+        columns = {name: request_values(each, table[name]) for name, each in inputs.items() if name in table}
+        histories = {name: list_values(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
+        now = (as_times(table["now"]) / SECOND).to_list() if times else [None] * len(table)
+
+    def context(row: int) -> tuple[Any, ...]:
+        return row // _ROWS_AT_ONCE, now[row], {name: each[row] for name, each in histories.items()}
+
+    for (_, time, history), members in groupby(range(len(table)), context):
+        rows = list(members)
+        part = slice(rows[0], rows[-1] + 1)
+        request = {"history": history, "candidates": {name: each[part] for name, each in columns.items()}, "now": time}
+        yield _Question(f"the rows from {rows[0] + 1}", request, labels and labels[part], groups and groups[part])
+
+
+def scored(
+    model: Model, path: Path, label: str | None = None, group: str | None = None
+) -> tuple[pl.DataFrame, Counter[str]]:
+    """A row for each candidate, with its label and group if the file has them. Also how often each note was made."""
+    is_log = path.is_dir() or path.suffix.lower() in (".jsonl", ".ndjson")
+    questions = _from_log(path) if is_log else _from_table(path, model.features, label, group)
+    scores, notes, labels, groups = [], Counter[str](), list[Any](), list[Any]()
+    for question in tqdm(questions, unit=" requests", leave=False, disable=None):
+        try:
+            reply = model.predict(json.dumps(question.request).encode())
+        except RequestError as error:
+            raise TableError(f"{path}, {question.place}: {error}") from None
+        scores.append(reply["scores"])
+        if question.labels is not None and len(question.labels) != len(scores[-1]):
+            raise TableError(
+                f"{path}, {question.place}: {len(question.labels)} labels for {len(scores[-1])} candidates"
+            )
+        labels += question.labels or [None] * len(scores[-1])
+        groups += question.groups or [None] * len(scores[-1])
+        notes.update({f"unknown:{name}": len(ids) for name, ids in reply.get("unknown", {}).items()})
+        notes.update({reason: len(places) for reason, places in reply.get("degraded", {}).items()})
+    if not scores:
+        raise TableError(f"{path} has nothing to score")
+    counts = list(map(len, scores))
+    columns = {"record": np.arange(1, len(counts) + 1).repeat(counts)} if is_log else {}
+    frame = pl.DataFrame(columns | {"score": np.concatenate(scores)})
+    return frame.with_columns(
+        label=pl.Series(np.array(labels, float)).fill_nan(None).cast(pl.Int8), group=pl.Series(groups, dtype=pl.String)
+    ), notes
+
+
+def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, group: str | None) -> None:
+    if out and out.exists() and out.samefile(path):
+        raise DinserveError("--out is the file to be scored")
+    frame, notes = scored(Model(bundle, limits=NO_LIMITS), path, label, group)
+    labelled = frame.drop_nulls("label")
+    written = frame.drop("group", *["label"] * labelled.is_empty())
+    if out and out.suffix.lower() in (".parquet", ".pq"):
+        written.write_parquet(out)
+    else:
+        written.write_csv(out or sys.stdout)
+    lines = [f"Scored {len(frame):,} candidates with model {bundle.manifest.model_version}."]
+    if notes:
+        lines.append("Stand-ins: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common()))
+    if not labelled.is_empty():
+        metrics = evaluate(labelled["label"].to_numpy(), labelled["score"].to_numpy(), labelled["group"])
+        lines.append(f"On the {len(labelled):,} with labels: {summary(metrics)}")
+    print(*lines, sep="\n", file=sys.stdout if out else sys.stderr)

@@ -1,0 +1,1 @@
+"""Training our models on a click log."""

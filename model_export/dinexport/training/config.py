@@ -1,0 +1,204 @@
+"""The TOML config of `dinserve train`."""
+
+import tomllib
+from datetime import date, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from dinserve.errors import TrainingError, first_problem
+from dinserve.features import Frozen
+
+CLICKED, NOT_CLICKED = "clicked", "not_clicked"
+Moment = int | float | str | datetime | date
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class File(Frozen):
+    file: Path
+    header: tuple[str, ...] | None = None
+    """The columns' names, for a file that has none."""
+
+
+class Log(File):
+    user: str
+    item: str
+    time: str
+    label: str
+    positive_from: float | None = None
+    time_format: str | None = None
+
+
+class SideTable(File):
+    key: str | None = None
+    """By default, as in the log."""
+
+
+class EarlierEvents(File):
+    """Actions that go into histories, and aren't trained on. Columns are by default named as in the log."""
+
+    action: str = CLICKED
+    user: str | None = None
+    item: str | None = None
+    time: str | None = None
+    item_separator: str | None = Field(None, min_length=1)
+    time_format: str | None = None
+
+
+class Vectors(SideTable):
+    trainable: bool = False
+
+
+class Split(Frozen):
+    validation_from: Moment | None = None
+    test_from: Moment | None = None
+
+
+class Column(Frozen):
+    kind: Literal["id", "ids", "number", "buckets"] = "id"
+    column: str | None = None
+    first_of: str | None = Field(None, min_length=1)
+    separator: str = Field("|", min_length=1)
+    max_length: PositiveInt = 20
+    pooling: Literal["sum", "mean", "max"] = "mean"
+    hash: Annotated[int, Field(ge=2)] | None = None
+    min_count: PositiveInt = 1
+    width: PositiveInt | None = None
+    buckets: Annotated[int, Field(ge=2)] = 10
+    log: bool | None = None
+    regularise: bool | None = None
+    history_only: bool = False
+
+
+class HitColumn(Frozen):
+    key: str
+    action: str = CLICKED
+    gives: Literal["id", "value"] = "id"
+
+
+class Histories(Frozen):
+    max_length: PositiveInt = 50
+    cross_max_length: PositiveInt = 100
+    attributes: tuple[str, ...] | None = None
+    time_aware: bool = False
+
+
+class Neighbours(Frozen):
+    count: PositiveInt = 10
+    visit_minutes: PositiveFloat = 30
+
+
+class Network(Frozen):
+    width: PositiveInt = 16
+    attention: tuple[PositiveInt, ...] = (80, 40)
+    head: tuple[PositiveInt, ...] = (200, 80)
+    activation: Literal["dice", "prelu", "relu"] = "dice"
+    softmax: bool = False
+    category_loss: str | None = None
+    transformer_heads: PositiveInt = 2
+    convolutions: tuple[PositiveInt, ...] = Field((1, 3), min_length=1)
+
+
+class Training(Frozen):
+    epochs: PositiveInt = 8
+    patience: PositiveInt = 2
+    batch_size: Annotated[int, Field(ge=2)] = 256
+    learning_rate: PositiveFloat = 0.001
+    embedding_learning_rate: PositiveFloat = 0.004
+    warmup_steps: NonNegativeInt = 100
+    decay: Share = 0.7
+    averaging: NonNegativeFloat = 0.4
+    regularisation: NonNegativeFloat = 0.05
+    unknown_rate: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    for_new_users: bool | None = None
+    negative_rate: Share = 1.0
+    threads: PositiveInt = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+
+
+def _kind_alone(given: Any) -> Any:
+    return {"kind": given} if isinstance(given, str) else given
+
+
+class Config(Frozen):
+    model: Literal["din", "palm", "fb-palm", "gla"] = "din"
+    description: str | None = None
+    log: Log
+    items: SideTable | None = None
+    users: SideTable | None = None
+    events: tuple[EarlierEvents, ...] = ()
+    item_vectors: Vectors | None = None
+    split: Split = Split()
+    features: dict[str, Annotated[Column, BeforeValidator(_kind_alone)]] = Field(default_factory=dict)
+    hits: dict[str, HitColumn] = Field(default_factory=dict)
+    history: Histories = Histories()
+    neighbours: Neighbours | None = None
+    network: Network = Network()
+    training: Training = Training()
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """The features, of which the item's id is always one."""
+        return {self.log.item: Column()} | self.features
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        columns = self.columns
+        singles = {name for name, each in columns.items() if each.kind in ("id", "buckets")}
+        of_candidate = {name for name, each in columns.items() if not each.history_only}
+        ids = {name for name in of_candidate if columns[name].kind == "id"}
+        if self.log.item not in ids or columns[self.log.item].column not in (None, self.log.item):
+            raise ValueError(f"features.{self.log.item} is the log's item, so it must be that column as an id")
+        for name, each in columns.items():
+            if (each.column or name).casefold() == self.log.label.casefold() and not each.history_only:
+                raise ValueError(f"features.{name} is the label, which isn't known when a row is scored")
+            if each.history_only and (name not in singles or self.model not in ("fb-palm", "gla")):
+                raise ValueError(f"features.{name}: history_only is for an id or buckets, in fb-palm or gla")
+        named = [("history.attributes", name, singles & of_candidate) for name in self.history.attributes or ()]
+        named += [(f"hits.{name}.key", hit.key, ids) for name, hit in self.hits.items()]
+        named += [("network.category_loss", name, ids) for name in filter(None, [self.network.category_loss])]
+        for setting, name, allowed in named:
+            if name not in allowed:
+                raise ValueError(f"{setting} is {name!r}: expected one of {', '.join(sorted(allowed))}")
+        actions = {CLICKED, NOT_CLICKED, *(each.action for each in self.events)}
+        if odd := {hit.action for hit in self.hits.values()} - actions:
+            raise ValueError(f"hits: no event has the action {min(odd)!r}: expected {', '.join(sorted(actions))}")
+        if self.model == "palm" and (self.history.time_aware or self.network.category_loss):
+            raise ValueError("palm has no histories, and so no time_aware or category_loss")
+        return self
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    both = {key for key, each in changes.items() if isinstance(each, dict) and isinstance(base.get(key), dict)}
+    return base | changes | {key: merged(base[key], changes[key]) for key in both}
+
+
+def read_settings(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """With those of the config that it `extends`."""
+    if path.resolve() in children:
+        raise TrainingError(f"{path} extends itself")
+    try:
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise TrainingError(f"{path} isn't valid TOML: {error}") from None
+    if (parent := settings.pop("extends", None)) is None:
+        return settings
+    return merged(read_settings(path.parent / str(parent), (*children, path.resolve())), settings)
+
+
+def read_config(path: Path) -> Config:
+    try:
+        return Config.model_validate(read_settings(path))
+    except ValidationError as error:
+        raise TrainingError(f"{path}: {first_problem(error)}") from None

@@ -1,0 +1,90 @@
+"""Adam with warm-up and decay, which touches only the embedding rows that a batch used."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dinexport.model import Din
+from dinexport.training.config import Training
+from dinexport.training.dataset import MANY_ROWS
+from dinserve.arrays import Floats
+
+_BETAS, _EPS = (0.9, 0.999), 1e-8
+
+
+def _distinct(rows: Tensor) -> tuple[Tensor, ...]:
+    """Also where each of `rows` stands among them. On a CPU, NumPy sorts several times faster."""
+    if rows.is_cpu:
+        return tuple(map(torch.from_numpy, np.unique(rows.numpy(), return_inverse=True)))
+    return tuple(torch.unique(rows, return_inverse=True))
+
+
+class Optimiser:
+    def __init__(
+        self,
+        objective: nn.Module,
+        model: Din,
+        counts: Mapping[str, Floats],
+        settings: Training,
+        history_share: float = 1,
+    ) -> None:
+        """`history_share` scales the gradients of a large table's look-ups after the first, which is the candidate's."""
+        self._history_share = history_share
+        self._settings, self._looked_up = settings, model.looked_up
+        self._tables = {name: table for name, table in model.tables.items() if table.requires_grad}
+        self._moments = {name: each.new_zeros(len(each), 2, each.shape[1]) for name, each in self._tables.items()}
+        self._pulls: dict[str, Tensor] = {}
+        for name, each in counts.items():
+            pulls = 2 * settings.regularisation / torch.tensor(each, device=model.tables[name].device).clamp(min=1)
+            pulls[model.features.tables[name].unknown_row] = 0  # It is trained on hidden ids, which its count lacks.
+            self._pulls[name] = pulls[:, None]
+        others = [each for each in objective.parameters() if all(each is not table for table in model.tables.values())]
+        self._adam = torch.optim.Adam(others, betas=_BETAS, eps=_EPS, fused=True)
+
+    @torch.no_grad()
+    def step(self, steps: int, epochs: float) -> None:
+        """Applies the gradients and clears them. The arguments say how much has been trained before."""
+        share = min((steps + 1) / (self._settings.warmup_steps + 1), 1) * self._settings.decay**epochs
+        self._adam.param_groups[0]["lr"] = share * self._settings.learning_rate
+        self._adam.step()
+        self._adam.zero_grad()
+        unbiased = (1 - _BETAS[1] ** (steps + 1)) ** 0.5 / (1 - _BETAS[0] ** (steps + 1))
+        for name in self._tables:
+            self._step_rows(name, share * unbiased * self._settings.embedding_learning_rate)
+        self._looked_up.clear()
+
+    def _step_rows(self, name: str, rate: float) -> None:
+        """As torch's SparseAdam, at a third of its cost, and with the regulariser."""
+        table = self._tables[name]
+        used = [
+            (
+                numbers.flatten(),
+                each.grad.flatten(0, -2) * (self._history_share if at and len(table) > MANY_ROWS else 1),
+            )
+            for at, (numbers, each) in enumerate(self._looked_up[name])
+            if each.grad is not None
+        ]
+        numbers, gradients = map(torch.cat, zip(*used, strict=True))
+        rows, places = _distinct(numbers.long())
+        gradient = table.new_zeros(len(rows), table.shape[1]).index_add_(0, places, gradients)
+        if name in self._pulls:  # The gradient of lambda |w|^2 / n, once for each distinct id
+            gradient.addcmul_(table.index_select(0, rows), self._pulls[name].index_select(0, rows))
+        moments = self._moments[name].index_select(0, rows)
+        first, second = (
+            moments[:, 0].lerp_(gradient, 1 - _BETAS[0]),
+            moments[:, 1].lerp_(gradient * gradient, 1 - _BETAS[1]),
+        )
+        self._moments[name].index_copy_(0, rows, moments)
+        table.index_add_(0, rows, -rate * first / (second.sqrt() + _EPS))
+        table[0] = 0  # The padding
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"adam": self._adam.state_dict(), "moments": self._moments}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._adam.load_state_dict(state["adam"])
+        for name, each in self._moments.items():
+            each.copy_(state["moments"][name])

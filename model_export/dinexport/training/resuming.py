@@ -1,0 +1,55 @@
+"""The checkpoint from which an interrupted run goes on."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from dinexport.training.config import Config
+from dinexport.training.dataset import Dataset
+from dinserve.errors import TrainingError
+
+FORMAT_VERSION = 1
+
+
+def fingerprint(config: Config, dataset: Dataset, seed: int) -> str:
+    """Of all that decides the model."""
+    settings = config.model_dump(mode="json", include={"model", "network", "training", "item_vectors"})
+    digest = xxhash.xxh3_128(json.dumps([settings, seed, dataset.features.model_dump(mode="json")]).encode())
+    events, encoded = dataset.events, dataset.encoded
+    for array in (events.labels, events.times, *dataset.splits, *encoded.values.values(), *encoded.pretrained.values()):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, path: Path, run: str) -> None:
+        """`run` is the fingerprint."""
+        self.path, self._run = path, run
+
+    def load(self) -> dict[str, Any] | None:
+        if not self.path.exists():
+            return None
+        try:
+            saved: dict[str, Any] = torch.load(self.path, map_location="cpu", weights_only=True)
+            version, run = saved["format_version"], saved["run"]
+        except Exception:  # A damaged file fails with nearly any kind of error.
+            raise TrainingError(f"{self.path} is damaged: delete it to start again") from None
+        if version != FORMAT_VERSION:
+            raise TrainingError(f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}")
+        if run != self._run:
+            raise TrainingError(
+                f"{self.path} is from an unfinished run with other data, settings or seed: delete it, or change --out"
+            )
+        return saved
+
+    def save(self, state: dict[str, Any]) -> None:
+        with (partial := self.path.with_suffix(".partial")).open("wb") as file:
+            torch.save({"format_version": FORMAT_VERSION, "run": self._run} | state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.path)

@@ -1,0 +1,61 @@
+"""The attention weights behind a request's scores."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dinserve.arrays import Floats
+from dinserve.assembly import Assembled
+from dinserve.cpu_attention import AttentionPath, attention_paths
+from dinserve.engine import Engine, bounds_of
+from dinserve.errors import InvalidRequest
+from dinserve.features import Features
+from dinserve.job import POSITION, Job
+from dinserve.request import Request
+
+MAX_WEIGHTS = 1_000_000
+
+
+class Explainer:
+    """It runs on the CPU, whatever the engine."""
+
+    def __init__(self, features: Features, engine: Engine) -> None:
+        self._features, self._engine = features, engine
+
+    @cached_property
+    def _paths(self) -> list[AttentionPath]:
+        return attention_paths(self._engine.network, self._engine.paths)
+
+    def check_size(self, request: Request) -> None:
+        entries = sum(request.sent_lengths[unit.history] + 1 for unit in self._features.attention)
+        if request.count * entries > MAX_WEIGHTS:
+            raise InvalidRequest(f"over the limit of {MAX_WEIGHTS} weights to explain; send fewer", "candidates")
+
+    def __call__(self, request: Request, assembled: Assembled) -> dict[str, Any]:
+        """By unit. The jobs must have been encoded."""
+        explained, jobs = {}, [self._engine.with_rows(job) for job in assembled.jobs]
+        for index, unit in enumerate(self._features.attention):
+            history, sent = self._features.history_of(unit), request.sent_lengths[unit.history]
+            kept = min(sent, history.max_length)
+            weights, start = np.zeros((request.count, sent + 1), np.float32), 0  # The last column is the padding's.
+            for job in jobs:
+                part = weights[start : (start := start + len(job.inputs)), sent - kept :]
+                if len(entries := job.histories[self._engine.network.units[index].history]):
+                    part[:, entries[:, POSITION].astype(int)] = self._weights(index, job)
+                elif unit.softmax and not history.encoder_outputs:
+                    part[:] = np.r_[np.ones(kept), history.max_length - kept] / history.max_length
+            if assembled.order is not None:
+                weights[assembled.order] = weights.copy()
+            explained[unit.name] = {
+                "features": [each.name for each in history.features],
+                "weights": weights[:, :-1].copy(),
+                "padding": weights[:, -1].copy(),
+            }
+        return explained
+
+    def _weights(self, unit: int, job: Job) -> Floats:
+        stream = self._engine.network.units[unit].history
+        weights = np.empty((len(job.inputs), len(job.histories[stream])), np.float32)
+        self._paths[unit](job.inputs.copy(), job.histories[stream], bounds_of([job], stream), weights.reshape(-1))
+        return weights

@@ -1,0 +1,63 @@
+"""What the scoring endpoint needs of a protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import orjson
+from starlette.types import Scope
+
+from dinserve.caller import Caller
+from dinserve.errors import InvalidRequest, RequestError, UnknownVersion
+from dinserve.request_schema import check_shape
+from dinserve.service import Scored, Service
+
+Headers = Sequence[tuple[bytes, bytes]]
+JSON: Headers = ((b"content-type", b"application/json"),)
+
+
+class Answer(NamedTuple):
+    content: bytes
+    headers: Headers
+    parts: Sequence[Scored]
+
+
+class Protocol(ABC):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @abstractmethod
+    async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+        """Appends the ends of parsing, look-up and scoring to `times`."""
+
+    @staticmethod
+    @abstractmethod
+    def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:
+        """Its status and body."""
+
+
+class StandardProtocol(Protocol):
+    """What the Open Inference Protocol and TensorFlow Serving's have in common."""
+
+    @staticmethod
+    def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:
+        return 400 if isinstance(error, InvalidRequest) else error.status, {"error": str(error)}
+
+    def check_model(self, name: str) -> None:
+        if name != self._service.model_name:
+            raise UnknownVersion(f"no model is named {name[:100]!r}: this server has {self._service.model_name!r}")
+
+    def _parse(self, text: bytes) -> dict[str, Any]:
+        check_shape(text, self._service.model.limits)
+        try:
+            if isinstance(parsed := orjson.loads(text), dict):
+                return parsed
+        except orjson.JSONDecodeError as error:
+            raise InvalidRequest(f"expected JSON: {error}", "body") from None
+        raise InvalidRequest("expected a JSON object", "body")
+
+    @staticmethod
+    def _notes_header(parts: Sequence[Scored]) -> Headers:
+        """These replies have no place for notes, so a header says which kinds /predict would give."""
+        kinds = [kind for kind in ("unknown", "degraded") if any(kind in each.reply for each in parts)]
+        return [(b"x-dinserve-notes", ", ".join(kinds).encode())] if kinds else []
