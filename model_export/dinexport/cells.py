@@ -51,13 +51,13 @@ def as_numbers(cells: pl.Series) -> pl.Series:
     return numbers.fill_nan(None)
 
 
-def as_lists(cells: pl.Series, separators: str = "|") -> pl.Series:
-    """Text is a JSON array, or is cut at any of these characters. An empty cell is an empty list."""
+def as_lists(cells: pl.Series, separator: str, *others: str) -> pl.Series:
+    """Text is a JSON array, or is cut at any of these separators. An empty cell is an empty list."""
     if isinstance(cells.dtype, pl.List | pl.Array):
         return cells.cast(pl.List(cells.dtype.inner))
     text = cells.cast(pl.String) if cells.dtype == pl.String else as_ids(cells)
     text = text.fill_null("")
-    parts = text.str.extract_all(f"[^{pl.escape_regex(separators)}]+")
+    parts = (text.str.replace_many(list(others), [separator]) if others else text).str.split(separator)
     parts = parts.list.eval(pl.element().str.strip_chars()).list.filter(pl.element() != "")
     is_json = text.str.starts_with("[") & text.str.ends_with("]")
     try:
@@ -72,12 +72,14 @@ def flattened(lists: pl.Series) -> tuple[pl.Series, pl.Series]:
     return lists.filter(lengths > 0).explode(), lengths
 
 
+def as_flags(cells: pl.Series) -> pl.Series:
+    """Null where a cell is neither true nor false."""
+    words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+    text = cells.cast(pl.String).str.to_lowercase().str.replace(r"[.,]0+$", "")
+    return text.replace_strict(words, default=None, return_dtype=pl.Boolean)
+
+
 def as_labels(cells: pl.Series, positive_from: float | None = None) -> pl.Series:
-    if positive_from is not None:
-        labels = as_numbers(cells) >= positive_from
-    else:
-        words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-        text = cells.cast(pl.String).str.to_lowercase().str.replace(r"[.,]0+$", "")
-        labels = text.replace_strict(words, default=None, return_dtype=pl.Boolean)
+    labels = as_flags(cells) if positive_from is None else as_numbers(cells) >= positive_from
     refuse(cells, labels.is_null(), "a number" if positive_from is not None else "0 or 1, or else set positive_from")
     return labels

@@ -1,6 +1,7 @@
 """A table's column as the values that a request would hold for a feature."""
 
 import json
+import re
 from itertools import islice
 from typing import Any
 
@@ -16,13 +17,16 @@ def _singles(feature: Feature | None, cells: pl.Series) -> list[Any]:
         return as_numbers(cells).to_list()
     if feature.coding.kind == "rows" and cells.dtype == pl.String:
         cells = without_null_words(cells).str.strip_suffix(".0")
+    examples = feature.coding.examples if feature.coding.kind == "vocabulary" else ()
+    if cells.dtype == pl.String and any(re.fullmatch(r"-?\d+\.\d+", str(each)) for each in examples):
+        return cells.to_list()  # Among ids such as versions, 2.0 isn't 2.
     return as_ids(cells).to_list()
 
 
 def list_values(feature: Feature | None, cells: pl.Series) -> list[Any]:
     """A list in each row. Without a feature, they are numbers."""
     takes_text = isinstance(feature, IdFeature) and feature.coding.kind in ("vocabulary", "hash")
-    lists = as_lists(cells, "|" if takes_text else "|,; ")
+    lists = as_lists(cells, *("|" if takes_text else "|,; "))
     values, lengths = flattened(lists)
     remaining = iter(_singles(feature, values))
     return [

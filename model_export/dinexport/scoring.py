@@ -12,10 +12,10 @@ import numpy as np
 import polars as pl
 from tqdm import tqdm
 
-from dinexport.cells import as_ids, as_labels
+from dinexport.cells import as_flags, as_ids, refuse
 from dinexport.evaluation import evaluate, summary
 from dinexport.request_values import list_values, request_values
-from dinexport.table_file import about, read_table
+from dinexport.table_file import about, plain, read_table
 from dinexport.times import SECOND, as_times
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, RequestError, TableError
@@ -34,6 +34,8 @@ class _Question(NamedTuple):
     labels: Any = None
     groups: list[Any] | None = None
     """Like `labels`, one for each candidate."""
+    empty_rows: int = 0
+    """Of a table. They stand in place of a request."""
 
 
 def _from_log(path: Path) -> Iterator[_Question]:
@@ -42,6 +44,18 @@ def _from_log(path: Path) -> Iterator[_Question]:
         if labels is not None and (not isinstance(labels, list) or any(each not in (0, 1) for each in labels)):
             raise DinserveError(f"{path} record {number}: expected labels to be a list of 0 and 1")
         yield _Question(f"record {number}", record["request"], labels, labels and [str(group)] * len(labels))
+
+
+def _labels(cells: pl.Series) -> list[Any]:
+    refuse(cells, (flags := as_flags(cells)).is_null() & cells.is_not_null(), "0, 1 or an empty cell")
+    return flags.to_list()
+
+
+def _nows(cells: pl.Series, empty: pl.Series) -> list[Any]:
+    refuse(cells, cells.is_null() & ~empty, "a time")
+    if empty.all():
+        return cells.to_list()
+    return (as_times(cells.fill_null(strategy="forward").fill_null(strategy="backward")) / SECOND).to_list()
 
 
 def _from_table(path: Path, features: Features, label: str | None, group: str | None) -> Iterator[_Question]:
@@ -55,20 +69,25 @@ def _from_table(path: Path, features: Features, label: str | None, group: str | 
         for name in (*inputs, *lists, *times, *["now"] * bool(times), label, group)
         if name and name not in optional
     ]
-    label, group = label or "label", group or "group"
+    taken = set(map(plain, inputs))  # A feature with such a name is no label or group unless the caller says so.
+    label, group = label or "label" * ("label" not in taken), group or "group" * ("group" not in taken)
     with about(path):
-        table = read_table(path, required, [*optional, label, group])
-        labels = as_labels(table[label]).to_list() if label in table else None
+        table = read_table(path, required, [*optional, *filter(None, (label, group))], keep_empty=True)
+        empty = table.select(pl.all_horizontal(pl.all().is_null())).to_series().to_list()
+        labels = _labels(table[label]) if label in table else None
         groups = as_ids(table[group]).to_list() if group in table else None
         columns = {name: request_values(each, table[name]) for name, each in inputs.items() if name in table}
         histories = {name: list_values(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
-        now = (as_times(table["now"]) / SECOND).to_list() if times else [None] * len(table)
+        now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if times else [None] * len(table)
 
     def context(row: int) -> tuple[Any, ...]:
-        return row // _ROWS_AT_ONCE, now[row], {name: each[row] for name, each in histories.items()}
+        return row // _ROWS_AT_ONCE, empty[row], now[row], {name: each[row] for name, each in histories.items()}
 
-    for (_, time, history), members in groupby(range(len(table)), context):
+    for (_, is_empty, time, history), members in groupby(range(len(table)), context):
         rows = list(members)
+        if is_empty:
+            yield _Question("", None, empty_rows=len(rows))
+            continue
         part = slice(rows[0], rows[-1] + 1)
         request = {"history": history, "candidates": {name: each[part] for name, each in columns.items()}, "now": time}
         yield _Question(f"the rows from {rows[0] + 1}", request, labels and labels[part], groups and groups[part])
@@ -77,13 +96,20 @@ def _from_table(path: Path, features: Features, label: str | None, group: str | 
 def scored(
     model: Model, path: Path, label: str | None = None, group: str | None = None
 ) -> tuple[pl.DataFrame, Counter[str]]:
-    """A row for each candidate, with its label and group if the file has them. Also how often each note was made."""
+    """A row for each candidate, with its label and group if the file has them. Also how often each note was made.
+
+    A table's row with nothing to score gets NaN, so that the rows after it stay in their places.
+    """
     is_log = path.is_dir() or path.suffix.lower() in (".jsonl", ".ndjson")
     questions = _from_log(path) if is_log else _from_table(path, model.features, label, group)
     scores, notes, labels, groups = [], Counter[str](), list[Any](), list[Any]()
     for question in tqdm(questions, unit=" requests", leave=False, disable=None):
         try:
-            reply = model.predict(json.dumps(question.request).encode())
+            reply: Any = (
+                {"scores": np.full(question.empty_rows, np.nan, np.float32)}
+                if question.empty_rows
+                else model.predict(json.dumps(question.request).encode())
+            )
         except RequestError as error:
             raise TableError(f"{path}, {question.place}: {error}") from None
         scores.append(reply["scores"])
@@ -115,7 +141,10 @@ def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, 
         written.write_parquet(out)
     else:
         written.write_csv(out or sys.stdout)
-    lines = [f"Scored {len(frame):,} candidates with model {bundle.manifest.model_version}."]
+    empty = int(frame["score"].is_nan().sum())
+    lines = [f"Scored {len(frame) - empty:,} candidates with model {bundle.manifest.model_version}."]
+    if empty:
+        lines.append(f"Empty rows, whose score is NaN: {empty:,}")
     if notes:
         lines.append("Stand-ins: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common()))
     if not labelled.is_empty():

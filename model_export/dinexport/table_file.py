@@ -4,6 +4,7 @@ import csv
 import gzip
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -31,6 +32,8 @@ def about(path: Path) -> Iterator[None]:
         yield
     except TableError as error:
         raise TableError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+    except pl.exceptions.PolarsError as error:  # A column has a type such as a duration.
+        raise TableError(f"{path}: {str(error).splitlines()[0][:200]}") from None
 
 
 def read_table(
@@ -40,23 +43,27 @@ def read_table(
     *,
     header: Sequence[str] | None = None,
     others: bool = False,
+    keep_empty: bool = False,
 ) -> pl.DataFrame:
     """The named columns, under these names however the file spells them, and the rest too if `others`.
 
-    A CSV starts at the first line that has such a name among several, or has no such line if `header` gives it.
-    Its cells are trimmed, empty ones are null, and empty rows are dropped.
+    A CSV starts at the first line with the most such names, or has no such line if `header` gives it.
+    Its cells are trimmed, and its empty rows are dropped, or with `keep_empty` only its blank lines.
+    Empty text is null.
     """
-    wanted = {plain(name): name for name in (*required, *optional)}
+    wanted = dict.fromkeys((*required, *optional))
     path.stat()
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             names = list(pl.read_parquet_schema(path))
             chosen = _choose(path, names, wanted, required, others)
-            return pl.read_parquet(path, columns=list(chosen), glob=False, hive_partitioning=False).select(
-                pl.nth(at).alias(name) for at, name in enumerate(chosen.values())
-            )
-        skipped, separator, names = _layout(path, wanted, header)
-        return _read_csv(path, skipped, separator, len(names), _choose(path, names, wanted, required, others))
+            frame = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+            frame = frame.select(pl.nth(at).alias(name) for name, at in chosen.items())
+            texts = pl.selectors.string(include_categorical=True) | pl.selectors.enum()
+            return frame.with_columns(texts.cast(pl.String).replace("", None)).collect()
+        skipped, separator, names = _layout(path, list(map(plain, wanted)), header)
+        chosen = _choose(path, names, wanted, required, others)
+        return _read_csv(path, skipped, separator, len(names), chosen, keep_empty)
     except UnicodeDecodeError:
         raise TableError(f"can't read {path}: save it as UTF-8") from None
     except (pl.exceptions.PolarsError, csv.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -64,15 +71,17 @@ def read_table(
 
 
 def _choose(
-    path: Path, names: Sequence[str], wanted: dict[str, str], required: Collection[str], others: bool
-) -> dict[int, str]:
-    chosen: dict[int, str] = {}
+    path: Path, names: Sequence[str], wanted: Collection[str], required: Collection[str], others: bool
+) -> dict[str, int]:
+    """Each name's column. Several spellings of a name share one."""
+    spellings, chosen = defaultdict[str, list[str]](list), dict[str, int]()
+    for name in wanted:
+        spellings[plain(name)].append(name)
     for at, name in enumerate(names):
-        if ours := wanted.get(plain(name), name.strip() if others else None):
-            if ours in chosen.values():
+        for ours in filter(None, spellings.get(plain(name), [name.strip()] * others)):
+            if chosen.setdefault(ours, at) != at:
                 raise TableError(f"{path} has more than one column that may be {ours}")
-            chosen[at] = ours
-    if missing := [name for name in required if name not in chosen.values()]:
+    if missing := [name for name in required if name not in chosen]:
         raise TableError(f"{path} has no column {missing[0]}. It has {', '.join(names)[:500]}")
     return chosen
 
@@ -108,23 +117,32 @@ def _layout(path: Path, wanted: Collection[str], header: Sequence[str] | None) -
         ]
     if header:
         for number, separator, cells in splits:
-            if len(cells) == len(header) and all(map(str.strip, cells[:2])):
+            filled = sum(bool(each.strip()) for each in cells)  # A spreadsheet pads a title with empty cells.
+            if len(cells) == len(header) and filled > (len(header) > 2):
                 return number + (list(map(plain, cells)) == list(map(plain, header))), separator, list(header)
         raise TableError(f"{path} has no line of {len(header)} cells, as the config's header has")
 
-    def matches(split: tuple[int, str, list[str]]) -> int:
-        return len({plain(cell) for cell in split[2]}.intersection(wanted)) * (len(split[2]) > 1)
+    def matches(split: tuple[int, str, list[str]]) -> tuple[int, bool]:
+        """A name that is alone on its line may be a title, so any other line beats it."""
+        return len({plain(cell) for cell in split[2]}.intersection(wanted)), len(split[2]) > 1
 
-    if not splits or not matches(best := max(splits, key=matches)):
+    if not splits or not matches(best := max(splits, key=matches))[0]:
         raise TableError(f"{path} has no header line with any of {', '.join(wanted)[:500]}")
     return best[0] + 1, best[1], best[2]
 
 
-def _read_csv(path: Path, skipped: int, separator: str, width: int, chosen: dict[int, str]) -> pl.DataFrame:
+def _read_csv(
+    path: Path, skipped: int, separator: str, width: int, chosen: dict[str, int], keep_empty: bool
+) -> pl.DataFrame:
+    blank_lines = []
     with _lines(path) as file:  # Polars would fill a short row with nulls, and so hide a lost cell or a cut file.
         reader = _rows(islice(file, skipped, None), separator)
-        for row in reader:
-            if len(row) != width and any(map(str.strip, row)) and (len(row) < width or any(row[width:])):
+        for number, row in enumerate(reader):
+            if len(row) == width:
+                continue
+            if not any(map(str.strip, row)):
+                blank_lines += [number] * (len(row) < 2 <= width)
+            elif len(row) < width or any(row[width:]):
                 raise TableError(
                     f"{path} has {width} cells in its header, and {len(row)} in line {skipped + reader.line_num}"
                 )
@@ -146,5 +164,6 @@ def _read_csv(path: Path, skipped: int, separator: str, width: int, chosen: dict
         raise_if_empty=False,
         glob=False,
     )
-    cells = frame.select(pl.nth(at).str.strip_chars().replace("", None).alias(name) for at, name in chosen.items())
-    return cells.filter(pl.any_horizontal(pl.all().is_not_null())).collect(engine="streaming")
+    cells = frame.select(pl.nth(at).str.strip_chars().replace("", None).alias(name) for name, at in chosen.items())
+    kept = ~pl.int_range(pl.len()).is_in(blank_lines) if keep_empty else pl.any_horizontal(pl.all().is_not_null())
+    return cells.filter(kept).collect(engine="streaming")

@@ -23,6 +23,8 @@ def as_times(cells: pl.Series, time_format: str | None = None) -> pl.Series:
     refuse(cells, cells.is_null(), "a time")
     if cells.dtype in (pl.Datetime, pl.Date):
         return cells.dt.epoch("us")
+    if cells.dtype == pl.Float32:
+        refuse(cells, cells.abs() >= 2**24, "a time, and not one that float32 has rounded")
     text = cells.cast(pl.String)
     if time_format:
         times = _parsed(text, time_format)

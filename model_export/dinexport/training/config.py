@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from dinexport.table_file import plain
 from dinserve.errors import TrainingError, first_problem
 from dinserve.features import Frozen
 
@@ -161,7 +162,7 @@ class Config(Frozen):
         if self.log.item not in ids or columns[self.log.item].column not in (None, self.log.item):
             raise ValueError(f"features.{self.log.item} is the log's item, so it must be that column as an id")
         for name, each in columns.items():
-            if (each.column or name).casefold() == self.log.label.casefold() and not each.history_only:
+            if plain(each.column or name) == plain(self.log.label) and not each.history_only:
                 raise ValueError(f"features.{name} is the label, which isn't known when a row is scored")
             if each.history_only and (name not in singles or self.model not in ("fb-palm", "gla")):
                 raise ValueError(f"features.{name}: history_only is for an id or buckets, in fb-palm or gla")

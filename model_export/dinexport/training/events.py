@@ -9,12 +9,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.cells import as_ids, as_labels, as_lists, as_numbers, flattened
+from dinexport.cells import as_ids, as_labels, as_lists, as_numbers, flattened, refuse
 from dinexport.table_file import about, read_table
 from dinexport.times import as_times
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, SideTable
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import TableError, TrainingError
+from dinserve.request_schema import MAX_ID_LENGTH
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +76,17 @@ def _parsed(feature: Column, cells: pl.Series) -> pl.Series:
     if feature.kind in ("number", "buckets"):
         return as_numbers(cells)
     if feature.kind == "id":
-        return as_ids(as_lists(cells, feature.first_of).list.first() if feature.first_of else cells)
-    lists = as_lists(cells, feature.separator).list.head(feature.max_length)
-    return lists.list.eval(pl.element().cast(pl.String))
+        ids = as_ids(as_lists(cells, feature.first_of).list.first() if feature.first_of else cells)
+        longest = ids.str.len_chars()
+    else:
+        lists = as_lists(cells, feature.separator).list.head(feature.max_length)
+        if (values := lists.head(0).explode()).dtype.is_float() or values.dtype.is_nested():
+            as_ids(flattened(lists)[0])  # It refuses those that can't be ids.
+            lists = lists.list.eval(pl.element().fill_nan(None).cast(pl.Int128))
+        ids = lists.list.eval(pl.element().cast(pl.String))
+        longest = ids.list.eval(pl.element().str.len_chars()).list.max()
+    refuse(cells, longest > MAX_ID_LENGTH, f"ids of at most {MAX_ID_LENGTH} characters, as in a request")
+    return ids
 
 
 class _Reader:
@@ -193,7 +202,7 @@ def read_vectors(given: SideTable, key: str, folder: Path) -> tuple[pl.Series, F
         if others.width > 1:
             vectors = np.column_stack([as_numbers(each).to_numpy() for each in others])
         else:
-            numbers, lengths = flattened(as_lists(others.to_series(), "|, "))
+            numbers, lengths = flattened(as_lists(others.to_series(), *"|, "))
             if lengths.n_unique() > 1:
                 raise TableError(f"its vectors have from {lengths.min()!r} to {lengths.max()!r} numbers")
             vectors = as_numbers(numbers).to_numpy().reshape(len(ids), -1)

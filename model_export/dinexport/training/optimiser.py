@@ -31,7 +31,7 @@ class Optimiser:
         settings: Training,
         history_share: float = 1,
     ) -> None:
-        """`history_share` scales the gradients of a large table's look-ups after the first, which is the candidate's."""
+        """`history_share` scales the gradients of a large table's look-ups after the first, the candidate's."""
         self._history_share = history_share
         self._settings, self._looked_up = settings, model.looked_up
         self._tables = {name: table for name, table in model.tables.items() if table.requires_grad}
@@ -67,6 +67,8 @@ class Optimiser:
             for at, (numbers, each) in enumerate(self._looked_up[name])
             if each.grad is not None
         ]
+        if not used:  # An encoder takes nothing from a batch with no history.
+            return
         numbers, gradients = map(torch.cat, zip(*used, strict=True))
         rows, places = _distinct(numbers.long())
         gradient = table.new_zeros(len(rows), table.shape[1]).index_add_(0, places, gradients)

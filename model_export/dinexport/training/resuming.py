@@ -21,7 +21,9 @@ def fingerprint(config: Config, dataset: Dataset, seed: int) -> str:
     settings = config.model_dump(mode="json", include={"model", "network", "training", "item_vectors"})
     digest = xxhash.xxh3_128(json.dumps([settings, seed, dataset.features.model_dump(mode="json")]).encode())
     events, encoded = dataset.events, dataset.encoded
-    for array in (events.labels, events.times, *dataset.splits, *encoded.values.values(), *encoded.pretrained.values()):
+    digest.update(json.dumps(list(encoded.counts)).encode())
+    arrays = (events.labels, events.times, events.users.codes, events.actions.codes, *dataset.splits)
+    for array in (*arrays, *encoded.values.values(), *encoded.pretrained.values()):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
