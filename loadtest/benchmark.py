@@ -31,15 +31,16 @@ def on_core(index: int) -> list[str]:
     return ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[index])]
 
 
-def requests_per_second(server: Server, bodies: Path, seconds: int, connections: int) -> float:
+def requests_per_second(server: Server, bodies: Path, seconds: int, connections: int, path: str = "/predict") -> float:
     script = Path(__file__).with_name("bodies.lua")
     options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", f"--script={script}"]
-    command = [*on_core(1), "wrk", *options, f"{server.url}/predict", "--", str(bodies)]
+    command = [*on_core(1), "wrk", *options, server.url + path, "--", str(bodies)]
     result = json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
     if result["failures"]:
         sys.exit(f"{result['failures']} requests failed:\n{server.log}")
     # Waits out the requests that wrk abandoned, which would take the core from the next server.
-    server.client.post("/predict", content=bodies.read_bytes().partition(b"\n")[0])
+    with bodies.open("rb") as file:
+        server.client.post(path, content=file.readline())
     time.sleep(0.5)
     return float(result["rate"])
 

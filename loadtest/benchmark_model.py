@@ -14,10 +14,10 @@ ITEMS, USERS, CATEGORIES, WIDTH, MAX_HISTORY = 1_000_000, 100_000, 2_000, 16, 10
 FOLDER, BUNDLE, STOCK_GRAPH = Path("build/benchmark"), "bundle", "stock.onnx"
 
 
-def benchmark_din(items: int = ITEMS) -> Any:
+def benchmark_din(items: int = ITEMS, max_history: int = MAX_HISTORY) -> Any:
     def history(name: str, size: int) -> Any:
         column = SparseFeat(f"hist_{name}", size, WIDTH, embedding_name=name)
-        return VarLenSparseFeat(column, MAX_HISTORY, length_name="length")
+        return VarLenSparseFeat(column, max_history, length_name="length")
 
     columns = [
         SparseFeat("user_id", USERS, WIDTH),

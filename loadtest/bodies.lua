@@ -1,9 +1,16 @@
--- For wrk: POST the lines of the file named after "--", in turn.
+-- For wrk: POST the bodies in the file named after "--", in turn. In a .jsonl file, each is a line. In any other, each
+-- follows a line with its size and its Inference-Header-Content-Length.
 local requests, sent = {}, 0
 
 function init(args)
-  for body in io.lines(args[1]) do
-    requests[#requests + 1] = wrk.format("POST", nil, { ["Content-Type"] = "application/json" }, body)
+  local file = assert(io.open(args[1], "rb"))
+  for line in file:lines() do
+    local body, headers = line, { ["Content-Type"] = "application/json" }
+    if not args[1]:match("%.jsonl$") then
+      local size, json_size = line:match("(%d+) (%d+)")
+      body, headers = file:read(tonumber(size)), { ["Inference-Header-Content-Length"] = json_size }
+    end
+    requests[#requests + 1] = wrk.format("POST", nil, headers, body)
   end
 end
 
