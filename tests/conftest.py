@@ -1,10 +1,10 @@
-import functools
 import os
 import shutil
 import subprocess
 from contextlib import ExitStack
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from dinexport.checkpoint import export_checkpoint
@@ -24,13 +24,15 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def case_bundle(tmp_path_factory):
+def case_bundle(tmp_path_factory, worker_id):
     """A reference case's bundle, exported without its scores, and so unverified."""
 
-    @functools.cache
+    shared = tmp_path_factory.getbasetemp().parent if worker_id != "master" else tmp_path_factory.getbasetemp()
+
     def export(case):
-        checkpoint = case_checkpoints(case)[0]
-        return export_checkpoint(checkpoint, checkpoint.with_name("model.json"), tmp_path_factory.mktemp("case")).path
+        checkpoint, out = case_checkpoints(case)[0], shared / case.replace("/", "-")
+        with FileLock(f"{out}.lock"):  # The workers of one run share it.
+            return out if out.exists() else export_checkpoint(checkpoint, checkpoint.with_name("model.json"), out).path
 
     return export
 

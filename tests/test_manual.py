@@ -34,7 +34,8 @@ def is_a_pattern(command):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
-def test_snippets_parse_and_links_lead_somewhere(page):
+def test_snippets_parse_and_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.setenv("DINSERVE_REDIS_URL", "redis://127.0.0.1")
     for language, text in snippets(page):
         if language == "sh":
             for command in commands(text):
