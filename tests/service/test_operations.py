@@ -81,7 +81,9 @@ def test_tls(key_and_certificate):
     transport = httpx.HTTPTransport(verify=ssl.create_default_context(cafile=certificate), retries=8)
     with subprocess.Popen(command) as process, httpx.Client(transport=transport, timeout=30) as client:
         try:
-            assert len(client.post(f"https://127.0.0.1:{port}/predict", json=DEMO_REQUEST).json()["scores"]) == 3
+            assert len(client.post(f"https://127.0.0.1:{port}/predict", json=DEMO_REQUEST).json()["scores"]) == len(
+                DEMO_REQUEST["candidates"]["item_id"]
+            )
         finally:
             process.terminate()
 

@@ -121,5 +121,5 @@ def test_the_demo_runs_from_a_wheel_where_nothing_can_be_cached(tmp_path):
         if sys.platform == "linux":
             mapped = [each.path for each in psutil.Process(server.process.pid).memory_maps() if "table-" in each.path]
             assert {Path(path).parent for path in mapped} == {site / "dinserve" / "demo_bundle"}
-    liked, other, _ = json.loads(reply.text)["scores"]
+    other, liked, *_ = json.loads(reply.text)["scores"]
     assert liked > 3 * other

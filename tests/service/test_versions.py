@@ -46,8 +46,8 @@ def test_the_highest_in_natural_order_wins_and_bad_ones_are_refused(add, serve, 
     assert serves(server, tenth)
 
     damaged, copying, newer = (add(f".{name}", number) for number, name in enumerate(["v11", "v12", "v13"], 3))
-    damaged.file("table/item").write_bytes(bytes(damaged.file("table/item").stat().st_size))
-    table = copying.file("table/item")
+    damaged.file("table/item_id").write_bytes(bytes(damaged.file("table/item_id").stat().st_size))
+    table = copying.file("table/item_id")
     whole = table.read_bytes()
     table.write_bytes(whole[:1000])
     (newer.path / MANIFEST).write_text('{"format_version": 2}')
@@ -136,7 +136,7 @@ def test_a_version_that_is_written_to_stops_serving(add, serve, tmp_path):
         (second, lambda: serves(server, first)),
         (first, lambda: not server.client.get("/readyz").is_success),
     ]:
-        with bundle.file("table/item").open("r+b") as table:
+        with bundle.file("table/item_id").open("r+b") as table:
             table.write(bytes(100))
         wait_for(lambda: "written to" in server.log and outcome())  # noqa: B023
     assert "written to" in server.client.post("/predict", json=DEMO_REQUEST).json()["error"]["message"]

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.cells import as_ids, as_labels, as_lists, as_numbers, flattened, refuse
+from dinexport.cells import as_ids, as_labels, as_lists, as_numbers, flattened, refuse, without_null_words
 from dinexport.table_file import about, read_table
 from dinexport.times import as_times
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, SideTable
@@ -72,6 +72,11 @@ class Events:
         return column
 
 
+def _user_ids(cells: pl.Series) -> pl.Series:
+    """Otherwise everyone whom a database wrote as NULL would share one history."""
+    return as_ids(without_null_words(cells) if cells.dtype == pl.String else cells)
+
+
 def _parsed(feature: Column, cells: pl.Series) -> pl.Series:
     if feature.kind in ("number", "buckets"):
         return as_numbers(cells)
@@ -106,7 +111,7 @@ class _Reader:
             if table.is_empty():
                 raise TrainingError(f"{path} has no rows")
             labels = as_labels(table[given.label], given.positive_from)
-            own = {_USER: as_ids(table[given.user]), _TIME: as_times(table[given.time], given.time_format)}
+            own = {_USER: _user_ids(table[given.user]), _TIME: as_times(table[given.time], given.time_format)}
             own |= {_LABEL: labels.cast(pl.Int8), _ACTION: labels.replace_strict({True: CLICKED, False: NOT_CLICKED})}
             return pl.DataFrame(own | self._features(table, list(self._sources)))
 
@@ -120,7 +125,7 @@ class _Reader:
             if needs_item and given.item_separator:
                 lists = as_lists(table[item], given.item_separator)
                 table = table.with_columns(lists.alias(item)).filter(lists.list.len() > 0).explode(item)
-            own = {_USER: as_ids(table[user]), _TIME: as_times(table[time], given.time_format)}
+            own = {_USER: _user_ids(table[user]), _TIME: as_times(table[time], given.time_format)}
             table = table.with_columns(pl.col(item).alias(names.item)) if needs_item else table
             frame = pl.DataFrame(own | self._features(table, list(self._sources)))
             return frame.with_columns(pl.lit(-1, pl.Int8).alias(_LABEL), pl.lit(given.action).alias(_ACTION))
@@ -145,7 +150,7 @@ def places_in(keys: pl.Series, ids: pl.Series, path: Path) -> pl.Series:
     if len(lost := ids.filter(places.is_null()).drop_nulls()) == ids.count():
         raise TrainingError(f"{path} has none of the log's ids, such as {ids.drop_nulls().head(3).to_list()}")
     if len(lost):
-        log.warning("%s lacks the ids of %d of %d events, such as %r", path, len(lost), len(ids), lost[0])
+        log.warning("%s lacks the ids of %d of %d rows, such as %r", path, len(lost), len(ids), lost[0])
     return places
 
 

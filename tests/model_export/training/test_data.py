@@ -167,3 +167,8 @@ def test_the_examples_follow_the_protocol(name, rows, positives, entries):
         assert [len(each) for each in dataset.splits] == rows
         assert [dataset.events.labels[each].sum(dtype=int) for each in dataset.splits] == positives
         assert [dataset.encoded.windows["hist"].lengths[each].sum() for each in dataset.splits] == entries
+
+
+def test_rows_with_no_user_share_no_history(tmp_path):
+    blank = data_of(tmp_path, text(user=lambda each: str(each or "")))
+    assert data_of(tmp_path, text(user=lambda each: str(each or "NULL"))) == blank != data_of(tmp_path, text())

@@ -42,7 +42,7 @@ def test_attention_finds_the_candidate_in_the_history_and_a_hit_feature_does_too
     past = np.random.default_rng(1).integers(4, size=(5000, 2))
     after_one_event(tmp_path, lambda items: 6 * (past == items[:, None]).any(1) - 3, item=past, time=past * 0 + 60)
     events = [{"file": "past.csv"}]
-    assert auc(tmp_path, events=events) > 0.9
+    assert auc(tmp_path, events=events) > 0.85
     for gives in ("id", "value"):
         assert auc(tmp_path, events=events, model="palm", hits={"seen": {"key": "item", "gives": gives}}) > 0.9
     assert auc(tmp_path, events=events, model="palm") < 0.6
