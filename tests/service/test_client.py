@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -77,6 +78,7 @@ def test_arrays_dataframes_and_rows_give_the_same_scores(shop, server, call):
     columns = request.pop("candidates")
     history = {name: np.array(each, np.int32) for name, each in request["history"].items()}
     user = request["user"] | {"user_id": np.int64(7), "place": np.array([0.5, -1], np.float32)}
+    user["site"] = np.array(b"news")
     frame = pandas.DataFrame(columns | {"brand": pandas.array(columns["brand"], "Int64")})
     arrays = columns | {"item_id": np.array(columns["item_id"]), "price": np.array(columns["price"], float)}
     rows = [dict(zip(columns, each, strict=True)) for each in zip(*columns.values(), strict=True)]
@@ -131,6 +133,20 @@ def test_each_failure_has_its_exception(server, call):
         call(f"http://127.0.0.1:{free_port()}", **shop_request(), deadline=0.3)
     with proxy(server.url, lambda *_: (200, {"text": "<html>"})) as (url, _), pytest.raises(dinserve.ServerFailed):
         call(url, **shop_request())
+
+
+def test_what_cant_be_sent_or_read_is_a_client_error(server, call):
+    for wrong, message in [
+        ({"bids": {1: 0.5, 2: 0.1, 3: 0.2}}, "bids: expected a list"),
+        ({"bids": 0.5}, "bids: expected a list"),
+        ({"bids": [Decimal("inf")] * 3}, r"bids\[0\]"),
+        ({"user": {"user_id": object()}}, "^can't send a value of type object"),
+    ]:
+        with pytest.raises(dinserve.RequestRejected, match=message):
+            call(server.url, **shop_request() | wrong)
+    garbled = httpx.Response(200, headers={"content-encoding": "gzip"}, stream=httpx.ByteStream(b"plain"))
+    with Client(transport=httpx.MockTransport(lambda _: garbled)) as client, pytest.raises(dinserve.ClientError):
+        client.predict([], deadline=0.01)
 
 
 def test_importing_it_loads_no_engine():

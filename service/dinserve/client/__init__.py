@@ -76,7 +76,7 @@ class Client:
         while not isinstance(step := plan.send(outcome), Prediction):
             try:
                 outcome = self._http.request(**step.arguments) if isinstance(step, Call) else time.sleep(step)  # type: ignore[func-returns-value]
-            except httpx.TransportError as error:
+            except httpx.RequestError as error:
                 outcome = error
         return step
 
@@ -117,7 +117,7 @@ class AsyncClient:
                     outcome = await asyncio.wait_for(self._http.request(**step.arguments), step.arguments["timeout"])
                 else:
                     await asyncio.sleep(step)
-            except (httpx.TransportError, TimeoutError) as error:
+            except (httpx.RequestError, TimeoutError) as error:
                 outcome = error
         return step
 

@@ -1,10 +1,10 @@
 """Python's, NumPy's and dataframes' values as a request's body."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from decimal import Decimal
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from dinserve.client.results import RequestRejected
 
@@ -14,7 +14,7 @@ Body = dict[str, Any]
 def _plain(value: Any) -> Any:
     """An array or a series as a list. In one, NaN means a missing value."""
     if isinstance(value, Decimal):
-        return int(value) if value == value.to_integral_value() else float(value)
+        return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
     if type(value).__name__ in ("NAType", "NaTType"):  # Pandas's, which can't be imported here
         return None
     kind = getattr(getattr(value, "dtype", None), "kind", "")
@@ -31,7 +31,7 @@ def _with_nulls(value: Any) -> Any:
         return [each if type(each) in (int, str) else _with_nulls(each) for each in value]
     if isinstance(value, float):
         return None if value != value else value
-    return value if value is None or isinstance(value, int | str | dict) else _plain(value)
+    return value if value is None or isinstance(value, int | str | bytes | dict) else _plain(value)
 
 
 def _columns(section: Any) -> Any:
@@ -51,13 +51,18 @@ def request_body(candidates: Any, options: Mapping[str, Any]) -> Body:
     if "history" in body:
         body["history"] = _columns(body["history"])
     if "bids" in body:
-        body["bids"] = [_with_nulls(each) for each in body["bids"]]
+        if isinstance(bids := body["bids"], Mapping | Set) or not isinstance(bids, Iterable):
+            raise RequestRejected("bids: expected a list, in the order of the candidates")
+        body["bids"] = [_with_nulls(each) for each in bids]
     return body | {"candidates": _columns(candidates)}
 
 
 def encoded(body: Body) -> bytes:
     """A NaN that is left is sent as such, for the server to refuse."""
-    return to_json(body, fallback=_plain)
+    try:
+        return to_json(body, fallback=_plain)
+    except PydanticSerializationError as error:
+        raise RequestRejected(str(error).rpartition("RequestRejected: ")[2]) from None
 
 
 def _lists(body: Body) -> list[Any]:
