@@ -31,6 +31,8 @@ class _List(NamedTuple):
     """The values that may be padding, for each of the id features."""
     length: str | None
     """The input that says where the padding starts. Without one, the padding is whatever trails."""
+    reads_past_length: bool = False
+    """The length is needed for something else, and doesn't hide the ids after it."""
     caps_length: bool = False
     averages_padding: bool = False
 
@@ -64,15 +66,16 @@ class PaddedRows:
         self._plain = [each.name for each in features.sent_inputs if each.kind not in ("multi_id", "weights")]
 
     def _padded(self, members: tuple[IdFeature, ...], others: list[str], by_length: bool) -> _List:
-        features, paddings = self._features, {}
+        features, paddings, counted = self._features, {}, False
+        groups = (*features.same_length, features.lengths_of.values())
         for each in members:
             is_zero = each.coding.kind == "rows" or getattr(each.coding, "reserve_padding", False)
             unknown_is_zero = each.coding.kind == "vocabulary" and features.tables[each.table].unknown_row == 0
-            paddings[each.name] = (0, "0") if is_zero else ("", 0, "0")
-            counted = any(each.name in group for group in (*features.same_length, features.lengths_of.values()))
-            by_length = by_length or counted or not (is_zero or unknown_is_zero)
-        length = features.length_inputs[members[0].name] if by_length else None
-        return _List([*paddings, *others], paddings, length)
+            paddings[each.name] = (0, "0") if is_zero else ("",)  # A vocabulary may give "0" a row.
+            counted = counted or any(each.name in group for group in groups)
+            by_length = by_length or not (is_zero or unknown_is_zero)
+        length = features.length_inputs[members[0].name] if by_length or counted else None
+        return _List([*paddings, *others], paddings, length, counted and not by_length)
 
     def _history(self, history: History) -> _List:
         by_length = history.attends == "sent" and not history.masked_by and not history.length_from
@@ -141,19 +144,20 @@ def _unpadded(padded: _List, tensors: Mapping[str, Array], rows: Ints | slice) -
     width = next(iter(present.values())).shape[1]
     if padded.length:
         lengths = _lengths(padded, tensors, rows, width)
-    if not padded.length or (padded.averages_padding and 0 in lengths):
+    if not padded.length or padded.reads_past_length or (padded.averages_padding and 0 in lengths):
         real = np.zeros_like(next(iter(present.values())), bool)
         for name in padded.paddings.keys() & present.keys():
             values = present[name]
             real |= (
                 np.logical_and.reduce([values != each for each in padded.paddings[name]])
                 if values.dtype == object
-                else values != 0
+                else (values != 0) | (0 not in padded.paddings[name])
             )
+        ends = (real * np.arange(1, width + 1)).max(1)
         if not padded.length:
-            lengths = (real * np.arange(1, width + 1)).max(1).tolist()
-        elif real.any():  # With nothing to attend, the framework would average these ids.
-            raise InvalidRequest(f"is 0; expected nothing but padding in {padded.names[0]}", padded.length)
+            lengths = ends.tolist()
+        elif (ends > lengths).any():  # The framework would attend or average these ids.
+            raise InvalidRequest(f"expected nothing but padding in {padded.names[0]} past this length", padded.length)
     longest = max(lengths)
     return {
         name: [row[:length] for row, length in zip(values[:, :longest].tolist(), lengths, strict=True)]

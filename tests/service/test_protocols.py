@@ -9,7 +9,11 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from dinserve.bundle import Bundle
+from dinserve.errors import InvalidRequest
+from dinserve.features import Features, History, IdFeature, MultiIdFeature, Table, Vocabulary
 from dinserve.model import Model
+from dinserve.padded_rows import PaddedRows
+from dinserve.request_schema import Limits
 from loadtest.servers import DINSERVE, running
 from tests.cases import DICE, SYNTHETIC_CASES, case_folder, case_lines, comparable_lines
 from tests.models import assert_close
@@ -90,6 +94,12 @@ def test_both_protocols_get_the_reference_scores(case_bundle, serve, case):
                 reply = server.client.post("/v1/models/din:predict", json=body | {"signature_name": "serving_default"})
                 assert list(reply.json()) == [key]
                 assert_close(reply.json()[key], np.array(scores)[:, None])
+        empty = [
+            triton.InferInput(each["name"], [0, each["shape"][1]], each["datatype"]) for each in metadata["inputs"]
+        ]
+        for each in empty:
+            each.set_data_from_numpy(np.empty(each.shape(), triton_to_np_dtype(each.datatype())))
+        assert client.infer("din", empty).get_output("scores")["shape"] == [0, 1]
     if "hashed" in case:
         columns["item_id"] = [{"b64": base64.b64encode(each.encode()).decode()} for (each,) in columns["item_id"]]
         reply = server.client.post("/v1/models/din:predict", json={"inputs": columns})
@@ -107,6 +117,48 @@ def test_every_frameworks_padded_rows_mean_what_they_did(case_bundle, case):
             scores[rows] = model.predict(body)["scores"]
         assert_close(scores, expected)
         assert len(requests) == 1 or len(expected) > 50
+
+
+def only_request(inputs, history, columns, **rules):
+    features = Features(
+        tables={"ids": Table(rows=9, width=2, unknown_row=0)}, inputs=inputs, histories=[history], **rules
+    )
+    ((_, body),) = PaddedRows(features, Limits()).requests(columns)
+    return body
+
+
+@pytest.mark.parametrize(
+    "sent, kept", [(np.array([[5, 0, 0]]), [5, 0, 0]), (np.array([["a", "0", ""]], object), ["a", "0"])]
+)
+def test_a_vocabulary_decides_whether_0_is_padding(sent, kept):
+    seen = IdFeature(name="seen", table="ids", coding=Vocabulary(name="words"))
+    history = History(name="history", features=[seen], max_length=3, masked_by=["seen"])
+    body = only_request([IdFeature(name="item", table="ids")], history, {"item": np.array([1]), "seen": sent})
+    assert body["history"] == {"seen": kept}
+
+
+def test_ids_past_a_length_that_doesnt_hide_them_are_refused():
+    inputs = [MultiIdFeature(name="tags", table="ids", max_length=3), IdFeature(name="seen_length", table="ids")]
+    history = History(name="history", features=[IdFeature(name="seen", table="ids")], max_length=3, length_from="tags")
+
+    def request(seen):
+        columns = {"tags": [[1, 2, 3]], "tags_length": [3], "seen": [seen], "seen_length": [1]}
+        arrays = {name: np.array(each) for name, each in columns.items()}
+        return only_request(inputs, history, arrays, lengths_of={"seen_length": "seen"})
+
+    assert request([4, 0, 0])["history"] == {"seen": [4]}
+    with pytest.raises(InvalidRequest, match="seen_length: expected nothing but padding"):
+        request([4, 5, 0])
+
+
+def test_tensors_are_counted_before_they_are_read(dice):
+    one = {"name": "item_id", "shape": [1], "datatype": "INT64", "data": [1]}
+    for inputs, message in [
+        ([one | {"shape": [10**18] * 9}], "at most 8 items"),
+        ([one | {"shape": [10_001]}], "over the limit of [10000, 1]"),
+        ([one] * 4097, "at most 4096 items"),
+    ]:
+        assert message in dice.client.post("/v2/models/ctr/infer", json={"inputs": inputs}).json()["error"]
 
 
 def test_a_wrong_datatype_or_size_is_an_error(dice):
@@ -166,11 +218,15 @@ def test_tensorflow_servings_status_metadata_and_errors(dice):
     assert_close(dice.client.post(path, json={"inputs": scalars}).json()["outputs"], np.array(scores)[:, None])
     assert dice.client.post(path, json={"instances": []}).json() == {"predictions": []}
 
+    deep = json.loads("[" * 300 + "]" * 300)
     for body, message in [
         ({"inputs": columns, "instances": []}, "either instances or inputs"),
         ({"instances": [{"user_id": 1}, {}]}, "instances[1].user_id: missing"),
         ({"inputs": columns | {"item_id": [[1], [2], [3], [4, 5]]}}, "item_id"),
         ({"inputs": columns | {"item_id": [1, 2, 3, 4.5]}}, "item_id[3]: expected an integer"),
+        ({"inputs": columns | {"hist_item_id": [[deep] + [0] * 9] + [[0] * 10] * 3}}, "hist_item_id: expected equally"),
+        ({"inputs": columns | {"hist_item_id": [[1] + [False] * 9] * 4}}, "hist_item_id: expected equally"),
+        ({"instances": [{}] * 10_001}, "instances: over the limit"),
         ({"inputs": columns | {"price": 3}}, "price: has shape []"),
         ({"inputs": columns, "signature_name": "other"}, "signature_name"),
         ([], "expected a JSON object"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from starlette.types import Scope
 
 from dinserve.caller import Caller
@@ -22,6 +22,7 @@ _HEADER_LENGTH = b"inference-header-content-length"
 _BINARY = {"INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
 _IN_JSON: dict[str, set[type]] = {"INT64": {int}, "FP32": {int, float}, "FP64": {int, float}, "BYTES": {str}}
 _SIZE = struct.Struct("<I")
+_MOST_AXES, _MOST_TENSORS = 8, 4096
 
 
 class _Strict(BaseModel):
@@ -42,7 +43,7 @@ class _Output(_Strict):
 
 
 class _Tensor(_Output):
-    shape: list[NonNegativeInt]
+    shape: list[NonNegativeInt] = Field(max_length=_MOST_AXES, fail_fast=True)
     datatype: str
     data: Any = None
 
@@ -50,8 +51,8 @@ class _Tensor(_Output):
 class _Request(_Strict):
     id: str | None = None
     parameters: _Parameters = _Parameters()
-    inputs: list[_Tensor]
-    outputs: list[_Output] = []
+    inputs: list[_Tensor] = Field(max_length=_MOST_TENSORS, fail_fast=True)
+    outputs: list[_Output] = Field([], max_length=_MOST_TENSORS, fail_fast=True)
 
 
 def _texts(data: memoryview, count: int, start: int = 0) -> tuple[list[str], int]:
@@ -69,8 +70,8 @@ def _from_bytes(tensor: _Tensor, data: memoryview) -> Array:
         return np.frombuffer(data, _BINARY[tensor.datatype]).reshape(tensor.shape)
     rows, *rest = tensor.shape
     first, size = _texts(data, math.prod(rest) * bool(rows))
-    if size * rows == len(data) and data[:size].tobytes() * rows == data.tobytes():  # A shared history
-        return np.broadcast_to(np.array(first, object).reshape(rest if rows else [0] * len(rest)), tensor.shape)
+    if rows and size * rows == len(data) and data[:size].tobytes() * rows == data.tobytes():  # A shared history
+        return np.broadcast_to(np.array(first, object).reshape(rest), tensor.shape)
     others, end = _texts(data, math.prod(tensor.shape) - len(first), size)
     if end != len(data):
         raise ValueError
@@ -98,10 +99,12 @@ def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[str, A
             raise InvalidRequest(f"has datatype {tensor.datatype[:20]}; expected {expected.datatype}", name)
         if name in tensors or (data is None) == (tensor.data is None):
             raise InvalidRequest("expected it once, with either data or binary_data_size", name)
+        if math.prod(tensor.shape) > (most := model.limits.max_candidates) * expected.width:
+            raise InvalidRequest(f"has shape {tensor.shape}, over the limit of [{most}, {expected.width}]", name)
         try:
             tensors[name] = _from_json(tensor) if data is None else _from_bytes(tensor, data)
         except (ValueError, OverflowError, RuntimeError, struct.error):
-            raise InvalidRequest(f"its data aren't {tensor.datatype} of shape {tensor.shape[:8]}", name) from None
+            raise InvalidRequest(f"its data aren't {tensor.datatype} of shape {tensor.shape}", name) from None
     if start != len(binary):
         raise InvalidRequest(f"has {len(binary)} bytes after its JSON, and its inputs name {start}", "body")
     return tensors

@@ -23,6 +23,8 @@ _DTYPES = {"INT64": "DT_INT64", "FP32": "DT_FLOAT", "FP64": "DT_DOUBLE", "BYTES"
 def _columns(model: Model, instances: Any) -> dict[str, Any]:
     if not isinstance(instances, list) or not all(isinstance(each, dict) for each in instances):
         raise InvalidRequest("expected a list of objects", "instances")
+    if len(instances) > model.limits.max_candidates:
+        raise InvalidRequest(f"over the limit of {model.limits.max_candidates} candidates", "instances")
     columns = {}
     for name in model.padded_rows.inputs:
         columns[name] = [each[name] for each in instances if name in each]
@@ -38,8 +40,14 @@ def _text(value: Any) -> Any:
     return base64.b64decode(value["b64"], validate=True).decode() if isinstance(value, dict) else value
 
 
+def _of_scalars(tensor: Array) -> Array:
+    if not {list, dict, bool}.isdisjoint(map(type, tensor.flat)):
+        raise ValueError
+    return tensor
+
+
 def _tensor(name: str, values: Any, has_base64: bool) -> Array:
-    """The request's own validation refuses values of the wrong type, such as the lists of ragged rows."""
+    """The request's own validation says which of text and numbers a feature takes."""
     try:
         if (
             isinstance(values, list)
@@ -48,11 +56,11 @@ def _tensor(name: str, values: Any, has_base64: bool) -> Array:
             and not has_base64
             and values.count(values[0]) == len(values)
         ):
-            return np.broadcast_to(first := np.array(values[0], object), (len(values), *first.shape))
+            return np.broadcast_to(first := _of_scalars(np.array(values[0], object)), (len(values), *first.shape))
         tensor = np.array(values, object)
-        return np.asarray(np.frompyfunc(_text, 1, 1)(tensor), object) if has_base64 else tensor
-    except (ValueError, KeyError, TypeError):
-        raise InvalidRequest('expected a tensor of numbers, text or {"b64": ...} of UTF-8', name) from None
+        return _of_scalars(np.asarray(np.frompyfunc(_text, 1, 1)(tensor), object) if has_base64 else tensor)
+    except (ValueError, KeyError, TypeError, RuntimeError):
+        raise InvalidRequest('expected equally long rows of numbers, text or {"b64": ...} of UTF-8', name) from None
 
 
 class TensorFlowServing(StandardProtocol):
