@@ -26,7 +26,7 @@ _REQUESTS, _ROUNDS, _SECONDS, _CONNECTIONS = 100, 3, 3, 8
 
 def _padded(body: bytes, length: int) -> dict[str, Any]:
     request, count = orjson.loads(body), WORKLOADS["standard"].candidates
-    shared = {name: np.pad(ids, (0, length - len(ids))) for name, ids in request["history"].items()}
+    shared: dict[str, Any] = {name: np.pad(ids, (0, length - len(ids))) for name, ids in request["history"].items()}
     shared |= {"user_id": [request["user"]["user_id"]], "length": [len(request["history"]["hist_item_id"])]}
     own = {
         name: np.array(each, np.float32 if name == "price" else np.int64)

@@ -15,7 +15,7 @@ import numpy as np
 from dinserve.arrays import Floats, Ints
 from dinserve.batcher import Batcher
 from dinserve.caller import Caller
-from dinserve.errors import Conflict, Forbidden, RequestError, Unavailable
+from dinserve.errors import Conflict, Forbidden, InvalidRequest, RequestError, Unavailable
 from dinserve.kernels.loading import load_kernels
 from dinserve.metrics import Metrics, Series
 from dinserve.metrics_exchange import REPORT_SECONDS, Exchange
@@ -114,7 +114,10 @@ class Service:
             if isinstance(group[0][0], slice):
                 part = await score(group[0][1], times)
                 return part.reply["scores"], [part]
-            for result in await asyncio.gather(*(score(body, []) for _, body in group), return_exceptions=True):
+            results = await asyncio.gather(*(score(body, []) for _, body in group), return_exceptions=True)
+            for (rows, _), result in zip(group, results, strict=True):
+                if isinstance(result, InvalidRequest):
+                    raise InvalidRequest(f"among the rows with the history of row {np.r_[rows][0]}: {result}")
                 if isinstance(result, BaseException):
                     raise result
                 parts.append(result)
