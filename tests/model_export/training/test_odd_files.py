@@ -83,7 +83,7 @@ def test_rows_with_an_empty_user_share_no_history(tmp_path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("cell", "ids"), [([1.0, 2.0, np.nan], {"1", "2"}), ("Sci Fi, Drama", {"Sci Fi", "Drama"})], ids=str
+    ("cell", "ids"), [([1.0, 2.0, np.nan], {"1", "2"}), ("Sci Fi, Drama", {"Sci Fi", "Drama"})], ids=["floats", "text"]
 )
 def test_a_lists_ids_are_those_that_callers_send(tmp_path, cell, ids):
     log = LOG.with_columns(tags=pl.Series([cell] * len(LOG)))
