@@ -14,7 +14,7 @@ demo-model: $(VENV)/.developing
 	cp -r build/demo/bundle service/dinserve/demo_bundle
 
 test: $(VENV)/.developing redis-server chromium
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

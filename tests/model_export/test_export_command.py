@@ -106,7 +106,7 @@ def test_a_check_file_that_proves_nothing_is_refused(case, lines, message):
     ("args", "message"),
     [
         ({"dnn_hidden_units": [48, 25]}, "dnn.linears.1.weight has shape [24, 48] in the checkpoint, and [25, 48]"),
-        ({"dnn_use_bn": True}, "dnn.bn.0.weight of shape [48], which the checkpoint lacks"),
+        ({"dnn_use_bn": True}, "dnn.bn.0.running_mean of shape [48], which the checkpoint lacks"),
         ({"att_activation": "relu"}, "no place for: attention.local_att.dnn.activation_layers.0.alpha [64, 1]"),
         ({"task": "regression"}, "task is 'regression'"),
         ({"att_weight_normalisation": True}, "args.att_weight_normalisation"),

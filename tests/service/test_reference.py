@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from tests.cases import CASES, case_lines, comparable_lines
@@ -15,12 +16,15 @@ def test_scores_match_alone_and_in_mixed_traffic(case_bundle, serve, case, atten
     server = serve(case_bundle(case), "--attention", attention)
     assert "doesn't cover" not in server.log
 
-    def check(line):
-        reply = server.client.post("/predict", json=line["request"])
+    # These cases send unknown tokens, a history's weights or a user, which their frameworks don't read.
+    notes = {"unknown", "ignored"} if "hashed" in case or "recbole" in case else set()
+
+    def check(line, client=server.client):
+        reply = client.post("/predict", json=line["request"])
         if "scores" not in line:
             assert reply.status_code == 422
         else:
-            assert set(reply.json()) <= {"scores", "model_version", *(["unknown", "ignored"] * ("hashed" in case))}
+            assert set(reply.json()) - notes == {"scores", "model_version"}
             assert_close(reply.json()["scores"], line["scores"])
 
     def repeated(line):
@@ -38,10 +42,16 @@ def test_scores_match_alone_and_in_mixed_traffic(case_bundle, serve, case, atten
 
     mixed = [*lines, *map(repeated, lines[:12]), *map(on_the_other_side, lines)]
     mixed += [line | {"request": as_rows(line["request"])} for line in lines]
-    mixed += [{"request": line["request"] | {"user": {}}} for line in lines]
+    mixed += [{"request": line["request"] | {"candidates": 1}} for line in lines]
     random.Random(0).shuffle(mixed)
+
+    def check_share(first):
+        with httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=False) as client:
+            for line in mixed[first::16]:
+                check(line, client)
+
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(check, mixed))
+        list(pool.map(check_share, range(16)))
 
 
 def test_an_empty_max_pooled_list_is_flagged_and_does_not_saturate(case_bundle, serve):
