@@ -208,3 +208,22 @@ def test_the_gpu_engine_serves_encoders_and_ages(shop_files, run_of):
     bundle, (request, _) = Bundle.open(run_of("gla") / "bundle"), list(last_days_requests(shop_files, "gla"))[-1]
     body = json.dumps(request).encode()
     assert_close(Model(bundle, on_card(bundle)).predict(body)["scores"], Model(bundle).predict(body)["scores"])
+
+
+def test_a_trained_model_scores_the_same_from_redis_and_from_padded_rows(
+    shop_files, run_of, serve, redis_server, tmp_path
+):
+    bundle, url = run_of("gla") / "bundle", redis_server.url
+    main(["publish", str(bundle), "--redis-url", url, "--min-rows", "0", "--thin", str(tmp_path / "thin")])
+    client, model = serve(tmp_path / "thin", "--redis-url", url).client, Model(Bundle.open(bundle))
+    requests, instances = [each for each, _ in last_days_requests(shop_files, "gla")][-20:], []
+    for request in requests:
+        row = {name: json.dumps(each) if isinstance(each, dict) else each for name, each in request["user"].items()}
+        for history in model.features.histories:
+            for name in (*(each.name for each in history.features), history.times.name):
+                kept = request["history"][name][-history.max_length :]
+                row[name] = kept + [0] * (history.max_length - len(kept))
+            row[model.features.length_inputs[history.features[0].name]] = len(kept)
+        instances.append(row | {"item": request["candidates"]["item"], "now": request["now"]})
+    reply = client.post("/v1/models/din:predict", json={"instances": instances}).json()
+    assert_close(reply["predictions"], [model.predict(json.dumps(each).encode())["scores"] for each in requests])
