@@ -6,9 +6,10 @@ from typing import Protocol
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.engine import AttentionChoice
+from dinserve.engine import AttentionChoice, Precision
 from dinserve.kernels.attention import attend
 from dinserve.kernels.packing import pack
+from dinserve.kernels.simd import Bf16
 from dinserve.network import Network, Unit
 from dinserve.onnx_session import open_session
 
@@ -25,10 +26,11 @@ class AttentionPath(Protocol):
 
 
 class FusedAttention:
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, precision: Precision = "fp32") -> None:
         folded, interest, query = unit.folded, unit.interest, np.array(unit.query_columns, np.int64)
         assert folded
-        self._unit = (*pack(folded), unit.softmax, query, (interest.start, interest.stop))
+        bf16: Bf16 = True if precision == "bf16" else None
+        self._unit = (*pack(folded, bool(bf16)), unit.softmax, query, (interest.start, interest.stop), bf16)
         self.pair_cost = float(sum(layer.weight.size + 10 * layer.bias.size for layer in folded.layers))
 
     def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:

@@ -58,7 +58,7 @@ def random_job(unit, candidates, length, random, scale=0.5):
     return random.normal(0, scale, (candidates, unit.query_width)).astype("f"), entries.astype("f")
 
 
-def run_kernel(unit, jobs):
+def run_kernel(unit, jobs, bf16=None):
     """Each job's interest and weights. Columns that aren't the interest's must keep their NaN."""
     queries, entries = (np.concatenate(each) for each in zip(*jobs, strict=True))
     inputs = np.hstack([queries, np.full((len(queries), unit.key_width + 2), np.nan, "f")])
@@ -66,7 +66,8 @@ def run_kernel(unit, jobs):
     pairs = np.diff(bounds).prod(axis=0)
     weights, start = np.empty(pairs.sum(), "f"), unit.query_width + 1
     columns = np.arange(unit.query_width)
-    attend(*pack(fold(unit)), unit.softmax, columns, (start, start + unit.key_width), inputs, entries, bounds, weights)
+    interest = start, start + unit.key_width
+    attend(*pack(fold(unit), bool(bf16)), unit.softmax, columns, interest, bf16, inputs, entries, bounds, weights)
     assert np.isnan(inputs[:, [start - 1, -1]]).all()
     np.testing.assert_array_equal(inputs[:, columns], queries)
     return list(
@@ -108,6 +109,15 @@ def test_saturates_as_torch_does(activation, softmax):
     unit = randomized(AttentionUnit(8, 8, MlpConfig([12], ACTIVATIONS[activation]).layers, softmax, False))
     job = random_job(unit, 9, 9, np.random.default_rng(0), scale=40)
     assert_matches_torch(unit, job, run_kernel(unit, [job])[0], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("slope", [0, 1e-30, -1e-12, 1e-6, -1e4])
+def test_a_gate_may_be_constant_or_steep(slope):
+    unit = randomized(AttentionUnit(8, 8, MlpConfig([12, 7], ACTIVATIONS["affine dice"]).layers, False, False))
+    for layer in unit.mlp.layers[:-1]:
+        layer.activation.bn.weight.data[::2] = slope
+    job = random_job(unit, 9, 9, np.random.default_rng(0))
+    assert_matches_torch(unit, job, run_kernel(unit, [job])[0])
 
 
 @pytest.mark.parametrize("softmax", [False, True])

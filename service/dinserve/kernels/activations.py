@@ -1,12 +1,12 @@
-"""Activations and softmax, in place on a column of tiles."""
+"""Activations and softmax on tiles."""
 
 import math
 
 import numpy as np
 
-from dinserve.folded import Activation
 from dinserve.kernels.jit import helper, inlined
 from dinserve.kernels.simd import (
+    HAS_AVX512,
     TILE,
     Pointer,
     Tile,
@@ -15,10 +15,11 @@ from dinserve.kernels.simd import (
     at_most,
     fma,
     load,
-    load_entries,
+    nearest,
     splat,
     sqrt,
     store,
+    times_power_of_two,
 )
 
 LOG2_E = np.float32(math.log2(math.e))
@@ -35,13 +36,22 @@ def constant(value: float) -> Tile:
 
 
 @inlined
-def _exp2_ratio(power: Tile) -> tuple[Tile, Tile]:
-    """2^power, as a numerator and a denominator."""
+def _split(power: Tile) -> tuple[Tile, Tile]:
+    """The nearest integer, in the form that `_exp2_ratio` scales by, and the rest."""
+    if HAS_AVX512:
+        return nearest(power), power - nearest(power)
     power = at_most(at_least(power, splat(-_MAX_POWER)), splat(_MAX_POWER))
     rounded = power + splat(_ROUNDER)
-    fraction = power - (rounded - splat(_ROUNDER))
+    return rounded, power - (rounded - splat(_ROUNDER))
+
+
+@inlined
+def _exp2_ratio(power: Tile) -> tuple[Tile, Tile]:
+    """2^power, as a numerator and a denominator."""
+    whole, fraction = _split(power)
     even = fma(fraction, fraction, splat(_EVEN))
-    return add_to_exponent(fma(fraction, splat(_ODD), even), rounded), fma(fraction, splat(-_ODD), even)
+    numerator, denominator = fma(fraction, splat(_ODD), even), fma(fraction, splat(-_ODD), even)
+    return times_power_of_two(numerator, whole) if HAS_AVX512 else add_to_exponent(numerator, whole), denominator
 
 
 @inlined
@@ -52,17 +62,18 @@ def _gate(power: Tile, shape: Pointer) -> Tile:
 
 
 @inlined
-def _sigmoid(x: Tile, shape: Pointer) -> Tile:
-    return _gate(fma(x, splat(shape[2]), splat(shape[3])), shape)
+def sigmoid(x: Tile, shape: Pointer) -> Tile:
+    """a + b / (1 + 2^(x + t)), for one unit's (a, b, _, t)."""
+    return _gate(x + splat(shape[3]), shape)
 
 
 @inlined
-def _leaky(x: Tile, slope: Tile) -> Tile:
+def leaky(x: Tile, slope: Tile) -> Tile:
     return fma(at_most(x, constant(0)), slope, at_least(x, constant(0)))
 
 
-@inlined
-def _gate_by_row(values: Pointer, units: int, shapes: Pointer) -> None:
+@helper
+def gate_by_row(values: Pointer, units: int, shapes: Pointer) -> None:
     total = spread = constant(0)
     for unit in range(units):
         total = total + load(values + unit * TILE)
@@ -74,29 +85,6 @@ def _gate_by_row(values: Pointer, units: int, shapes: Pointer) -> None:
     for unit in range(units):
         x = load(values + unit * TILE)
         store(values + unit * TILE, x * _gate((x - mean) * scale, shapes + 4 * unit))
-
-
-@helper
-def activate(
-    kind: int, values: Pointer, units: int, shapes: Pointer, slopes: Pointer, entry_offsets: tuple[int, ...]
-) -> None:
-    """`shapes` holds (a, b, s, t) for each unit, with a sigmoid's s and t multiplied by -LOG2_E."""
-    if kind == Activation.GATED:
-        for unit in range(units):
-            x = load(values + unit * TILE)
-            store(values + unit * TILE, x * _sigmoid(x, shapes + 4 * unit))
-    elif kind == Activation.SIGMOID:
-        for unit in range(units):
-            store(values + unit * TILE, _sigmoid(load(values + unit * TILE), shapes + 4 * unit))
-    elif kind == Activation.LEAKY:
-        for unit in range(units):
-            store(values + unit * TILE, _leaky(load(values + unit * TILE), splat(shapes[4 * unit])))
-    elif kind == Activation.LEAKY_BY_POSITION:
-        for unit in range(units):
-            slope = load_entries(slopes + unit * TILE, entry_offsets)
-            store(values + unit * TILE, _leaky(load(values + unit * TILE), slope))
-    elif kind == Activation.ROW_GATED:
-        _gate_by_row(values, units, shapes)
 
 
 @helper

@@ -1,11 +1,4 @@
-"""The fused attention kernel: every layer for a tile of (candidate, entry) pairs while it is in L1.
-
-Pairs fill the lanes, in cells of QUAD candidates by ENTRIES entries, so that neither a short history nor a
-short candidate list leaves a register mostly empty. Each lane does the same arithmetic wherever it sits, so a
-result never depends on its neighbours.
-
-A block is a column of tiles, one for each feature or unit, that describes up to TILE candidates or entries.
-"""
+"""The fused attention kernel: it lays a ragged batch out in blocks and cells (see layers.py), and pools the keys."""
 
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
@@ -13,154 +6,115 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from dinserve.arrays import Floats, Ints
 from dinserve.folded import Activation
 from dinserve.job import COUNT, POSITION
-from dinserve.kernels.activations import activate, constant, weigh
+from dinserve.kernels.activations import constant, weigh
 from dinserve.kernels.jit import helper, inlined, kernel
-from dinserve.kernels.packing import ACTIVATION, BIAS, DEPTH, ENTRY, FIRST_LAYER, QUERY, SHAPES, SLOPES, UNITS, WEIGHTS
-from dinserve.kernels.product import multiply
-from dinserve.kernels.simd import (
-    ENTRIES,
-    LANES,
-    QUAD,
-    REGISTERS,
-    TILE,
-    Pointer,
-    Tile,
-    address,
-    aligned,
-    copy_quad,
-    load_candidates,
-    load_entries,
-    splat,
-    store,
+from dinserve.kernels.layers import biases, score_cells
+from dinserve.kernels.packing import (
+    ACTIVATION,
+    BIAS,
+    BLOCK_ROW,
+    DEPTH,
+    ENTRY,
+    FIRST_LAYER,
+    QUERY,
+    SHAPES,
+    UNITS,
+    WEIGHTS,
 )
+from dinserve.kernels.product import multiply, store_sums
+from dinserve.kernels.simd import LANES, QUAD, REGISTERS, TILE, Bf16, Pointer, address, aligned, copy_register, store
 
-Cells = tuple[tuple[int, ...], tuple[int, ...]]
+# The rows of `offsets`, which has a column for each register: a cell as layers.py takes it, and where its scores go.
+_IN_LANES, _PARTNER, _TARGET, _TARGET_STRIDE = range(4)
 
 
 @inlined
-def _ceil_div(number: int, divisor: int) -> int:
-    return (number + divisor - 1) // divisor
+def _round_up(number: int, step: int) -> int:
+    return (number + step - 1) // step * step
 
 
 @helper
-def _linear(parameters: Pointer, plan: Ints, matrix: int, block: Pointer, out: Pointer) -> None:
-    depth = plan[matrix, DEPTH]
-    weights, biases = parameters + plan[matrix, WEIGHTS], parameters + plan[matrix, BIAS]
-    for unit in range(0, plan[matrix, UNITS], QUAD):
-        bias = biases + unit
-        sums = splat(bias[0]), splat(bias[1]), splat(bias[2]), splat(bias[3])
-        multiply(sums, block, TILE, weights + unit * depth, (1, QUAD), depth, out + unit * TILE, TILE)
+def _first_layer_term(parameters: Pointer, plan: Ints, side: int, block: Pointer) -> None:
+    depth, features = plan[side, DEPTH], block + plan[side, BLOCK_ROW] * TILE
+    for unit in range(0, plan[side, UNITS], QUAD):
+        sums, weights = biases(parameters + (plan[side, BIAS] + unit)), parameters + plan[side, WEIGHTS]
+        sums = multiply(sums, features, TILE, weights + unit * depth, (1, QUAD), depth, None)
+        store_sums(block + unit * TILE, TILE, sums)
 
 
 @helper
-def _describe_candidates(
-    parameters: Pointer, plan: Ints, inputs: Floats, start: int, count: int, columns: Ints, block: Pointer
-) -> None:
-    """Fill a block with the candidates' queries and, below them, their terms of the first layer."""
+def _describe_candidates(parameters: Pointer, plan: Ints, inputs: Floats, columns: Ints, block: Pointer) -> None:
     for feature in range(len(columns)):
-        store(block + feature * TILE, constant(0))
-        for lane in range(count):
-            block[feature * TILE + lane] = inputs[start + lane, columns[feature]]
-    _linear(parameters, plan, QUERY, block, block + len(columns) * TILE)
+        row, column = block + (plan[QUERY, BLOCK_ROW] + feature) * TILE, columns[feature]
+        store(row, constant(0))
+        for lane in range(len(inputs)):
+            row[lane] = inputs[lane, column]
+    _first_layer_term(parameters, plan, QUERY, block)
 
 
 @helper
-def _describe_entries(parameters: Pointer, plan: Ints, entries: Floats, start: int, count: int, block: Pointer) -> None:
-    """Fill a block with the entries, their terms of the first layer, and the slopes for their positions."""
-    width = plan[ENTRY, DEPTH]
-    for feature in range(width):
-        store(block + feature * TILE, constant(0))
-        for lane in range(count):
-            block[feature * TILE + lane] = entries[start + lane, feature]
-    _linear(parameters, plan, ENTRY, block, block + width * TILE)
+def _describe_entries(parameters: Pointer, plan: Ints, entries: Floats, block: Pointer) -> None:
+    for feature in range(plan[ENTRY, DEPTH]):
+        row = block + (plan[ENTRY, BLOCK_ROW] + feature) * TILE
+        store(row, constant(0))
+        for lane in range(len(entries)):
+            row[lane] = entries[lane, feature]
+    _first_layer_term(parameters, plan, ENTRY, block)
     for layer in range(FIRST_LAYER, len(plan)):
         if plan[layer, ACTIVATION] == Activation.LEAKY_BY_POSITION:
-            units = plan[layer, UNITS]
-            slopes = block + (_block_height(plan, ENTRY) + plan[layer, SLOPES]) * TILE
+            units, slopes = _round_up(plan[layer, UNITS], QUAD), block + plan[layer, BLOCK_ROW] * TILE
             for lane in range(TILE):
-                position = int(entries[start + min(lane, count - 1), POSITION])
+                position = int(entries[min(lane, len(entries) - 1), POSITION])
                 for unit in range(units):
                     slopes[unit * TILE + lane] = parameters[plan[layer, SHAPES] + position * units + unit]
-
-
-@inlined
-def _block_height(plan: Ints, matrix: int) -> int:
-    return int(plan[matrix, DEPTH] + _ceil_div(plan[matrix, UNITS], QUAD) * QUAD)
-
-
-@inlined
-def _pair_sum(candidates: Pointer, entries: Pointer, cells: Cells, unit: int) -> Tile:
-    candidate = load_candidates(candidates + unit * TILE, cells[0])
-    return candidate + load_entries(entries + unit * TILE, cells[1])
-
-
-@helper
-def _score_cells(
-    parameters: Pointer,
-    plan: Ints,
-    candidates: Pointer,
-    entries: Pointer,
-    cells: Cells,
-    values: Pointer,
-    spare: Pointer,
-) -> Pointer:
-    """Take one tile of cells through the MLP. `cells` holds their offsets in the two sides' blocks."""
-    depth = plan[FIRST_LAYER, DEPTH]
-    for feature in range(depth):
-        query = load_candidates(candidates + feature * TILE, cells[0])
-        store(spare + feature * TILE, query * load_entries(entries + feature * TILE, cells[1]))
-    by_candidate, by_entry = candidates + plan[QUERY, DEPTH] * TILE, entries + plan[ENTRY, DEPTH] * TILE
-    weights = parameters + plan[FIRST_LAYER, WEIGHTS]
-    for unit in range(0, plan[FIRST_LAYER, UNITS], QUAD):
-        sums = (
-            _pair_sum(by_candidate, by_entry, cells, unit),
-            _pair_sum(by_candidate, by_entry, cells, unit + 1),
-            _pair_sum(by_candidate, by_entry, cells, unit + 2),
-            _pair_sum(by_candidate, by_entry, cells, unit + 3),
-        )
-        multiply(sums, spare, TILE, weights + unit * depth, (1, QUAD), depth, values + unit * TILE, TILE)
-    for layer in range(FIRST_LAYER, len(plan)):
-        if layer > FIRST_LAYER:
-            _linear(parameters, plan, layer, values, spare)
-            values, spare = spare, values
-        shapes = parameters + plan[layer, SHAPES]
-        slopes = entries + (_block_height(plan, ENTRY) + plan[layer, SLOPES]) * TILE
-        activate(plan[layer, ACTIVATION], values, plan[layer, UNITS], shapes, slopes, cells[1])
-    return values
 
 
 @helper
 def _score_pairs(
     parameters: Pointer,
     plan: Ints,
-    candidates: Pointer,
+    blocks: Pointer,
+    block_size: int,
     count: int,
-    entries: Pointer,
-    entry_block_size: int,
     length: int,
     offsets: Ints,
     values: Pointer,
     spare: Pointer,
     scores: Pointer,
+    bf16: Bf16,
 ) -> None:
-    """Score a block of candidates against a whole history, into one tile of `scores` for each entry."""
+    """Score the first block's candidates against the other blocks' entries, into a tile of `scores` for each entry."""
+    # Candidates take the lanes, except for the last few if those need fewer registers with the entries there.
+    rest = count % LANES
+    in_lanes = count - rest if rest * _round_up(length, LANES) < LANES * length else count
     candidate = entry = 0
     while candidate < count:
         filled = 0
         while filled < REGISTERS and candidate < count:
-            offsets[0, filled] = candidate
-            offsets[1, filled] = entry // TILE * entry_block_size + entry % TILE
-            offsets[2, filled] = entry * TILE + candidate
+            of_entry = (1 + entry // TILE) * block_size + entry % TILE
+            offsets[_TARGET, filled] = entry * TILE + candidate
+            if candidate < in_lanes:
+                offsets[_IN_LANES, filled], offsets[_PARTNER, filled] = candidate, of_entry
+                offsets[_TARGET_STRIDE, filled], candidates, entries = 1, LANES, 1
+            else:
+                offsets[_IN_LANES, filled], offsets[_PARTNER, filled] = of_entry, candidate
+                offsets[_TARGET_STRIDE, filled], candidates, entries = TILE, 1, LANES
             filled += 1
-            entry += ENTRIES
+            entry += entries
             if entry >= length:
-                candidate, entry = candidate + QUAD, 0
-        # Registers past `filled` compute some earlier cell again, and are ignored.
-        cells = to_fixed_tuple(offsets[0], REGISTERS), to_fixed_tuple(offsets[1], REGISTERS)
-        result = _score_cells(parameters, plan, candidates, entries, cells, values, spare)
+                candidate, entry = candidate + candidates, 0
+        # Registers past `filled` compute the first cell again, and are ignored.
+        for cell in range(filled, REGISTERS):
+            offsets[_IN_LANES, cell], offsets[_PARTNER, cell] = offsets[_IN_LANES, 0], offsets[_PARTNER, 0]
+        cells = to_fixed_tuple(offsets[_IN_LANES], REGISTERS), to_fixed_tuple(offsets[_PARTNER], REGISTERS)
+        store(values, score_cells(parameters, plan, blocks, cells, values, spare, bf16))
         for cell in range(filled):
-            for row in range(ENTRIES):
-                copy_quad(scores + (offsets[2, cell] + row * TILE), result + (cell * LANES + row * QUAD))
+            target, result = scores + offsets[_TARGET, cell], values + cell * LANES
+            if offsets[_TARGET_STRIDE, cell] == 1:
+                copy_register(target, result)
+            else:
+                for lane in range(LANES):
+                    target[lane * TILE] = result[lane]
 
 
 @helper
@@ -168,13 +122,11 @@ def _pool(
     weights: Pointer, count: int, keys: Pointer, length: int, width: int, spare: Pointer, out: Pointer, out_stride: int
 ) -> None:
     """Each candidate's weighted sum of the keys, whose rows are padded to whole tiles."""
-    zero = constant(0)
-    stride = _ceil_div(width, TILE) * TILE
+    zeros, stride = (constant(0), constant(0), constant(0), constant(0)), _round_up(width, TILE)
     for start in range(0, width, TILE):
         for candidate in range(0, count, QUAD):
-            multiply(
-                (zero, zero, zero, zero), keys + start, stride, weights + candidate, (1, TILE), length, spare, TILE
-            )
+            sums = multiply(zeros, keys + start, stride, weights + candidate, (1, TILE), length, None)
+            store_sums(spare, TILE, sums)
             for row in range(min(QUAD, count - candidate)):
                 for lane in range(min(TILE, width - start)):
                     out[(candidate + row) * out_stride + start + lane] = spare[row * TILE + lane]
@@ -187,49 +139,51 @@ def _attend(
     softmax: bool,
     query_columns: Ints,
     interest: tuple[int, int],
+    bf16: Bf16,
     inputs: Floats,
     entries: Floats,
     bounds: Ints,
     weights: Floats,
     scratch: Floats,
-    sizes: tuple[int, int, int, int, int],
+    sizes: tuple[int, int, int, int],
     offsets: Ints,
 ) -> None:
     parameters = address(packed)
-    layer_size, entry_block_size, entries_size, scores_size, key_stride = sizes
+    layer_size, block_size, blocks_size, scores_size = sizes
     values = aligned(address(scratch))
     spare = values + layer_size
-    candidate_block = spare + layer_size
-    entry_blocks = candidate_block + _block_height(plan, QUERY) * TILE
-    scores = entry_blocks + entries_size
+    blocks = spare + layer_size
+    scores = blocks + blocks_size
     keys = scores + scores_size
     key_width, reported = interest[1] - interest[0], 0
+    key_stride = _round_up(key_width, TILE)
+    for row in range(plan[QUERY, BLOCK_ROW]):  # A candidate adds nothing to an entry's slopes.
+        store(blocks + row * TILE, constant(0))
 
     for request in range(bounds.shape[1] - 1):
-        first_entry, length = bounds[1, request], bounds[1, request + 1] - bounds[1, request]
+        history = entries[bounds[1, request] : bounds[1, request + 1]]
+        length = len(history)
         if length == 0:
             continue
         for entry in range(0, length, TILE):
-            block = entry_blocks + entry // TILE * entry_block_size
-            _describe_entries(parameters, plan, entries, first_entry + entry, min(TILE, length - entry), block)
+            block = blocks + (1 + entry // TILE) * block_size
+            _describe_entries(parameters, plan, history[entry : entry + TILE], block)
         for entry in range(length):
             store(keys + ((entry + 1) * key_stride - TILE), constant(0))
             for feature in range(key_width):
-                keys[entry * key_stride + feature] = entries[first_entry + entry, feature]
-        counts = address(entries) + ((first_entry + 1) * entries.shape[1] + COUNT)
+                keys[entry * key_stride + feature] = history[entry, feature]
+        counts = address(history) + (entries.shape[1] + COUNT)
 
         for start in range(bounds[0, request], bounds[0, request + 1], TILE):
             count = min(TILE, bounds[0, request + 1] - start)
-            _describe_candidates(parameters, plan, inputs, start, count, query_columns, candidate_block)
-            for entry in range(length):
-                store(scores + entry * TILE, constant(0))
-            _score_pairs(
-                parameters, plan, candidate_block, count, entry_blocks, entry_block_size, length,
-                offsets, values, spare, scores,
-            )  # fmt: skip
+            candidates = inputs[start : start + count]
+            _describe_candidates(parameters, plan, candidates, query_columns, blocks)
+            if count < TILE:
+                for entry in range(length):
+                    store(scores + entry * TILE, constant(0))
+            _score_pairs(parameters, plan, blocks, block_size, count, length, offsets, values, spare, scores, bf16)
             weigh(scores, length, counts, entries.shape[1], softmax)
-            out = address(inputs) + (start * inputs.shape[1] + interest[0])
-            _pool(scores, count, keys, length, key_width, spare, out, inputs.shape[1])
+            _pool(scores, count, keys, length, key_width, spare, address(candidates) + interest[0], inputs.shape[1])
             if len(weights):
                 for candidate in range(count):
                     for entry in range(length):
@@ -244,6 +198,7 @@ def attend(
     softmax: bool,
     query_columns: Ints,
     interest: tuple[int, int],
+    bf16: Bf16,
     inputs: Floats,
     entries: Floats,
     bounds: Ints,
@@ -254,25 +209,21 @@ def attend(
     Request r owns rows `bounds[0, r]` up to `bounds[0, r + 1]` of `inputs`, and likewise by `bounds[1]` of
     `entries`. One without entries is left as it is. The interest sums the leading columns of the entries; any
     further ones only inform the MLP. Unless `weights` is empty, it receives each request's
-    [candidates, entries] attention weights, one request after another.
+    [candidates, entries] attention weights, one request after another. `bf16` must be as the unit was packed.
     """
-    longest = widest = slope_rows = 0
+    longest = widest = 0
     for request in range(bounds.shape[1] - 1):
         longest = max(longest, bounds[1, request + 1] - bounds[1, request])
     for layer in range(FIRST_LAYER, len(plan)):
-        widest = max(widest, plan[layer, DEPTH], plan[layer, UNITS] + QUAD)
-        if plan[layer, ACTIVATION] == Activation.LEAKY_BY_POSITION:
-            slope_rows += plan[layer, UNITS]
-    entry_block_size = (_block_height(plan, ENTRY) + slope_rows) * TILE
-    entries_size = _ceil_div(longest, TILE) * entry_block_size
-    scores_size = (longest + ENTRIES) * TILE
-    key_stride = _ceil_div(interest[1] - interest[0], TILE) * TILE
-    fixed_size = (2 * widest + _block_height(plan, QUERY)) * TILE + 16
-    scratch = np.empty(fixed_size + entries_size + scores_size + longest * key_stride, np.float32)
-    sizes = widest * TILE, entry_block_size, entries_size, scores_size, key_stride
-    offsets = np.zeros((3, REGISTERS), np.int64)
+        widest = max(widest, plan[layer, DEPTH] + QUAD, plan[layer, UNITS] + QUAD)
+    longest = _round_up(longest, TILE)
+    block_size = (plan[ENTRY, BLOCK_ROW] + max(plan[QUERY, DEPTH], plan[ENTRY, DEPTH])) * TILE
+    sizes = widest * TILE, block_size, (1 + longest // TILE) * block_size, longest * TILE
+    keys_size = longest * _round_up(interest[1] - interest[0], TILE)
+    scratch = np.empty(16 + 2 * sizes[0] + sizes[2] + sizes[3] + keys_size, np.float32)
+    offsets = np.empty((4, REGISTERS), np.int64)
     # The work is in a helper because Numba keeps an array alive through a call, but not for its pointers.
     _attend(
-        parameters, plan, softmax, query_columns, interest, inputs, entries, bounds, weights,
+        parameters, plan, softmax, query_columns, interest, bf16, inputs, entries, bounds, weights,
         scratch, sizes, offsets,
     )  # fmt: skip

@@ -3,9 +3,16 @@
 from dinserve.arrays import Floats
 from dinserve.kernels.activations import constant
 from dinserve.kernels.jit import inlined, kernel
-from dinserve.kernels.simd import QUAD, TILE, Pointer, Tile, address, fma, load, splat, store
+from dinserve.kernels.simd import QUAD, TILE, Bf16, Pointer, Tile, address, fma, fma_pairs, load, splat, store
 
 Sums = tuple[Tile, Tile, Tile, Tile]
+
+
+@inlined
+def multiply_add(tile: Tile, scalar: float, total: Tile, bf16: Bf16) -> Tile:
+    if bf16 is None:
+        return fma(tile, splat(scalar), total)
+    return fma_pairs(tile, splat(scalar), total)
 
 
 @inlined
@@ -16,23 +23,27 @@ def multiply(
     scalars: Pointer,
     scalar_strides: tuple[int, int],
     depth: int,
-    out: Pointer,
-    out_stride: int,
-) -> None:
-    """out[i] = sums[i] + the sum over d < depth of scalars[i, d] * tiles[d], for QUAD tiles of output."""
+    bf16: Bf16,
+) -> Sums:
+    """sums[i] + the sum over d < depth of scalars[i, d] * tiles[d]."""
     first, second, third, fourth = sums
     across, along = scalar_strides
     for step in range(depth):
         tile = load(tiles + step * tile_stride)
         quad = scalars + step * along
-        first = fma(tile, splat(quad[0]), first)
-        second = fma(tile, splat(quad[across]), second)
-        third = fma(tile, splat(quad[2 * across]), third)
-        fourth = fma(tile, splat(quad[3 * across]), fourth)
-    store(out, first)
-    store(out + out_stride, second)
-    store(out + 2 * out_stride, third)
-    store(out + 3 * out_stride, fourth)
+        first = multiply_add(tile, quad[0], first, bf16)
+        second = multiply_add(tile, quad[across], second, bf16)
+        third = multiply_add(tile, quad[2 * across], third, bf16)
+        fourth = multiply_add(tile, quad[3 * across], fourth, bf16)
+    return first, second, third, fourth
+
+
+@inlined
+def store_sums(out: Pointer, stride: int, sums: Sums) -> None:
+    store(out, sums[0])
+    store(out + stride, sums[1])
+    store(out + 2 * stride, sums[2])
+    store(out + 3 * stride, sums[3])
 
 
 @kernel
@@ -45,7 +56,6 @@ def product(left: Floats, strides: tuple[int, int], right: Floats, out: Floats) 
     for next_row in range(0, rows, QUAD):
         for next_column in range(0, width, TILE):
             row, column = min(next_row, rows - QUAD), min(next_column, width - TILE)
-            multiply(
-                (zero, zero, zero, zero), address(right) + column, width, address(left) + row * strides[0], strides,
-                len(right), address(out) + (row * width + column), width,
-            )  # fmt: skip
+            tiles, scalars = address(right) + column, address(left) + row * strides[0]
+            sums = multiply((zero, zero, zero, zero), tiles, width, scalars, strides, len(right), None)
+            store_sums(address(out) + (row * width + column), width, sums)

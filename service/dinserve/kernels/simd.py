@@ -5,7 +5,7 @@ Nothing here checks bounds. A pointer is valid for as long as some caller holds 
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import ir
 from numba import config, types
@@ -15,32 +15,35 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 Tile = Any
 Pointer = Any
+Bf16 = Literal[True] | None
+"""Whether the floats that a product reads each hold two bfloat16. None is a type, so Numba compiles the cases apart."""
+
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+HAS_AVX512, HAS_BF16 = "+avx512f" in _FEATURES, "+avx512bf16" in _FEATURES
 
 QUAD = 4
-"""A matrix product keeps this many tiles of sums in registers, and a register holds this many candidates."""
+"""A matrix product keeps this many tiles of sums in registers."""
 
 
 def _register_file() -> tuple[int, int]:
     """Floats per register, and registers per tile such that a product's sums and operands never spill."""
-    features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-    if "+avx512f" in features:
+    if HAS_AVX512:
         return 16, 3
-    if "+avx" in features:
+    if "+avx" in _FEATURES:
         return 8, 3
-    if "+neon" in features:
+    if "+neon" in _FEATURES:
         return 4, 5
     return 4, 2
 
 
 LANES, REGISTERS = _register_file()
 TILE = LANES * REGISTERS
-ENTRIES = LANES // QUAD
-"""A register holds a cell of pairs: ENTRIES history entries, each against the same QUAD candidates."""
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_REGISTER = ir.VectorType(_FLOAT, LANES)
+_REGISTER, _INTEGERS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
 # Not one long vector: LLVM turns those into scalars unless their length is a power of two.
 _REGISTERS = ir.ArrayType(_REGISTER, REGISTERS)
+_ALL_LANES, _USUAL_ROUNDING = ir.IntType(16)(-1), _INT(4)
 
 
 class _TileType(types.Type):  # type: ignore[misc]
@@ -105,23 +108,17 @@ def _call(builder: Any, name: str, *operands: Any) -> Any:
     return builder.call(function, operands)
 
 
-def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT, LANES), lanes))
+def _filled(builder: Any, value: Any) -> Any:
+    single = builder.insert_element(ir.Constant(_REGISTER, None), value, _INT(0))
+    return builder.shuffle_vector(single, single, ir.Constant(_INTEGERS, None))
 
 
-def _vector_at(builder: Any, pointer: Any, offset: Any, width: int) -> Any:
-    return builder.bitcast(builder.gep(pointer, [offset]), ir.VectorType(_FLOAT, width).as_pointer())
+def _vector_at(builder: Any, pointer: Any, offset: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [offset]), _REGISTER.as_pointer())
 
 
 def _register_addresses(builder: Any, pointer: Any) -> list[Any]:
-    return [_vector_at(builder, pointer, _INT(start), LANES) for start in range(0, TILE, LANES)]
-
-
-def _load_cells(builder: Any, pointer: Any, offsets: Any, width: int, lanes: list[int]) -> Any:
-    """Fill each register from `width` floats at its own offset, arranged as `lanes` says."""
-    sources = [_vector_at(builder, pointer, offset, width) for offset in _registers(builder, offsets)]
-    cells = [_shuffle(builder, builder.load(source, align=4), lanes) for source in sources]
-    return cgutils.pack_array(builder, cells)
+    return [_vector_at(builder, pointer, _INT(start)) for start in range(0, TILE, LANES)]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -155,27 +152,28 @@ def store(builder: Any, pointer: Any, tile: Any) -> None:
 
 
 @_instruction(_TILE(_POINTER, _OFFSETS))
-def load_candidates(builder: Any, pointer: Any, offsets: Any) -> Any:
-    """For each cell, the value of each pair's candidate, from QUAD floats at the cell's offset."""
-    return _load_cells(builder, pointer, offsets, QUAD, [lane % QUAD for lane in range(LANES)])
+def load_each(builder: Any, pointer: Any, offsets: Any) -> Any:
+    """Each register from its own offset."""
+    sources = [_vector_at(builder, pointer, offset) for offset in _registers(builder, offsets)]
+    return cgutils.pack_array(builder, [builder.load(source, align=4) for source in sources])
 
 
 @_instruction(_TILE(_POINTER, _OFFSETS))
-def load_entries(builder: Any, pointer: Any, offsets: Any) -> Any:
-    """For each cell, the value of each pair's entry, from ENTRIES floats at the cell's offset."""
-    return _load_cells(builder, pointer, offsets, ENTRIES, [lane // QUAD for lane in range(LANES)])
+def splat_each(builder: Any, pointer: Any, offsets: Any) -> Any:
+    """Each register filled with the one float at its own offset."""
+    values = [builder.load(builder.gep(pointer, [offset])) for offset in _registers(builder, offsets)]
+    return cgutils.pack_array(builder, [_filled(builder, value) for value in values])
 
 
 @_instruction(types.none(_POINTER, _POINTER))
-def copy_quad(builder: Any, target: Any, source: Any) -> None:
-    quad = builder.load(_vector_at(builder, source, _INT(0), QUAD), align=4)
-    builder.store(quad, _vector_at(builder, target, _INT(0), QUAD), align=4)
+def copy_register(builder: Any, target: Any, source: Any) -> None:
+    register = builder.load(_vector_at(builder, source, _INT(0)), align=4)
+    builder.store(register, _vector_at(builder, target, _INT(0)), align=4)
 
 
 @_instruction(_TILE(types.float32))
 def splat(builder: Any, value: Any) -> Any:
-    single = builder.insert_element(ir.Constant(_REGISTER, None), value, _INT(0))
-    return cgutils.pack_array(builder, [_shuffle(builder, single, [0] * LANES)] * REGISTERS)
+    return cgutils.pack_array(builder, [_filled(builder, value)] * REGISTERS)
 
 
 @_instruction(_TILE(_TILE, _TILE, _TILE))
@@ -208,9 +206,52 @@ def at_most(builder: Any, value: Any, bound: Any) -> Any:
 @_each_register
 def add_to_exponent(builder: Any, value: Any, low_bits: Any) -> Any:
     """`value` times 2^n, where n is the signed integer in the lowest nine bits of `low_bits`."""
-    integers = ir.VectorType(_INT, LANES)
-    exponent = builder.shl(builder.bitcast(low_bits, integers), ir.Constant(integers, [23] * LANES))
-    return builder.bitcast(builder.add(builder.bitcast(value, integers), exponent), _REGISTER)
+    exponent = builder.shl(builder.bitcast(low_bits, _INTEGERS), ir.Constant(_INTEGERS, [23] * LANES))
+    return builder.bitcast(builder.add(builder.bitcast(value, _INTEGERS), exponent), _REGISTER)
+
+
+def _x86(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}"), operands)
+
+
+@_instruction(_TILE(_TILE))
+@_each_register
+def nearest(builder: Any, value: Any) -> Any:
+    """The nearest integer. Only where HAS_AVX512, like the next."""
+    return _call(builder, "roundeven", value)
+
+
+@_instruction(_TILE(_TILE, _TILE))
+@_each_register
+def times_power_of_two(builder: Any, value: Any, power: Any) -> Any:
+    return _x86(builder, "avx512.mask.scalef.ps.512", _REGISTER, value, power, value, _ALL_LANES, _USUAL_ROUNDING)
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_HALVES = ir.VectorType(_Bfloat(), 2 * LANES)
+
+
+@_instruction(_TILE(_TILE, _TILE))
+@_each_register
+def pair_up(builder: Any, even: Any, odd: Any) -> Any:
+    """Both values of each lane, rounded to bfloat16 and put side by side. Only where HAS_BF16, like the next."""
+    halves = _x86(builder, "avx512bf16.cvtne2ps2bf16.512", _HALVES, odd, even)
+    order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    paired = builder.shuffle_vector(halves, halves, ir.Constant(ir.VectorType(_INT, 2 * LANES), order))
+    return builder.bitcast(paired, _REGISTER)
+
+
+@_instruction(_TILE(_TILE, _TILE, _TILE))
+@_each_register
+def fma_pairs(builder: Any, first: Any, second: Any, addend: Any) -> Any:
+    """Adds both products of each lane's pairs, in float32."""
+    pairs = [builder.bitcast(each, _HALVES) for each in (first, second)]
+    return _x86(builder, "avx512bf16.dpbf16ps.512", _REGISTER, addend, *pairs)
 
 
 for _operator, _emit in {
