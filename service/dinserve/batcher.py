@@ -6,6 +6,7 @@ for one batch gives a slice of its candidates and goes to the back of the queue,
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from dinserve.engine import Engine
 from dinserve.errors import Abandoned, DeadlinePassed, Overloaded
 from dinserve.job import Job
 from dinserve.metrics import Metrics
+from dinserve.thread_share import ThreadShare
 
 BATCH_SECONDS = 0.004
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
@@ -43,7 +45,10 @@ class _Ticket:
     done: asyncio.Future[None]
     scores: Floats
     unscored: int
+    slice_size: int
+    """The most candidates in one batch."""
     next_candidate: int = 0
+    timer: asyncio.TimerHandle | None = None
 
     def fail(self, error: BaseException) -> None:
         if not self.done.done():
@@ -62,18 +67,18 @@ class _Slice(NamedTuple):
 class Batcher:
     """Belongs to the event loop that creates it. One serves all of a worker's model versions."""
 
-    def __init__(self, threads: int, max_queue_seconds: float, metrics: Metrics) -> None:
+    def __init__(self, share: ThreadShare, max_queue_seconds: float, metrics: Metrics) -> None:
         self._loop = asyncio.get_running_loop()
-        self._executor = ThreadPoolExecutor(threads, thread_name_prefix="engine")
-        self._threads = self._free_threads = threads
+        self._executor = ThreadPoolExecutor(share.most, thread_name_prefix="engine")
+        self._share, self._threads, self._running = share, share.most, 0
         self._queue: deque[_Ticket] = deque()
-        self._dispatch_is_due = False
+        self._arrivals: list[_Ticket] = []
         self._max_queue_seconds = max_queue_seconds
         self._metrics = metrics
         self.waiting = self._aside = 0
         self._backlog = 0.0
         self._one_turn = 0.0  # The work of one slice of each job, which is what a newcomer waits for
-        self._seconds_per_work = 1 / threads  # As measured, so it includes whatever else takes the cores.
+        self._seconds_per_work = 1 / share.most  # As measured, so it includes whatever else takes the cores.
 
     @property
     def backlog_seconds(self) -> float:
@@ -124,50 +129,65 @@ class Batcher:
         count, per_candidate = len(job.inputs), engine.seconds_per_candidate(job)
         if (work := count * per_candidate) > BATCH_SECONDS:  # It will take turns with the others until it is done.
             self._check_wait(sum(min(each.unscored * each.work_per_candidate, work) for each in self._queue), time_left)
-        ticket = _Ticket(
-            engine, job, caller, per_candidate, self._loop.create_future(), np.empty(count, np.float32), count
-        )
+        size = count if self.waiting or work <= engine.spread_seconds else self._even_slice(count, work)
+        scores = np.empty(count, np.float32)
+        ticket = _Ticket(engine, job, caller, per_candidate, self._loop.create_future(), scores, count, size)
         self._queue.append(ticket)
-        if not self._dispatch_is_due:  # Requests that were read in this turn of the loop get to join.
-            self._dispatch_is_due = True
-            self._loop.call_soon(self._dispatch)
+        if not self._arrivals:  # Requests that were read in this turn of the loop get to join.
+            self._loop.call_soon(self._welcome)
+        self._arrivals.append(ticket)
         share = min(work, self._max_queue_seconds / self._seconds_per_work / _ALWAYS_ROOM_FOR)
         turn = min(work, BATCH_SECONDS)
         self.waiting += 1
         self._backlog += share
         self._one_turn += turn
-        timer = self._loop.call_later(time_left, ticket.expire)
         try:
             await ticket.done
         finally:
-            timer.cancel()
+            if ticket.timer:
+                ticket.timer.cancel()
             self.waiting -= 1
             self._backlog -= share
             self._one_turn -= turn
-            scores = ticket.scores
             del ticket  # A failure's traceback would hold it, and so its model, in a cycle.
         if time.monotonic() > caller.deadline:
             raise DeadlinePassed
         return scores
 
+    def _even_slice(self, count: int, work: float) -> int:
+        """The size at which a job that has the threads to itself ends on all of them at once."""
+        threads = self._share.allowed()
+        slices = threads * math.ceil(work / threads / BATCH_SECONDS)
+        return math.ceil(count / slices / SLICE_STEP) * SLICE_STEP
+
+    def _welcome(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        self._dispatch()
+        for ticket in arrivals:
+            if not ticket.done.done():  # Small ones mostly are, and a timer would cost them 3%.
+                ticket.timer = self._loop.call_later(ticket.caller.deadline - time.monotonic(), ticket.expire)
+
     def _dispatch(self) -> None:
-        self._dispatch_is_due = False
-        while self._free_threads and self._queue:
+        while self._queue:
+            if self._running:
+                self._threads = self._share.allowed()
+            if self._running >= self._threads:
+                return
             batch, work = self._take()
             if not batch:
                 return
-            started = time.monotonic()
+            self._share.note_busy(started := time.monotonic())
             if work <= batch[0].ticket.engine.inline_seconds and not self._queue:
                 self._deliver(batch, self._run(batch), started)
             else:
-                self._free_threads -= 1
+                self._running += 1
                 running = self._loop.run_in_executor(self._executor, self._run, batch)
                 running.add_done_callback(partial(self._finish, batch, work, started))
 
     def _finish(
         self, batch: list[_Slice], work: float, started: float, running: asyncio.Future[list[Floats | Exception]]
     ) -> None:
-        self._free_threads += 1
+        self._running -= 1
         measured = min((time.monotonic() - started) / work / self._threads, 4 * self._seconds_per_work)
         self._seconds_per_work += _SMOOTHING * min(work / BATCH_SECONDS, 1) * (measured - self._seconds_per_work)
         self._deliver(batch, running.result(), started)
@@ -183,17 +203,18 @@ class Batcher:
             if ticket.done.done():
                 continue
             job, start = ticket.job, ticket.next_candidate
-            if BATCH_SECONDS - work < (len(job.inputs) - start) * ticket.work_per_candidate <= BATCH_SECONDS:
+            size = min(len(job.inputs) - start, ticket.slice_size)
+            if batch and BATCH_SECONDS - work < size * ticket.work_per_candidate <= BATCH_SECONDS:
                 self._queue.appendleft(ticket)  # It fits the next batch. Cut, it would wait for the whole queue twice.
                 break
             fitting = int((BATCH_SECONDS - work) / ticket.work_per_candidate)
-            ticket.next_candidate = stop = min(start + (fitting // SLICE_STEP + 1) * SLICE_STEP, len(job.inputs))
+            ticket.next_candidate = stop = start + min((fitting // SLICE_STEP + 1) * SLICE_STEP, size)
+            part = job if stop - start == len(job.inputs) else Job(job.inputs[start:stop], job.histories)
+            batch.append(_Slice(ticket, start, part))
+            work += (stop - start) * ticket.work_per_candidate
             if stop < len(job.inputs):
                 self._queue.append(ticket)
-            if stop - start < len(job.inputs):
-                job = Job(job.inputs[start:stop], job.histories)
-            batch.append(_Slice(ticket, start, job))
-            work += (stop - start) * ticket.work_per_candidate
+                break
         return batch, work
 
     def _run(self, batch: list[_Slice]) -> list[Floats | Exception]:

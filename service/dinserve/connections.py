@@ -8,12 +8,12 @@ from collections import deque
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from dinserve.settings import Settings
 
-HAS_LEFT = "dinserve.has_left"
-"""In a request's scope: a function that says whether its connection has closed."""
+CONNECTION = "dinserve.connection"
+"""In a request's scope: its GuardedProtocol."""
 IDLE_SECONDS = 75  # Longer than most proxies keep a connection, so that they close it and not we.
 _MAX_PIPELINED = 1000
 _MAX_HEAD_BYTES = 64 * 1024
@@ -23,6 +23,7 @@ class GuardedProtocol(HttpToolsProtocol):
     def __init__(self, settings: Settings, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._patience = settings.client_timeout_ms / 1000
+        self._check_seconds = min(self._patience, IDLE_SECONDS) / 4
         self._max_connections = settings.max_connections
         self._max_message_bytes = 2 * settings.max_body_bytes + 2**20  # With chunk sizes and trailers
         self._bytes_left = _MAX_HEAD_BYTES
@@ -39,7 +40,7 @@ class GuardedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._read_by = time.monotonic() + self._patience
-        self._watchdog = self.loop.call_later(self._patience / 4, self._check)
+        self._watchdog = self.loop.call_later(self._check_seconds, self._check)
         if len(self.connections) > self._max_connections:  # Refusing newcomers would let stalled ones shut them out.
             others = cast(set[GuardedProtocol], self.connections) - {self}
             waited_for = [each for each in others if each.give_up_at < math.inf]
@@ -65,7 +66,7 @@ class GuardedProtocol(HttpToolsProtocol):
         if time.monotonic() > self.give_up_at:
             self.drop()
         else:
-            self._watchdog = self.loop.call_later(self._patience / 4, self._check)
+            self._watchdog = self.loop.call_later(self._check_seconds, self._check)
 
     def data_received(self, data: bytes) -> None:
         self._bytes_left -= len(data)
@@ -97,7 +98,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope[HAS_LEFT] = self.transport.is_closing  # type: ignore[literal-required]
+        self.scope[CONNECTION] = self  # type: ignore[literal-required]
         self.last_active = time.monotonic()
         self._read_by = self.last_active + self._patience
 
@@ -125,7 +126,24 @@ class GuardedProtocol(HttpToolsProtocol):
         self._unanswered.popleft()
         if self._read_by == math.inf and not self.pipeline:
             self._read_by = time.monotonic() + IDLE_SECONDS
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # It would also start a timer, whose job the watchdog does.
+            self.flow.resume_reading()
+
+    def reply(self, status: int, headers: list[tuple[bytes, bytes]], content: bytes) -> bool:
+        """Answers the running request in one write, where ASGI takes two. If it returns False, use ASGI.
+
+        `headers` aren't checked, and must give the length.
+        """
+        cycle = self._unanswered[0]
+        if cycle.disconnected or self.flow.write_paused or not cycle.keep_alive:
+            return False
+        lines = [b"%b: %b\r\n" % each for each in cycle.default_headers + headers]
+        self.transport.write(b"".join([STATUS_LINE[status], *lines, b"\r\n", content]))
+        cycle.response_started = cycle.response_complete = True
+        self.on_response_complete()
+        return True
 
     def pause_writing(self) -> None:
         self._written_by = time.monotonic() + self._patience

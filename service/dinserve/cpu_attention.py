@@ -56,5 +56,10 @@ class OnnxAttention:
                     weights[reported : (reported := reported + own.size)] = own.ravel()
 
 
-def attention_paths(network: Network, chosen: Mapping[str, AttentionChoice]) -> list[AttentionPath]:
-    return [FusedAttention(unit) if chosen[unit.name] == "fused" else OnnxAttention(unit) for unit in network.units]
+def attention_paths(
+    network: Network, chosen: Mapping[str, AttentionChoice], precision: Precision = "fp32"
+) -> list[AttentionPath]:
+    return [
+        FusedAttention(unit, precision) if chosen[unit.name] == "fused" else OnnxAttention(unit)
+        for unit in network.units
+    ]

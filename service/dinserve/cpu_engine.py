@@ -6,8 +6,10 @@ import numpy as np
 
 from dinserve.arrays import Floats
 from dinserve.cpu_attention import attention_paths
-from dinserve.engine import AttentionChoice, Engine, bounds_of
+from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of
+from dinserve.errors import DeviceError
 from dinserve.job import Job
+from dinserve.kernels.simd import HAS_BF16
 from dinserve.network import Network
 from dinserve.onnx_session import open_session
 
@@ -15,12 +17,17 @@ _MULTIPLY_ADDS_PER_SECOND = 100e9  # A recent server core
 
 
 class CpuEngine(Engine):
-    inline_seconds = 0.001
+    inline_seconds = spread_seconds = 0.001
 
-    def __init__(self, network: Network, attention: AttentionChoice = "fused") -> None:
+    def __init__(self, network: Network, attention: AttentionChoice = "fused", precision: Precision = "fp32") -> None:
+        if precision == "fp16":
+            raise DeviceError("--precision fp16 needs a GPU")
+        if precision == "bf16" and not HAS_BF16:
+            raise DeviceError("--precision bf16 needs a GPU, or a CPU with AVX-512 BF16")
         super().__init__(network, attention)
+        self.precision = precision
         histories = [unit.history for unit in network.units]
-        self._units = list(zip(attention_paths(network, self.paths), histories, strict=True))
+        self._units = list(zip(attention_paths(network, self.paths, precision), histories, strict=True))
         self._head = open_session(network.head)
         self._head_cost = len(network.head) / 4 + 10_000
 

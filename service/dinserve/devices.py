@@ -44,6 +44,4 @@ def open_engine(bundle: Bundle, settings: Settings) -> Engine:
             if settings.device != "auto":
                 raise DeviceError(f"can't use {settings.device}: {error}") from None
             log.info("Using the CPU, because %s", error)
-    if settings.precision != "fp32":
-        raise DeviceError(f"--precision {settings.precision} needs a GPU")
-    return CpuEngine(bundle.network(), settings.attention)
+    return CpuEngine(bundle.network(), settings.attention, settings.precision)

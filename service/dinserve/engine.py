@@ -1,5 +1,6 @@
 """What every engine is. Engines import nothing but numpy and their own runtimes, so they can be tried anywhere."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
@@ -28,6 +29,8 @@ class Engine(ABC):
     """How many calls it takes at once, unless that is one for each core."""
     inline_seconds = 0.0
     """A call this short should run on the event loop, since a thread would cost more than it saves."""
+    spread_seconds = math.inf
+    """A lone job that is longer should be divided among the threads."""
     holds_rows_of: frozenset[str] = frozenset()
     """Features whose table the engine has. For these, a job may hold references in place of rows."""
     fault: str | None = None

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from dinserve.access import Access
 from dinserve.caller import Caller
-from dinserve.connections import HAS_LEFT
+from dinserve.connections import CONNECTION
 from dinserve.errors import Abandoned, BodyTooLarge, InvalidRequest, Overloaded, RequestError
 from dinserve.protocols.base import JSON, Protocol
 from dinserve.request_log import RequestLog
@@ -51,7 +51,7 @@ class ScoringEndpoint:
             elif name == b"x-request-id" and _REQUEST_ID.fullmatch(value):
                 request_id = value
         request_id = request_id or next(self._request_ids)
-        status, headers = 200, [(b"x-request-id", request_id)]
+        status, headers, connection = 200, [(b"x-request-id", request_id)], scope.get(CONNECTION)
         try:
             if not self._access.is_open:
                 self._access.check(scope["headers"])
@@ -59,7 +59,7 @@ class ScoringEndpoint:
             milliseconds = self._settings.deadline_ms if allowed is None else _milliseconds(allowed)
             body = await self._read_body(receive)
             times.append(time.monotonic())
-            caller = Caller(times[0] + milliseconds / 1000, scope.get(HAS_LEFT, bool))
+            caller = Caller(times[0] + milliseconds / 1000, connection.transport.is_closing if connection else bool)
             content, own_headers, parts = await protocol.answer(body, scope, caller, times)
             times.append(time.monotonic())
             self._service.metrics.success(times)
@@ -78,8 +78,9 @@ class ScoringEndpoint:
             headers += JSON
             headers += [(name.encode(), value.encode()) for name, value in error_headers(status).items()]
         headers.append((b"content-length", b"%d" % len(content)))
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": content})
+        if not (connection and connection.reply(status, headers, content)):
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": content})
 
     def _refuse(self, cause: BaseException, request_id: bytes, arrived: float) -> RequestError:
         if isinstance(cause, RequestError):

@@ -15,6 +15,7 @@ import numpy as np
 from dinserve.arrays import Floats, Ints
 from dinserve.batcher import Batcher
 from dinserve.caller import Caller
+from dinserve.cores import usable_cores
 from dinserve.errors import Conflict, Forbidden, InvalidRequest, RequestError, Unavailable
 from dinserve.kernels.loading import load_kernels
 from dinserve.metrics import Metrics, Series
@@ -26,6 +27,7 @@ from dinserve.request import Request
 from dinserve.request_schema import check_shape, named_version
 from dinserve.sampling import example_request
 from dinserve.settings import Settings
+from dinserve.thread_share import BorrowingShare, ThreadShare
 from dinserve.versions import Version, Versions
 
 log = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ class Service:
         )
         self.versions = Versions(settings, self.metrics)
         self._example = settings.example and json.loads(settings.example.read_bytes())
-        self._exchange = Exchange(shared_folder)
+        self._shared_folder, self._exchange = shared_folder, Exchange(shared_folder)
 
     @property
     def model(self) -> Model:
@@ -67,8 +69,9 @@ class Service:
     async def start(self) -> None:
         load_kernels(self._settings.redis_url is not None)
         await self.versions.start()
-        threads = self.model.engine.threads or self._settings.engine_threads
-        self._batcher = Batcher(threads, self._settings.max_queue_ms / 1000, self.metrics)
+        fixed = self.model.engine.threads or self._settings.threads
+        share = ThreadShare(fixed) if fixed else BorrowingShare(usable_cores(), self._shared_folder)
+        self._batcher = Batcher(share, self._settings.max_queue_ms / 1000, self.metrics)
         self._tasks = [asyncio.create_task(self.versions.watch()), asyncio.create_task(self._keep_reporting())]
 
     async def stop(self) -> None:

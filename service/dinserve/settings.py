@@ -23,9 +23,9 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
     workers: int = Field(0, ge=0, description="server processes, which share the tables; 0 is one for each usable core")
-    threads: int = Field(0, ge=0, description="engine threads in each worker; 0 divides the cores among them")
+    threads: int = Field(0, ge=0, description="engine threads in each worker; 0 divides the cores among the busy ones")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="auto, cpu, cuda or cuda:N")
-    precision: Precision = Field("fp32", description="of attention's products on a GPU")
+    precision: Precision = Field("fp32", description="of the fused attention kernel's products")
     gpu_buffer_mb: int = Field(1024, ge=1, description="the most that one working buffer or arena on the card may take")
     attention: AttentionChoice = Field("fused", description="the fused kernel, or the exported graph")
     max_body_bytes: int = Field(Limits.max_body_bytes, ge=1, description="the largest request body")
@@ -79,10 +79,6 @@ class Settings(BaseSettings):
     def worker_count(self) -> int:
         may_use_a_card = self.device.startswith("cuda") or (self.device == "auto" and Path("/dev/nvidiactl").exists())
         return self.workers or min(usable_cores(), _MOST_WORKERS_ON_A_CARD if may_use_a_card else _MOST_WORKERS)
-
-    @property
-    def engine_threads(self) -> int:
-        return self.threads or max(1, usable_cores() // self.worker_count)
 
     @model_validator(mode="after")
     def _check_access(self) -> Self:

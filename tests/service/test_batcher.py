@@ -14,6 +14,7 @@ from dinserve.job import Job
 from dinserve.metrics import Metrics
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
+from dinserve.thread_share import ThreadShare
 from tests.models import SHOP, jobs_of
 
 
@@ -46,7 +47,7 @@ def job_of(model, candidates, history):
 
 def run(engine, scenario, threads=1):
     async def main():
-        batcher = Batcher(threads, 60, Metrics())
+        batcher = Batcher(ThreadShare(threads), 60, Metrics())
         try:
             return await scenario(
                 lambda job, seconds=60: batcher.score(engine, job, Caller(time.monotonic() + seconds))
