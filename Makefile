@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TRITON := build/triton
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo demo-model test lint bench gpu-check constraints redis-server chromium
@@ -22,8 +23,14 @@ lint: $(VENV)/.developing
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.developing
-	$(BIN)/python -m loadtest.benchmark
+bench: $(VENV)/.developing $(TRITON)/.installed
+	$(BIN)/python -m loadtest.benchmark $(TRITON) $(ARGS)
+
+# NVIDIA's server has an environment of its own, since it needs numpy 1.
+$(TRITON)/.installed:
+	$(PYTHON) -m venv $(TRITON)
+	$(TRITON)/bin/pip install --quiet nvidia-pytriton==0.7.0 $$(grep ^onnxruntime constraints.txt | sed s/-gpu//)
+	touch $@
 
 # Installs nothing: it runs with PYTHON= if that is given or there is no venv.
 CHECK_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))

@@ -1,89 +1,91 @@
-"""Requests per second beside the baseline: the servers take turns on one core, and wrk runs on another.
+"""Us beside the baseline and NVIDIA's Triton server. They take turns on one core, and the load comes from another.
 
-    python -m loadtest.benchmark [--seconds 10] [--rounds 3]
+    make bench ARGS='--seconds 10 --rounds 5'
 
 Needs Linux, two idle cores and wrk.
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
-import sys
-import time
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from dinserve.bundle import Bundle
-from dinserve.probes import TOLERANCE
-from loadtest.benchmark_model import BUNDLE, FOLDER, STOCK_GRAPH, build
-from loadtest.servers import DINSERVE, Server, running
-from loadtest.workloads import WORKLOADS, request_bodies
+from loadtest import lone_request, open_loop
+from loadtest.benchmark_model import BUNDLE, FOLDER, build
+from loadtest.interfaces import Body
+from loadtest.peers import BASELINE, OURS, TRITON, Contender, check_same_scores, contenders, in_turns
+from loadtest.reporting import figure, heading, ratio, row, with_range
+from loadtest.servers import CORES
+from loadtest.workloads import WORKLOADS, Workload, requests
+from loadtest.wrk import requests_per_second
 
 # Few enough large requests that the slowest server gets through them all in a round, and so meets the same mix.
 _DISTINCT_REQUESTS = {"small": 5000, "standard": 500, "large": 20}
+_NAMES = (BASELINE, TRITON, OURS)
+
+Contenders = Mapping[str, Contender]
+Traffic = Mapping[str, list[Body]]
 
 
-def on_core(index: int) -> list[str]:
-    return ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[index])]
+def closed_loop(servers: Contenders, traffic: Traffic, seconds: int, rounds: int) -> dict[str, dict[str, float]]:
+    heading("Requests per second", "Workload", *_NAMES, "To the best peer")
+    capacities = {}
+    for workload, bodies in traffic.items():
+        rates = in_turns(servers, rounds, lambda one: requests_per_second(one.server, one.messages(bodies), seconds))
+        capacities[workload] = {name: statistics.median(each) for name, each in rates.items()}
+        gain = min(ratio(rates[OURS], rates[peer]) for peer in (BASELINE, TRITON))
+        row(workload, *(with_range(rates[name]) for name in _NAMES), f"{gain:.1f}x")
+    return capacities
 
 
-def requests_per_second(server: Server, bodies: Path, seconds: int, connections: int, path: str = "/predict") -> float:
-    script = Path(__file__).with_name("bodies.lua")
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", f"--script={script}"]
-    command = [*on_core(1), "wrk", *options, server.url + path, "--", str(bodies)]
-    result = json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
-    if result["failures"]:
-        sys.exit(f"{result['failures']} requests failed:\n{server.log}")
-    # Waits out the requests that wrk abandoned, which would take the core from the next server.
-    with bodies.open("rb") as file:
-        server.client.post(path, content=file.readline())
-    time.sleep(0.5)
-    return float(result["rate"])
+def under_load(
+    servers: Contenders, traffic: Traffic, capacities: Mapping[str, Mapping[str, float]], seconds: int, plot: Path
+) -> None:
+    heading("The highest open-loop rate within the limit", "Workload", "p99 under", *_NAMES)
+    curves = {}
+    for workload, bodies in traffic.items():
+        limit = open_loop.P99_LIMITS[workload]
+        curves[workload] = open_loop.climb(servers, bodies, capacities[workload], limit, seconds)
+        rates = [open_loop.highest_rate(curves[workload][name], limit) for name in _NAMES]
+        row(workload, f"{1000 * limit:,.0f} ms", *map(figure, rates))
+    open_loop.plot(curves, plot)
+    print(f"\nThe plot is {plot}")
 
 
-def check_same_scores(servers: dict[str, Server], bodies: list[bytes]) -> None:
-    for body in bodies:
-        scores = [each.client.post("/predict", content=body).json()["scores"] for each in servers.values()]
-        if (difference := np.ptp(scores, axis=0).max()) > TOLERANCE:
-            sys.exit(f"the servers' scores differ by {difference:.2g}")
+def alone(servers: Contenders, traffic: Traffic, bundle: Path, rounds: int) -> None:
+    heading("Milliseconds for a lone request", "Workload", *_NAMES)
+    for workload, bodies in traffic.items():
+        times = in_turns(servers, rounds, lambda one: lone_request.milliseconds(one, bodies))
+        row(workload, *(with_range(times[name]) for name in _NAMES))
+    heading("Where our microseconds go", "Workload", *lone_request.PARTS)
+    for workload, bodies in traffic.items():
+        parts = [lone_request.breakdown(servers[OURS], bundle, bodies) for _ in range(rounds)]
+        row(workload, *(f"{each:,.0f}" for each in np.median(parts, axis=0)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("triton", type=Path, help="an environment with nvidia-pytriton and onnxruntime")
     parser.add_argument("--seconds", type=int, default=10, help="of each round")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--connections", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--folder", type=Path, default=FOLDER, help="for the model and requests")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="for the model and the plot")
     arguments = parser.parse_args()
-    folder = arguments.folder
+    folder, seconds, rounds = arguments.folder, arguments.seconds, arguments.rounds
     build(folder)
     features = Bundle.open(folder / BUNDLE).manifest.features
-    commands = {
-        "baseline": [sys.executable, "-m", "loadtest.baseline", folder / STOCK_GRAPH],
-        "dinserve": [*DINSERVE, "serve", folder / BUNDLE, "--device", "cpu"],
-    }
-
-    with ExitStack() as stack:
-        servers = {name: stack.enter_context(running([*on_core(0), *each])) for name, each in commands.items()}
-        print("Requests per second: median (lowest to highest)\n")
-        print("| workload | baseline | dinserve | ratio |\n| --- | --- | --- | --- |")
-        for workload in arguments.workloads:
-            bodies = request_bodies(features, WORKLOADS[workload], _DISTINCT_REQUESTS[workload], seed=0)
-            check_same_scores(servers, bodies[:10])
-            path = folder / f"{workload}.jsonl"
-            path.write_bytes(b"\n".join(bodies))
-            rates: dict[str, list[float]] = {name: [] for name in servers}
-            for _ in range(arguments.rounds):
-                for name, server in servers.items():
-                    rates[name].append(requests_per_second(server, path, arguments.seconds, arguments.connections))
-            median = {name: statistics.median(each) for name, each in rates.items()}
-            cells = [f"{median[name]:,.1f} ({min(each):,.1f} to {max(each):,.1f})" for name, each in rates.items()]
-            print(f"| {workload} | {' | '.join(cells)} | {median['dinserve'] / median['baseline']:.1f}x |", flush=True)
+    traffic = {name: requests(features, WORKLOADS[name], _DISTINCT_REQUESTS[name], 0) for name in arguments.workloads}
+    os.sched_setaffinity(0, CORES[1:2])
+    with contenders(folder, arguments.triton) as servers:
+        difference = max(check_same_scores(servers, bodies[:20]) for bodies in traffic.values())
+        print(f"The servers' scores differ by at most {difference:.1g}. Figures are medians, with their range.")
+        capacities = closed_loop(servers, traffic, seconds, rounds)
+        alone(servers, {"1 x 1": requests(features, Workload(1, 1), 2000, 0)} | traffic, folder / BUNDLE, rounds)
+        under_load(servers, traffic, capacities, seconds, folder / "latency.png")
 
 
 if __name__ == "__main__":

@@ -8,21 +8,22 @@ from torch import Tensor, nn
 
 from dinexport import export_model
 from dinexport.graphs import quiet_exporter
+from loadtest.baseline import CATEGORIES
 from loadtest.deepctr import DIN, DenseFeat, SparseFeat, VarLenSparseFeat, randomize
 
-ITEMS, USERS, CATEGORIES, WIDTH, MAX_HISTORY = 1_000_000, 100_000, 2_000, 16, 1000
+ITEMS, USERS, WIDTH, MAX_HISTORY = 1_000_000, 100_000, 16, 1000
 FOLDER, BUNDLE, STOCK_GRAPH = Path("build/benchmark"), "bundle", "stock.onnx"
 
 
-def benchmark_din(items: int = ITEMS, max_history: int = MAX_HISTORY) -> Any:
+def benchmark_din(items: int = ITEMS, max_history: int = MAX_HISTORY, width: int = WIDTH) -> Any:
     def history(name: str, size: int) -> Any:
-        column = SparseFeat(f"hist_{name}", size, WIDTH, embedding_name=name)
+        column = SparseFeat(f"hist_{name}", size, width, embedding_name=name)
         return VarLenSparseFeat(column, max_history, length_name="length")
 
     columns = [
-        SparseFeat("user_id", USERS, WIDTH),
-        SparseFeat("item_id", items, WIDTH),
-        SparseFeat("cate_id", CATEGORIES, WIDTH),
+        SparseFeat("user_id", USERS, width),
+        SparseFeat("item_id", items, width),
+        SparseFeat("cate_id", CATEGORIES, width),
         DenseFeat("price"),
         history("item_id", items),
         history("cate_id", CATEGORIES),
@@ -63,8 +64,8 @@ class _HistorySentOnce(nn.Module):
         return stock_scores(din, tables["user_id"](user_id).expand(count, -1), query, price[:, None], keys)
 
 
-def build(folder: Path) -> None:
-    model = benchmark_din()
+def build(folder: Path, model: Any = None) -> None:
+    model = model or benchmark_din()
     export_model(model, folder / BUNDLE)
     sizes = {"user_id": 1, "item_id": 3, "cate_id": 3, "price": 3, "hist_item_id": 5, "hist_cate_id": 5}
     examples = [

@@ -26,11 +26,11 @@ import uvloop
 
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
-from loadtest.benchmark import on_core, requests_per_second
 from loadtest.benchmark_model import BUNDLE, FOLDER, build
 from loadtest.driver import Driver, Outcome, message, wrong_replies
-from loadtest.servers import DINSERVE, Server, running, wait_for
+from loadtest.servers import DINSERVE, Server, on_core, running, wait_for
 from loadtest.workloads import WORKLOADS, request_bodies
+from loadtest.wrk import requests_per_second
 
 Figures = dict[str, Any]
 
@@ -219,14 +219,13 @@ def metrics(bundle: Bundle, seconds: float = 5, rounds: int = 9) -> Figures:
     """The small workload through wrk, with and without metrics in turn."""
     rates: dict[str, list[float]] = {"--metrics": [], "--no-metrics": []}
     with ExitStack() as stack:
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "bodies.jsonl"
-        path.write_bytes(b"\n".join(_bodies(bundle, "small", 5000)))
+        messages = list(map(message, _bodies(bundle, "small", 5000)))
         servers = {
             flag: stack.enter_context(running([*on_core(0), *DINSERVE, "serve", bundle.path, flag])) for flag in rates
         }
         for _ in range(rounds):
             for flag, server in servers.items():
-                rates[flag].append(requests_per_second(server, path, int(seconds), 8))
+                rates[flag].append(requests_per_second(server, messages, int(seconds)))
     on, off = map(statistics.median, rates.values())
     spread = {
         flag: [round(min(each)), round(statistics.median(each)), round(max(each))] for flag, each in rates.items()

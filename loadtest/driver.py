@@ -4,15 +4,19 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
+import uvloop
 
 from dinserve.bundle import Bundle
 from dinserve.model import Model
 from dinserve.probes import TOLERANCE
 from loadtest.servers import Server
+
+CONNECTIONS = 8
 
 
 class Outcome(NamedTuple):
@@ -25,11 +29,11 @@ class Outcome(NamedTuple):
     reply: bytes
 
 
-def message(body: bytes, **headers: object) -> bytes:
+def message(body: bytes, path: str = "/predict", /, **headers: object) -> bytes:
     lines = "".join(
         f"{name.replace('_', '-')}: {value}\r\n" for name, value in ({"Content_Length": len(body)} | headers).items()
     )
-    return f"POST /predict HTTP/1.1\r\nHost: test\r\n{lines}\r\n".encode() + body
+    return f"POST {path} HTTP/1.1\r\nHost: test\r\n{lines}\r\n".encode() + body
 
 
 class Driver:
@@ -60,8 +64,8 @@ class Driver:
         reader, writer = self._free.pop() if self._free else await self.connect()
         try:
             writer.write(self._messages[request % len(self._messages)])
-            head = await reader.readuntil(b"\r\n\r\n")
-            reply = await reader.readexactly(int(head.partition(b"content-length: ")[2].partition(b"\r")[0]))
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            reply = await reader.readexactly(int(head.partition(b"\ncontent-length: ")[2].partition(b"\r")[0]))
             status = int(head[9:12])
         except (OSError, asyncio.IncompleteReadError):
             pass
@@ -89,6 +93,30 @@ class Driver:
                 if (early := due - time.monotonic()) > 0 or number % 50 == 0:
                     await asyncio.sleep(max(early, 0.001) if early > 0 else 0)
                 group.create_task(self.send(number, min(due, time.monotonic())))
+
+
+def send_all(server: Server, messages: Sequence[bytes], connections: int) -> list[Outcome]:
+    """Each message once, and each must succeed. The outcomes are in the messages' order."""
+
+    async def send() -> list[Outcome]:
+        async with Driver(server, messages) as driver:
+            await driver.closed_loop(connections, partial(next, itertools.repeat(True, len(messages)), False))
+        return driver.outcomes
+
+    outcomes = sorted(uvloop.run(send()))
+    if failed := next((each for each in outcomes if each.status != 200), None):
+        raise RuntimeError(f"a request got {failed.status} {failed.reply[:500]!r}:\n{server.log}")
+    return outcomes
+
+
+def seconds_each(server: Server, messages: Sequence[bytes], connections: int = CONNECTIONS) -> float:
+    """From the first message to the last reply, divided among them."""
+    outcomes = send_all(server, messages, connections)
+    return (max(each.due + each.seconds for each in outcomes) - outcomes[0].due) / len(outcomes)
+
+
+def replies(server: Server, messages: Sequence[bytes]) -> list[bytes]:
+    return [each.reply for each in send_all(server, messages, 1)]
 
 
 def wrong_replies(outcomes: Sequence[Outcome], bodies: Sequence[bytes], bundles: Sequence[Bundle]) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 DINSERVE = (sys.executable, "-m", "dinserve")
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Server:
     @property
     def log(self) -> str:
         return self.log_file.read_text()
+
+
+def on_core(index: int) -> list[str]:
+    """The start of a command. The cores are those that this process had when it began."""
+    return ["taskset", "-c", str(CORES[index])]
 
 
 def free_port() -> int:
@@ -54,28 +60,31 @@ def measured(command: Sequence[object], folder: str) -> tuple[float, int]:
     return time.monotonic() - start, usage.ru_maxrss * 1024
 
 
-def _is_alive(client: httpx.Client) -> bool:
+def _is_alive(client: httpx.Client, health: str) -> bool:
     try:
-        return client.get("/healthz").is_success
+        return client.get(health).is_success
     except httpx.TransportError:
         return False
 
 
 @contextmanager
-def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """`command` is given `--port`, and must answer /healthz."""
+def running(
+    command: Sequence[object], env: Mapping[str, str] | None = None, health: str = "/healthz"
+) -> Iterator[Server]:
+    """`command` is given `--port`, and must answer at the path `health`."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile() as log, httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
         start = time.monotonic()
         process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log, env=env)
         try:
-            while not _is_alive(client):
+            while not _is_alive(client, health):
                 if process.poll() is not None or time.monotonic() > start + 180:
                     raise RuntimeError(f"the server didn't start:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)
             yield Server(url, process, client, time.monotonic() - start, Path(log.name))
         finally:
+            client.close()
             process.terminate()
             try:
                 process.wait(40)

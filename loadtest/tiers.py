@@ -20,13 +20,15 @@ from dinexport import export_model
 from dinserve.bundle import Bundle
 from dinserve.features import Features
 from dinserve.updates import Updater
-from loadtest.benchmark import check_same_scores, on_core, requests_per_second
 from loadtest.benchmark_model import ITEMS, WIDTH, benchmark_din
+from loadtest.interfaces import PREDICT, Body
+from loadtest.peers import Contender, check_same_scores
 from loadtest.redis_servers import RedisServer
-from loadtest.servers import DINSERVE, Server, running, wait_for
-from loadtest.workloads import WORKLOADS, request_bodies
+from loadtest.servers import DINSERVE, Server, on_core, running, wait_for
+from loadtest.workloads import WORKLOADS, requests
+from loadtest.wrk import requests_per_second
 
-_MOST_PER_SECOND = 1500  # A round has this many distinct requests for each second, so that none repeats.
+_MOST_PER_SECOND = 2000  # A round has this many distinct requests for each second, so that none repeats.
 
 
 def publish(folder: Path, redis: RedisServer, items: int) -> list[object]:
@@ -46,32 +48,32 @@ def _counts(server: Server) -> dict[str, dict[str, int]]:
     return counts
 
 
-def _write_bodies(path: Path, features: Features, seconds: int, seed: int) -> list[bytes]:
-    bodies = request_bodies(features, WORKLOADS["standard"], _MOST_PER_SECOND * seconds, seed)
-    path.write_bytes(b"\n".join(bodies))
-    return bodies
+def _bodies(features: Features, seconds: int, seed: int) -> list[Body]:
+    return requests(features, WORKLOADS["standard"], _MOST_PER_SECOND * seconds, seed)
 
 
 def compare_rates(folder: Path, thin: list[object], seconds: int, rounds: int) -> None:
-    features, path = Bundle.open(folder / "full").manifest.features, folder / "bodies.jsonl"
+    features = Bundle.open(folder / "full").manifest.features
     files = [*on_core(0), *DINSERVE, "serve", folder / "full"]
     commands = {"files": files, "default cache": thin, "no cache": [*thin, "--cache-rows", 0]}
     with ExitStack() as stack:
         servers = {name: stack.enter_context(running(command)) for name, command in commands.items()}
         rates: dict[str, list[float]] = {name: [] for name in servers}
         for seed in range(rounds + 1):
-            check_same_scores(servers, _write_bodies(path, features, seconds, seed)[-5:])
+            bodies = _bodies(features, seconds, seed)
+            check_same_scores({name: Contender(server) for name, server in servers.items()}, bodies[-5:])
+            messages = list(map(PREDICT.message, bodies))
             for name, server in servers.items():
-                rates[name].append(requests_per_second(server, path, seconds, 8))
+                rates[name].append(requests_per_second(server, messages, seconds))
         median = {name: statistics.median(each[1:]) for name, each in rates.items()}  # The first round warms up.
         for name, each in rates.items():
             spread = f"{min(each[1:]):,.0f} to {max(each[1:]):,.0f}"
             print(f"{name}: {median[name]:,.0f} requests per second ({spread}), {median[name] / median['files']:.0%}")
 
-        bodies = _write_bodies(path, features, 1, seed=rounds + 1)
+        bodies = _bodies(features, 1, seed=rounds + 1)
         for name in ("default cache", "no cache"):
             before = _counts(servers[name])
-            replies = [servers[name].client.post("/predict", content=body) for body in bodies]
+            replies = [servers[name].client.post("/predict", json=body) for body in bodies]
             if refused := [reply.text for reply in replies if not reply.is_success]:
                 print(f"{name}: {len(refused)} of {len(bodies)} requests were refused: {refused[0]}")
             grown = {
@@ -84,11 +86,10 @@ def compare_rates(folder: Path, thin: list[object], seconds: int, rounds: int) -
 
 
 def measure_replica(folder: Path, thin: list[object], label: str) -> None:
-    path = folder / "bodies.jsonl"
-    _write_bodies(path, Bundle.open(folder / "full").manifest.features, 5, seed=99)
+    messages = list(map(PREDICT.message, _bodies(Bundle.open(folder / "full").manifest.features, 5, seed=99)))
     for _ in range(2):  # The first leaves its hot keys for the second.
         with running(thin) as server:
-            requests_per_second(server, path, 5, 8)
+            requests_per_second(server, messages, 5)
             memory = psutil.Process(server.process.pid).memory_info().rss
     print(f"{label}: ready in {server.seconds_to_ready:.2f} s, {memory / 1e6:.0f} MB resident after load")
 

@@ -13,13 +13,18 @@ from loadtest.servers import DINSERVE, measured
 _DEMO = Path(__file__).parents[1] / "examples" / "demo"
 
 
+def demo_config(folder: Path, rows: int, more: str = "") -> Path:
+    """Writes a log, and a config that trains on it for one epoch."""
+    subprocess.run([sys.executable, _DEMO / "make_log.py", folder, str(rows)], check=True)
+    (config := folder / "once.toml").write_text(f"extends = '{_DEMO / 'din.toml'}'\ntraining.epochs = 1\n{more}")
+    return config
+
+
 def main() -> None:
     print("| Rows | Time | Peak memory |\n| --- | --- | --- |")
     for rows in sys.argv[1:] or ["1000000", "10000000"]:
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, _DEMO / "make_log.py", folder, rows], check=True)
-            config = Path(folder, "once.toml")
-            config.write_text(f"extends = '{_DEMO / 'din.toml'}'\ntraining.epochs = 1\n")
+            config = demo_config(Path(folder), int(rows))
             seconds, peak = measured([*DINSERVE, "train", config, "--out", "out"], folder)
             print(f"| {int(rows):,} | {seconds:.0f} s | {peak / 2**30:.1f} GiB |", flush=True)
 

@@ -26,6 +26,7 @@ from dinserve.metrics import Metrics
 from dinserve.thread_share import ThreadShare
 
 BATCH_SECONDS = 0.004
+_LONGEST_ON_THE_LOOP = 2 * BATCH_SECONDS
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
 _ALWAYS_ROOM_FOR = 16  # Others take turns with huge jobs, so a few of those mustn't fill the queue.
 _HEADROOM = 0.4  # The share of a request's time that it may expect to spend waiting
@@ -168,29 +169,35 @@ class Batcher:
                 ticket.timer = self._loop.call_later(ticket.caller.deadline - time.monotonic(), ticket.expire)
 
     def _dispatch(self) -> None:
-        while self._queue:
-            if self._running:
-                self._threads = self._share.allowed()
-            if self._running >= self._threads:
-                return
+        while self._queue and self._running < self._threads:
             batch, work = self._take()
             if not batch:
                 return
             self._share.note_busy(started := time.monotonic())
-            if work <= batch[0].ticket.engine.inline_seconds and not self._queue:
+            inline_seconds = batch[0].ticket.engine.inline_seconds
+            if work <= inline_seconds and not self._queue:
                 self._deliver(batch, self._run(batch), started)
+                return
+            self._threads = self._share.allowed()
+            self._running += 1
+            if inline_seconds and self._threads == 1 and work * self._seconds_per_work <= _LONGEST_ON_THE_LOOP:
+                # With no other core to run on, a thread would only add switches. The loop gets a turn after each.
+                self._deliver(batch, self._run(batch), started)
+                self._loop.call_soon(self._finish, work, started)
             else:
-                self._running += 1
                 running = self._loop.run_in_executor(self._executor, self._run, batch)
-                running.add_done_callback(partial(self._finish, batch, work, started))
+                running.add_done_callback(partial(self._collect, batch, work, started))
 
-    def _finish(
+    def _collect(
         self, batch: list[_Slice], work: float, started: float, running: asyncio.Future[list[Floats | Exception]]
     ) -> None:
+        self._deliver(batch, running.result(), started)
+        self._finish(work, started)
+
+    def _finish(self, work: float, started: float) -> None:
         self._running -= 1
         measured = min((time.monotonic() - started) / work / self._threads, 4 * self._seconds_per_work)
         self._seconds_per_work += _SMOOTHING * min(work / BATCH_SECONDS, 1) * (measured - self._seconds_per_work)
-        self._deliver(batch, running.result(), started)
         self._dispatch()
 
     def _take(self) -> tuple[list[_Slice], float]:

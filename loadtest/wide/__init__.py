@@ -1,0 +1,1 @@
+"""The wide table: every feature and interface, at sizes drawn from a seed."""
