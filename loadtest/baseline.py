@@ -85,4 +85,11 @@ if __name__ == "__main__":
     parser.add_argument("--items", type=int, default=0)
     arguments = parser.parse_args()
     application = create_app(arguments.graph, _reader(arguments.reading, arguments.items))
-    uvicorn.run(application, port=arguments.port, access_log=False, proxy_headers=False, server_header=False)
+    uvicorn.run(
+        application,
+        port=arguments.port,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
+    )

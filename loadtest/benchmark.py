@@ -6,6 +6,7 @@ Needs Linux, two idle cores and wrk.
 """
 
 import argparse
+import math
 import os
 import statistics
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ import numpy as np
 from dinserve.bundle import Bundle
 from loadtest import lone_request, open_loop
 from loadtest.benchmark_model import BUNDLE, FOLDER, build
+from loadtest.driver import seconds_each
 from loadtest.interfaces import Body
 from loadtest.peers import BASELINE, OURS, TRITON, Contender, check_same_scores, contenders, in_turns
 from loadtest.reporting import figure, heading, ratio, row, with_range
@@ -23,7 +25,6 @@ from loadtest.servers import CORES
 from loadtest.workloads import WORKLOADS, Workload, requests
 from loadtest.wrk import requests_per_second
 
-# Few enough large requests that the slowest server gets through them all in a round, and so meets the same mix.
 _DISTINCT_REQUESTS = {"small": 5000, "standard": 500, "large": 20}
 _NAMES = (BASELINE, TRITON, OURS)
 
@@ -31,11 +32,20 @@ Contenders = Mapping[str, Contender]
 Traffic = Mapping[str, list[Body]]
 
 
+def _rate(contender: Contender, bodies: list[Body], seconds: int) -> float:
+    """wrk leaves out what is unfinished at the end, which wrongs a slow server. Large requests go in whole passes."""
+    server, messages = contender.server, contender.messages(bodies)
+    if len(messages) > _DISTINCT_REQUESTS["large"]:
+        return requests_per_second(server, messages, seconds)
+    passes = math.ceil(seconds / seconds_each(server, messages) / len(messages))
+    return 1 / seconds_each(server, messages * passes)
+
+
 def closed_loop(servers: Contenders, traffic: Traffic, seconds: int, rounds: int) -> dict[str, dict[str, float]]:
     heading("Requests per second", "Workload", *_NAMES, "To the best peer")
     capacities = {}
     for workload, bodies in traffic.items():
-        rates = in_turns(servers, rounds, lambda one: requests_per_second(one.server, one.messages(bodies), seconds))
+        rates = in_turns(servers, rounds, lambda one: _rate(one, bodies, seconds))
         capacities[workload] = {name: statistics.median(each) for name, each in rates.items()}
         gain = min(ratio(rates[OURS], rates[peer]) for peer in (BASELINE, TRITON))
         row(workload, *(with_range(rates[name]) for name in _NAMES), f"{gain:.1f}x")

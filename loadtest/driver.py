@@ -1,11 +1,12 @@
 """A lean HTTP client that keeps every reply, for load tests that check scores or keep to a schedule."""
 
 import asyncio
+import gc
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import orjson
@@ -17,6 +18,7 @@ from dinserve.probes import TOLERANCE
 from loadtest.servers import Server
 
 CONNECTIONS = 8
+Result = TypeVar("Result")
 
 
 class Outcome(NamedTuple):
@@ -61,6 +63,8 @@ class Driver:
 
     async def send(self, request: int, due: float | None = None) -> None:
         due, status, reply = due or time.monotonic(), 0, b""
+        while self._free and self._free[-1][0].at_eof():  # The server closed it for being idle.
+            self._free.pop()
         reader, writer = self._free.pop() if self._free else await self.connect()
         try:
             writer.write(self._messages[request % len(self._messages)])
@@ -95,6 +99,15 @@ class Driver:
                 group.create_task(self.send(number, min(due, time.monotonic())))
 
 
+def run_load(load: Coroutine[Any, Any, Result]) -> Result:
+    """Without garbage collections, which would count as the server's time."""
+    gc.disable()
+    try:
+        return uvloop.run(load)
+    finally:
+        gc.enable()
+
+
 def send_all(server: Server, messages: Sequence[bytes], connections: int) -> list[Outcome]:
     """Each message once, and each must succeed. The outcomes are in the messages' order."""
 
@@ -103,7 +116,7 @@ def send_all(server: Server, messages: Sequence[bytes], connections: int) -> lis
             await driver.closed_loop(connections, partial(next, itertools.repeat(True, len(messages)), False))
         return driver.outcomes
 
-    outcomes = sorted(uvloop.run(send()))
+    outcomes = sorted(run_load(send()))
     if failed := next((each for each in outcomes if each.status != 200), None):
         raise RuntimeError(f"a request got {failed.status} {failed.reply[:500]!r}:\n{server.log}")
     return outcomes

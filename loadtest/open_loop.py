@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import uvloop
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from loadtest.driver import Driver
+from loadtest.driver import Driver, run_load
 from loadtest.interfaces import Body
 from loadtest.peers import Contender
 
@@ -49,7 +48,7 @@ def climb(
         for name, curve in curves.items():
             if sum(point.p99 > limit for point in curve) < 2:
                 rate = share * capacities[name]
-                curve.append(Point(rate, uvloop.run(_p99(contenders[name], messages[name], rate, seconds))))
+                curve.append(Point(rate, run_load(_p99(contenders[name], messages[name], rate, seconds))))
     return curves
 
 

@@ -124,10 +124,21 @@ class Batcher:
 
     async def score(self, engine: Engine, job: Job, caller: Caller) -> Floats:
         """Once the caller's deadline passes or it leaves, the job's other slices aren't run."""
-        time_left = caller.deadline - time.monotonic()
-        if time_left <= 0:
+        if (started := time.monotonic()) >= caller.deadline:
             raise DeadlinePassed
         count, per_candidate = len(job.inputs), engine.seconds_per_candidate(job)
+        if caller.is_alone and count * per_candidate <= engine.inline_seconds:
+            self._share.note_busy(started)
+            scores = engine.run([job])
+            self._metrics.batch(time.monotonic() - started, 1, count)
+        else:
+            scores = await self._in_batches(engine, job, caller, per_candidate)
+        if time.monotonic() > caller.deadline:
+            raise DeadlinePassed
+        return scores
+
+    async def _in_batches(self, engine: Engine, job: Job, caller: Caller, per_candidate: float) -> Floats:
+        count, time_left = len(job.inputs), caller.deadline - time.monotonic()
         if (work := count * per_candidate) > BATCH_SECONDS:  # It will take turns with the others until it is done.
             self._check_wait(sum(min(each.unscored * each.work_per_candidate, work) for each in self._queue), time_left)
         size = count if self.waiting or work <= engine.spread_seconds else self._even_slice(count, work)
@@ -151,8 +162,6 @@ class Batcher:
             self._backlog -= share
             self._one_turn -= turn
             del ticket  # A failure's traceback would hold it, and so its model, in a cycle.
-        if time.monotonic() > caller.deadline:
-            raise DeadlinePassed
         return scores
 
     def _even_slice(self, count: int, work: float) -> int:

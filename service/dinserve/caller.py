@@ -8,3 +8,5 @@ class Caller(NamedTuple):
     deadline: float
     """On the clock of `time.monotonic`."""
     has_left: Callable[[], bool] = bool
+    is_alone: bool = False
+    """The worker has no other request in hand, so none is worth waiting a turn of the loop for."""

@@ -10,6 +10,7 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
+from dinserve.caller import Caller
 from dinserve.settings import Settings
 
 CONNECTION = "dinserve.connection"
@@ -130,6 +131,9 @@ class GuardedProtocol(HttpToolsProtocol):
             super().on_response_complete()
         elif not self.transport.is_closing():  # It would also start a timer, whose job the watchdog does.
             self.flow.resume_reading()
+
+    def caller(self, deadline: float) -> Caller:
+        return Caller(deadline, self.transport.is_closing, len(self.tasks) == 1)
 
     def reply(self, status: int, headers: list[tuple[bytes, bytes]], content: bytes) -> bool:
         """Answers the running request in one write, where ASGI takes two. If it returns False, use ASGI.

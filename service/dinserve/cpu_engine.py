@@ -6,18 +6,21 @@ import numpy as np
 
 from dinserve.arrays import Floats
 from dinserve.cpu_attention import attention_paths
-from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of
+from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of, scores_of
 from dinserve.errors import DeviceError
 from dinserve.job import Job
+from dinserve.kernels.jit import kernel
 from dinserve.kernels.simd import HAS_BF16
 from dinserve.network import Network
 from dinserve.onnx_session import open_session
 
 _MULTIPLY_ADDS_PER_SECOND = 100e9  # A recent server core
+_WORTH_JOINING = 200_000  # Bytes. Copying a larger job costs more than a call of its own.
 
 
 class CpuEngine(Engine):
     inline_seconds = spread_seconds = 0.001
+    _scores_of = staticmethod(kernel(scores_of))
 
     def __init__(self, network: Network, attention: AttentionChoice = "fused", precision: Precision = "fp32") -> None:
         if precision == "fp16":
@@ -38,6 +41,11 @@ class CpuEngine(Engine):
         return cost / _MULTIPLY_ADDS_PER_SECOND
 
     def logits(self, jobs: Sequence[Job]) -> Floats:
+        if (
+            len(jobs) > 1
+            and sum(each.nbytes for job in jobs for each in (job.inputs, *job.histories)) > len(jobs) * _WORTH_JOINING
+        ):
+            return np.concatenate([self.logits([job]) for job in jobs])
         inputs = _joined([job.inputs for job in jobs])
         for path, history in self._units:
             path(inputs, _joined([job.histories[history] for job in jobs]), bounds_of(jobs, history))

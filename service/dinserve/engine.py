@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +20,13 @@ TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
 """How far a score may be from the torch model's."""
 
 
+def scores_of(logits: NDArray[Any]) -> Floats:
+    """Overflow gives NaN, and not a plausible 0 or 1. Numba can compile this."""
+    scores: Floats = (1 / (1 + np.exp(np.minimum(-logits.astype(np.float64), 700.0)))).astype(np.float32)
+    scores[np.isinf(logits)] = np.nan
+    return scores
+
+
 class Engine(ABC):
     """Attention, then the head, over a batch of jobs. Thread-safe, and the heavy calls release the GIL."""
 
@@ -35,6 +41,7 @@ class Engine(ABC):
     """Features whose table the engine has. For these, a job may hold references in place of rows."""
     fault: str | None = None
     """Why it will never work again."""
+    _scores_of = staticmethod(scores_of)
 
     def __init__(self, network: Network, attention: AttentionChoice) -> None:
         self.network = network
@@ -75,16 +82,17 @@ class Engine(ABC):
         """Sets `fault` if the device is lost. It may block for as long as a batch takes."""
 
     def run(self, jobs: Sequence[Job], calibrated: bool = True) -> Floats:
-        """The scores of all the jobs' candidates in order. Overflow gives NaN, and not a plausible 0 or 1."""
+        """The scores of all the jobs' candidates in order."""
         logits: NDArray[Any] = self.logits(jobs)
         if calibrated and self.network.calibration:
             logits = self.network.calibration(logits)
-        scores: Floats = (1 / (1 + np.exp(np.minimum(-logits, 700), dtype=np.float64))).astype(np.float32)
-        scores[np.isinf(logits)] = np.nan
-        return scores
+        return self._scores_of(logits)
 
 
 def bounds_of(jobs: Sequence[Job], history: int) -> Ints:
     """[2, jobs + 1]: where each job's candidates, and its entries, start when they are joined."""
-    counts = [len(job.inputs) for job in jobs], [len(job.histories[history]) for job in jobs]
-    return np.array([[0, *accumulate(each)] for each in counts])
+    candidates, entries = [0], [0]
+    for job in jobs:
+        candidates.append(candidates[-1] + len(job.inputs))
+        entries.append(entries[-1] + len(job.histories[history]))
+    return np.array((candidates, entries), np.int64)

@@ -59,7 +59,7 @@ class ScoringEndpoint:
             milliseconds = self._settings.deadline_ms if allowed is None else _milliseconds(allowed)
             body = await self._read_body(receive)
             times.append(time.monotonic())
-            caller = Caller(times[0] + milliseconds / 1000, connection.transport.is_closing if connection else bool)
+            caller = (connection.caller if connection else Caller)(times[0] + milliseconds / 1000)
             content, own_headers, parts = await protocol.answer(body, scope, caller, times)
             times.append(time.monotonic())
             self._service.metrics.success(times)

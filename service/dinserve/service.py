@@ -117,6 +117,7 @@ class Service:
             if isinstance(group[0][0], slice):
                 part = await score(group[0][1], times)
                 return part.reply["scores"], [part]
+            caller = caller._replace(is_alone=False)
             results = await asyncio.gather(*(score(body, []) for _, body in group), return_exceptions=True)
             for (rows, _), result in zip(group, results, strict=True):
                 if isinstance(result, InvalidRequest):
