@@ -1,4 +1,4 @@
-"""Each way to ask for scores, at four sizes."""
+"""Each way to ask for scores, at five sizes."""
 
 import statistics
 import subprocess
@@ -110,11 +110,11 @@ def measure(folder: Path, random: np.random.Generator) -> None:
         (draw(150, 250), draw(40, 60)),
         (draw(800, 1200), draw(150, 250)),
     )
-    shapes = [small, usual, (10 * usual[0], usual[1]), large]
+    shapes = [small, (100, 20), usual, (10 * usual[0], usual[1]), large]
     columns = [f"{count:,} x {length}" for count, length in shapes]
     heading("Milliseconds, and our gain over the baseline", "", *columns, "Ten times the candidates cost")
     for rows in (_forms, _interfaces, _redis, _other_models):
         for title, bundle, timed in rows(folder):
             sampler = RequestSampler(Bundle.open(bundle).manifest.features, int(random.integers(2**32)))
             costs = [timed(partial(sampler.request, *shape)) for shape in shapes]
-            row(title, *costs, f"{costs[2].milliseconds / costs[1].milliseconds:.1f}x")
+            row(title, *costs, f"{costs[3].milliseconds / costs[2].milliseconds:.1f}x")

@@ -1,7 +1,5 @@
 """Faster forms of the two operations that take most of a training step on one CPU thread."""
 
-import ctypes
-import platform
 from typing import Any
 
 import numpy as np
@@ -13,17 +11,9 @@ from dinserve.kernels.jit import kernel
 from dinserve.kernels.product import product
 from dinserve.kernels.simd import TILE
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _THINNEST = 8
 _ROWS_IN_CACHE = 1024
 _ONE = np.float32(1)
-
-
-def keep_freed_memory() -> None:
-    """Otherwise glibc returns each step's tensors to the system, and the next step faults their pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting, size in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**28)):
-            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def applies_to(x: Tensor) -> bool:

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from dinserve.access import Access
+from dinserve.allocator import keep_freed_memory
 from dinserve.errors import Conflict, DinserveError, InvalidRequest, RequestError, field_path
 from dinserve.openapi import scoring_operations
 from dinserve.page_routes import PAGE_PATHS, page_routes
@@ -37,6 +38,7 @@ _MAX_OTHER_BODY_BYTES = 4096
 _NATIVE_PATHS = ("/predict", "/explain")
 _MODEL = r"/models/(?P<name>[^/]+)(/versions/(?P<version>[^/]+))?"
 _STANDARD_PREFIXES = ("/v1/", "/v2")
+_KEPT_BYTES = 2**26
 _SWITCH_SECONDS = 0.0005  # Python's 5 ms would be the wait of each step of each request while a model loads.
 
 
@@ -94,6 +96,7 @@ class App(FastAPI):
         for path in _NATIVE_PATHS:  # So that other methods get a 405
             self.router.add_route(path, self._score, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
         sys.setswitchinterval(_SWITCH_SECONDS)
+        keep_freed_memory(_KEPT_BYTES)
         gc.collect()
         gc.freeze()  # A full collection would otherwise walk all the imported modules, during some request.
         yield

@@ -20,6 +20,7 @@ _MOST_ALPHA = 100
 _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_MAP_KEYS = 100_000
 _MAX_CONTAINERS_PER_CANDIDATE = 30
+_CURLY = ord("{") ^ ord("[")
 _CANDIDATE_FORMS = ("columns", "rows")
 
 
@@ -102,14 +103,14 @@ _version_of = SchemaValidator(schema.typed_dict_schema({"model_version": _VERSIO
 def check_shape(body: bytes, limits: Limits) -> None:
     """Parsing costs hundreds of bytes for each list or object, however empty, so they are counted first."""
     allowed = _MAX_CONTAINERS_PER_CANDIDATE * max(limits.max_candidates, Limits.max_candidates)
-    if len(body) > 2 * allowed and body.count(b"[") + body.count(b"{") > allowed:
+    if len(body) > 2 * allowed and np.count_nonzero(np.frombuffer(body, np.uint8) | _CURLY == ord("{")) > allowed:
         message = f"over the limit of {allowed} lists and objects, for at most {limits.max_candidates} candidates"
         raise InvalidRequest(message, "body")
 
 
 def named_version(body: bytes) -> str | None:
     """It decides whose schema reads the rest. If the body is malformed, that schema will say how."""
-    if b"model_version" in body or b"\\u" in body:
+    if b"model_version" in body or (b"\\" in body and b"\\u" in body):  # One byte is found ten times as fast.
         with suppress(ValidationError):
             name: str | None = _version_of(body).get("model_version")
             return name

@@ -15,7 +15,6 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from dinexport.cpu_training import keep_freed_memory
 from dinexport.evaluation import evaluate
 from dinexport.model import Din
 from dinexport.training.config import Config, Training
@@ -23,6 +22,7 @@ from dinexport.training.dataset import Dataset
 from dinexport.training.networks import Objective, build_model
 from dinexport.training.optimiser import Optimiser
 from dinexport.training.resuming import Checkpoint
+from dinserve.allocator import keep_freed_memory
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError
 
@@ -100,7 +100,7 @@ class Trainer:
     def __init__(self, config: Config, dataset: Dataset, seed: int, checkpoint: Checkpoint | None = None) -> None:
         self._settings, self._dataset, self._seed, self._checkpoint = config.training, dataset, seed, checkpoint
         self.device = _device(config.training)
-        keep_freed_memory()
+        keep_freed_memory(2**28)
         by_default = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = by_default if self._settings.precision == "auto" else self._settings.precision == "bf16"
         with torch.random.fork_rng(devices=[]):

@@ -60,8 +60,11 @@ def search(vocabulary: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Ints:
     for index in range(len(found)):
         key = keys[2 * index]
         # Keys are uniform hashes, so a key's value tells nearly where it stands, and few pages are touched.
-        low = high = min(int(key * (len(first) / 2.0**64)), len(first) - 1)
-        step = 8
+        low, there = 0, 0.0
+        for _ in range(3):
+            low = min(max(low + int((float(key) - there) * (len(first) / 2.0**64)), 0), len(first) - 1)
+            there = float(first[low])
+        high, step = low, 2
         while low > 0 and first[low] >= key:
             high, low, step = low, max(low - step, 0), step * 4
         while high < len(first) and first[high] < key:

@@ -1,7 +1,9 @@
 """What the scoring endpoint needs of a protocol."""
 
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import orjson
@@ -34,6 +36,16 @@ class Protocol(ABC):
     @abstractmethod
     def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:
         """Its status and body."""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a block that parses many long lists and frees them again. Each collection would walk all their items."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class StandardProtocol(Protocol):

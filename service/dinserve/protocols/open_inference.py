@@ -15,7 +15,7 @@ from dinserve.caller import Caller
 from dinserve.errors import InvalidRequest, RequestError, first_problem
 from dinserve.model import Model
 from dinserve.padded_rows import Array
-from dinserve.protocols.base import JSON, Answer, StandardProtocol
+from dinserve.protocols.base import JSON, Answer, StandardProtocol, collector_paused
 
 OUTPUT = "scores"
 _HEADER_LENGTH = b"inference-header-content-length"
@@ -120,13 +120,15 @@ class OpenInference(StandardProtocol):
             size = headers.get(_HEADER_LENGTH, b"%d" % len(body))
             if not size.isdigit() or len(size) > 18 or int(size) > len(body):
                 raise InvalidRequest("expected the size of the body's JSON", _HEADER_LENGTH.decode())
-            try:
-                request = _Request.model_validate(self._parse(body[: int(size)]))
-            except ValidationError as error:
-                raise InvalidRequest(first_problem(error)) from None
-            if any(each.name != OUTPUT for each in request.outputs):
-                raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
-            tensors = _tensors(model, request, memoryview(body)[int(size) :])
+            with collector_paused():
+                try:
+                    request = _Request.model_validate(self._parse(body[: int(size)]))
+                except ValidationError as error:
+                    raise InvalidRequest(first_problem(error)) from None
+                if any(each.name != OUTPUT for each in request.outputs):
+                    raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
+                tensors = _tensors(model, request, memoryview(body)[int(size) :])
+                request.inputs.clear()
             scores, parts = await self._service.score_rows(model, tensors, caller, times)
 
         output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores), 1]}

@@ -12,7 +12,7 @@ from dinserve.caller import Caller
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.model import Model
 from dinserve.padded_rows import Array
-from dinserve.protocols.base import JSON, Answer, StandardProtocol
+from dinserve.protocols.base import JSON, Answer, StandardProtocol, collector_paused
 from dinserve.protocols.open_inference import OUTPUT
 
 _SIGNATURE = "serving_default"
@@ -40,25 +40,24 @@ def _text(value: Any) -> Any:
     return base64.b64decode(value["b64"], validate=True).decode() if isinstance(value, dict) else value
 
 
-def _of_scalars(tensor: Array) -> Array:
-    if not {list, dict, bool}.isdisjoint(map(type, tensor.flat)):
+def _scalars(values: Any) -> Array:
+    tensor = np.array(values, object)
+    if list in (kinds := set(map(type, tensor.flat))) or bool in kinds:
         raise ValueError
-    return tensor
+    return np.asarray(np.frompyfunc(_text, 1, 1)(tensor), object) if dict in kinds else tensor
 
 
-def _tensor(name: str, values: Any, has_base64: bool) -> Array:
+def _tensor(name: str, values: Any) -> Array:
     """The request's own validation says which of text and numbers a feature takes."""
     try:
         if (
             isinstance(values, list)
             and values
             and isinstance(values[0], list)
-            and not has_base64
             and values.count(values[0]) == len(values)
         ):
-            return np.broadcast_to(first := _of_scalars(np.array(values[0], object)), (len(values), *first.shape))
-        tensor = np.array(values, object)
-        return _of_scalars(np.asarray(np.frompyfunc(_text, 1, 1)(tensor), object) if has_base64 else tensor)
+            return np.broadcast_to(first := _scalars(values[0]), (len(values), *first.shape))
+        return _scalars(values)
     except (ValueError, KeyError, TypeError, RuntimeError):
         raise InvalidRequest('expected equally long rows of numbers, text or {"b64": ...} of UTF-8', name) from None
 
@@ -67,21 +66,22 @@ class TensorFlowServing(StandardProtocol):
     async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         self.check_model(scope["path_params"]["name"])
         with self._service.holding(scope["path_params"]["version"], caller) as model:
-            request = self._parse(body)
-            if request.get("signature_name") not in (None, "", _SIGNATURE):
-                raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
-            if len(forms := _REPLY_KEYS.keys() & request) != 1:
-                raise InvalidRequest("expected either instances or inputs", "body")
-            columns = _columns(model, request["instances"]) if "instances" in forms else request["inputs"]
-            if not isinstance(columns, dict):
-                raise InvalidRequest("expected an object of tensors", "inputs")
-            has_base64 = b'"b64"' in body
-            tensors = {
-                name: _tensor(name, columns[name], has_base64) for name in model.padded_rows.inputs if name in columns
-            }
+            with collector_paused():
+                form, tensors = self._read(model, body)
             scores, parts = await self._service.score_rows(model, tensors, caller, times)
-        content = orjson.dumps({_REPLY_KEYS[forms.pop()]: scores[:, None]}, option=orjson.OPT_SERIALIZE_NUMPY)
+        content = orjson.dumps({_REPLY_KEYS[form]: scores[:, None]}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Answer(content, [*JSON, *self._notes_header(parts)], parts)
+
+    def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, Array]]:
+        request = self._parse(body)
+        if request.get("signature_name") not in (None, "", _SIGNATURE):
+            raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
+        if len(forms := _REPLY_KEYS.keys() & request) != 1:
+            raise InvalidRequest("expected either instances or inputs", "body")
+        columns = _columns(model, request["instances"]) if "instances" in forms else request["inputs"]
+        if not isinstance(columns, dict):
+            raise InvalidRequest("expected an object of tensors", "inputs")
+        return forms.pop(), {name: _tensor(name, columns[name]) for name in model.padded_rows.inputs if name in columns}
 
     def routes(self) -> APIRouter:
         """All but :predict. A version is named by its folder, as there."""
