@@ -1,5 +1,6 @@
 """/predict beside the baseline, over widths, candidates and histories: the ends of each range, and points between."""
 
+import math
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -19,7 +20,7 @@ _BASELINE_BYTES = 6 * 2**30  # It holds several tensors with a row for every pai
 
 def between(random: np.random.Generator, low: int, high: int) -> int:
     """Evenly over the logarithm."""
-    return round(low * (high / low) ** random.random())
+    return round(low * math.pow(high / low, random.random()))
 
 
 def _grid(folder: Path, width: int, random: np.random.Generator) -> dict[tuple[int, int], Cost]:

@@ -1,6 +1,7 @@
 """Filling the gaps in a request from the item catalogue. A value in the request always wins."""
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import itemgetter
 
 from dinserve.catalogue import Entry
 from dinserve.features import Features
@@ -45,18 +46,21 @@ class Filler:
     ) -> None:
         for key, found in entries.items():
             lost, missing = set(unavailable.get(key, ())), set()
-            if None in found:
+            if incomplete := not all(found):
                 ids = wanted[key]
                 places = [place for place, entry in enumerate(found) if entry is None and ids[place] is not None]
                 missing = set(places) - lost
                 notes.add_unknown(key, [ids[place] for place in places if place in missing])
             notes.degrade("unavailable", key, lost)
             for name, index in self._targets[key].items():
-                column = request.columns[name]
-                if None in column:
+                column, omitted = request.columns[name], request.omitted.get(name, ())
+                if None not in column:
+                    continue
+                if incomplete or column.count(None) < len(column):
                     request.columns[name] = [
                         entry[index] if value is None and entry else value
                         for value, entry in zip(column, found, strict=True)
                     ]
-                    omitted = request.omitted.get(name, ())
-                    notes.explained[name] = lost | {place for place in missing if place in omitted}
+                else:
+                    request.columns[name] = list(map(itemgetter(index), found))  # type: ignore[arg-type]
+                notes.explained[name] = lost.union(filter(omitted.__contains__, missing))

@@ -20,6 +20,7 @@ _MOST_ALPHA = 100
 _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_MAP_KEYS = 100_000
 _MAX_CONTAINERS_PER_CANDIDATE = 30
+_OBJECTS_WITH_COLUMNS = 8
 _CURLY = ord("{") ^ ord("[")
 _CANDIDATE_FORMS = ("columns", "rows")
 
@@ -117,7 +118,8 @@ def named_version(body: bytes) -> str | None:
     return None
 
 
-def request_schema(features: Features, limits: Limits) -> CoreSchema:
+def request_schema(features: Features, limits: Limits, rows_first: bool = False) -> CoreSchema:
+    """The order in which the forms of `candidates` are tried changes only the speed."""
     values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
@@ -127,7 +129,8 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
     timed = [each.times.name for each in features.histories if each.times]
     history |= dict.fromkeys(timed, schema.nullable_schema(_list(_TIME, limits.max_history)))
     forms = (_section(columns), _list(_section(values), limits.max_candidates))
-    candidates = schema.union_schema(list(zip(forms, _CANDIDATE_FORMS, strict=True)), mode="left_to_right")
+    choices: list[Any] = list(zip(forms, _CANDIDATE_FORMS, strict=True))
+    candidates = schema.union_schema(choices[::-1] if rows_first else choices, mode="left_to_right")
     sections = {
         "user": _optional(_section(values)),
         "history": _optional(_section(history)),
@@ -147,12 +150,17 @@ def request_schema(features: Features, limits: Limits) -> CoreSchema:
 
 class BodyValidator:
     def __init__(self, features: Features, limits: Limits) -> None:
-        validator = SchemaValidator(request_schema(features, limits), {"cache_strings": "keys"})
-        self._from_json, self._from_python = validator.validate_json, validator.validate_python
+        self._columns_first, self._rows_first = (
+            SchemaValidator(request_schema(features, limits, each), {"cache_strings": "keys"}) for each in (False, True)
+        )
 
     def __call__(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         try:
-            sections: dict[str, Any] = self._from_python(body) if isinstance(body, dict) else self._from_json(body)
+            if isinstance(body, dict):
+                sections: dict[str, Any] = self._columns_first.validate_python(body)
+            else:  # Trying the wrong form costs a copy of all the candidates.
+                many_objects = body.count(b"{") > _OBJECTS_WITH_COLUMNS
+                sections = (self._rows_first if many_objects else self._columns_first).validate_json(body)
         except ValidationError as error:
             raise _explain(error) from None
         if not sections.keys() <= _SECTIONS:

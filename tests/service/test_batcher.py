@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import threading
 import time
 
@@ -14,7 +15,7 @@ from dinserve.job import Job
 from dinserve.metrics import Metrics
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
-from dinserve.thread_share import ThreadShare
+from dinserve.thread_share import BorrowingShare, ThreadShare
 from tests.models import SHOP, jobs_of
 
 
@@ -93,7 +94,45 @@ def test_a_big_request_is_cut_by_work_and_lets_a_small_one_pass(model, engine, t
     overshoot = SLICE_STEP * engine.seconds_per_candidate(big)
     for call in engine.calls:
         assert sum(len(job.inputs) * engine.seconds_per_candidate(job) for job in call) <= BATCH_SECONDS + overshoot
-    assert len(engine.threads - {threading.current_thread()}) == threads
+    assert len(engine.threads - {threading.current_thread()}) == (threads if threads > 1 else 0)
+
+
+@pytest.mark.parametrize("candidates", [300, 1000, 2500])
+def test_a_lone_big_request_is_divided_evenly_among_the_threads(model, engine, candidates):
+    job = job_of(model, candidates, 500)
+    assert candidates * engine.seconds_per_candidate(job) > engine.spread_seconds
+    np.testing.assert_array_equal(run(engine, lambda score: score(job), threads=2), model.engine.run([job]))
+    *sizes, last = sorted((len(each.inputs) for call in engine.calls for each in call), reverse=True)
+    assert len(sizes) % 2 == 1
+    assert set(sizes) == {sizes[0]}
+    assert sizes[0] - last <= SLICE_STEP * len(engine.calls)
+
+
+def test_with_one_thread_the_loop_gets_a_turn_after_each_slice(model, engine):
+    async def scenario(score):
+        task, seen = asyncio.ensure_future(score(job_of(model, 3000, 500))), set()
+        while not task.done():
+            await asyncio.sleep(0)
+            seen.add(len(engine.calls))
+        return seen
+
+    assert run(engine, scenario) >= set(range(1, len(engine.calls) + 1))
+    assert len(engine.calls) > 3
+
+
+def test_a_worker_has_the_cores_of_idle_ones(tmp_path, monkeypatch):
+    shares = []
+    for pid in (11, 12, 13):
+        monkeypatch.setattr(os, "getpid", lambda pid=pid: pid)
+        shares.append(BorrowingShare(6, tmp_path))
+    first, second, third = shares
+    assert first.allowed() == 6
+    second.note_busy(time.monotonic() + 60)
+    assert first.allowed() == 3
+    third.note_busy(time.monotonic() + 60)
+    assert first.allowed() == 2
+    second.note_busy(time.monotonic() - 1)
+    assert first.allowed() == 3
 
 
 def test_a_job_that_fits_a_batch_is_never_cut(model, engine):

@@ -18,6 +18,7 @@ from dinexport.layers import AttentionUnit, MlpConfig
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION
 from dinserve.kernels.attention import attend
 from dinserve.kernels.packing import pack
+from dinserve.kernels.simd import HAS_BF16
 from tests.cases import ROOT
 from tests.models import randomized
 
@@ -103,6 +104,18 @@ def test_matches_torch_whatever_the_neighbours(activation, data, shapes):
             assert_matches_torch(unit, job, result)
 
 
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bfloat16 dot products")
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@settings(max_examples=5)
+@given(data=st.data(), shape=st.tuples(st.integers(1, 60), st.integers(1, 60)))
+def test_bf16_is_near_torch_whatever_the_neighbours(activation, data, shape):
+    unit = data.draw(units(activation))
+    query, entries = job = random_job(unit, *shape, np.random.default_rng(0))
+    together, alone = run_kernel(unit, [job, (query[-1:], entries)], bf16=True)
+    np.testing.assert_array_equal(alone[0], together[0][-1:])
+    assert_matches_torch(unit, job, together, tolerance=0.05)
+
+
 @pytest.mark.parametrize("softmax", [False, True])
 @pytest.mark.parametrize("activation", ["dice", "sigmoid", "tanh"])
 def test_saturates_as_torch_does(activation, softmax):
@@ -135,6 +148,6 @@ def test_nan_reaches_its_own_candidate_and_no_other(activation, softmax):
 def test_on_smaller_register_files(cpu, features):
     """SSE's registers are as wide as NEON's."""
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "(dice or position) and not register"]
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "(dice or position) and not register and not bf16"]
     result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

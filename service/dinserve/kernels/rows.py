@@ -56,15 +56,17 @@ def pool(
 def search(vocabulary: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Ints:
     """The row of each two-word key, or -1. `vocabulary` is as vocabulary.py builds it."""
     first, second, rows = vocabulary[0], vocabulary[1], vocabulary[2]
-    found = np.full(len(keys) // 2, -1, np.int64)
+    # Keys are uniform hashes, so a key's value tells nearly where it stands, and few pages are touched. Each guess is
+    # made for all the keys, so that their reads from memory overlap.
+    found = np.zeros(len(keys) // 2, np.int64)
+    for guess in range(3):
+        for index in range(len(found)):
+            place = int(found[index])
+            distance = float(keys[2 * index]) - (float(first[place]) if guess else 0.0)
+            found[index] = min(max(place + int(distance * (len(first) / 2.0**64)), 0), len(first) - 1)
     for index in range(len(found)):
-        key = keys[2 * index]
-        # Keys are uniform hashes, so a key's value tells nearly where it stands, and few pages are touched.
-        low, there = 0, 0.0
-        for _ in range(3):
-            low = min(max(low + int((float(key) - there) * (len(first) / 2.0**64)), 0), len(first) - 1)
-            there = float(first[low])
-        high, step = low, 2
+        key, low, high, step = keys[2 * index], found[index], found[index], 2
+        found[index] = -1
         while low > 0 and first[low] >= key:
             high, low, step = low, max(low - step, 0), step * 4
         while high < len(first) and first[high] < key:
