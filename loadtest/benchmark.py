@@ -1,6 +1,6 @@
 """Us beside the baseline and NVIDIA's Triton server. They take turns on one core, and the load comes from another.
 
-    make bench ARGS='--seconds 10 --rounds 5'
+    make bench ARGS='--seconds 5 --rounds 5'
 
 Needs Linux, two idle cores and wrk.
 """
@@ -32,7 +32,12 @@ Contenders = Mapping[str, Contender]
 Traffic = Mapping[str, list[Body]]
 
 
-def _rate(contender: Contender, bodies: list[Body], seconds: int) -> float:
+def traffic_for(folder: Path, workloads: list[str]) -> dict[str, list[Body]]:
+    features = Bundle.open(folder / BUNDLE).manifest.features
+    return {name: requests(features, WORKLOADS[name], _DISTINCT_REQUESTS[name], 0) for name in workloads}
+
+
+def busy_rate(contender: Contender, bodies: list[Body], seconds: int) -> float:
     """wrk leaves out what is unfinished at the end, which wrongs a slow server. Large requests go in whole passes."""
     server, messages = contender.server, contender.messages(bodies)
     if len(messages) > _DISTINCT_REQUESTS["large"]:
@@ -45,7 +50,7 @@ def closed_loop(servers: Contenders, traffic: Traffic, seconds: int, rounds: int
     heading("Requests per second", "Workload", *_NAMES, "To the best peer")
     capacities = {}
     for workload, bodies in traffic.items():
-        rates = in_turns(servers, rounds, lambda one: _rate(one, bodies, seconds))
+        rates = in_turns(servers, rounds, lambda one: busy_rate(one, bodies, seconds))
         capacities[workload] = {name: statistics.median(each) for name, each in rates.items()}
         gain = min(ratio(rates[OURS], rates[peer]) for peer in (BASELINE, TRITON))
         row(workload, *(with_range(rates[name]) for name in _NAMES), f"{gain:.1f}x")
@@ -80,21 +85,21 @@ def alone(servers: Contenders, traffic: Traffic, bundle: Path, rounds: int) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("triton", type=Path, help="an environment with nvidia-pytriton and onnxruntime")
-    parser.add_argument("--seconds", type=int, default=10, help="of each round")
+    parser.add_argument("--seconds", type=int, default=5, help="of each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--folder", type=Path, default=FOLDER, help="for the model and the plot")
     arguments = parser.parse_args()
     folder, seconds, rounds = arguments.folder, arguments.seconds, arguments.rounds
     build(folder)
-    features = Bundle.open(folder / BUNDLE).manifest.features
-    traffic = {name: requests(features, WORKLOADS[name], _DISTINCT_REQUESTS[name], 0) for name in arguments.workloads}
+    traffic = traffic_for(folder, arguments.workloads)
+    tiny = requests(Bundle.open(folder / BUNDLE).manifest.features, Workload(1, 1), 2000, 0)
     os.sched_setaffinity(0, CORES[1:2])
     with contenders(folder, arguments.triton) as servers:
         difference = max(check_same_scores(servers, bodies[:20]) for bodies in traffic.values())
         print(f"The servers' scores differ by at most {difference:.1g}. Figures are medians, with their range.")
         capacities = closed_loop(servers, traffic, seconds, rounds)
-        alone(servers, {"1 x 1": requests(features, Workload(1, 1), 2000, 0)} | traffic, folder / BUNDLE, rounds)
+        alone(servers, {"1 x 1": tiny} | traffic, folder / BUNDLE, rounds)
         under_load(servers, traffic, capacities, seconds, folder / "latency.png")
 
 

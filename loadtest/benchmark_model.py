@@ -36,10 +36,14 @@ def benchmark_din(items: int = ITEMS, max_history: int = MAX_HISTORY, width: int
     return model.eval()
 
 
-def stock_scores(din: Any, user: Tensor, query: Tensor, price: Tensor, keys: Tensor) -> Tensor:
+def stock_interest(din: Any, query: Tensor, keys: Tensor) -> Tensor:
     """The framework's own layers, spared its padding, its mask and its look-up of the history per candidate."""
-    weights = din.attention.local_att(query[:, None], keys.expand(query.shape[0], -1, -1))
-    inputs = torch.cat([user, query, weights[..., 0] @ keys, price], dim=1)
+    weights: Tensor = din.attention.local_att(query[:, None], keys.expand(query.shape[0], -1, -1))
+    return weights[..., 0] @ keys
+
+
+def stock_scores(din: Any, user: Tensor, query: Tensor, price: Tensor, keys: Tensor) -> Tensor:
+    inputs = torch.cat([user, query, stock_interest(din, query, keys), price], dim=1)
     scores: Tensor = din.out(din.dnn_linear(din.dnn(inputs)))[:, 0]
     return scores
 
