@@ -27,7 +27,7 @@ from dinserve.request import Request
 from dinserve.request_schema import check_shape, named_version
 from dinserve.sampling import example_request
 from dinserve.settings import Settings
-from dinserve.thread_share import BorrowingShare, ThreadShare
+from dinserve.thread_share import ThreadShare, share_of_cores
 from dinserve.versions import Version, Versions
 
 log = logging.getLogger(__name__)
@@ -69,8 +69,10 @@ class Service:
     async def start(self) -> None:
         load_kernels(self._settings.redis_url is not None)
         await self.versions.start()
-        fixed = self.model.engine.threads or self._settings.threads
-        share = ThreadShare(fixed) if fixed else BorrowingShare(usable_cores(), self._shared_folder)
+        if fixed := self.model.engine.threads or self._settings.threads:
+            share = ThreadShare(fixed)
+        else:
+            share = share_of_cores(usable_cores(), self._settings.worker_count, self._shared_folder)
         self._batcher = Batcher(share, self._settings.max_queue_ms / 1000, self.metrics)
         self._tasks = [asyncio.create_task(self.versions.watch()), asyncio.create_task(self._keep_reporting())]
 

@@ -1,5 +1,6 @@
 """How many engine threads a worker may run just now."""
 
+import logging
 import os
 import time
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 
 _SLOTS = 1024  # Two workers that share one take each other for idle, which costs only some switching.
 _IDLE_AFTER_SECONDS = 0.05
+
+log = logging.getLogger(__name__)
 
 
 class ThreadShare:
@@ -30,8 +33,10 @@ class BorrowingShare(ThreadShare):
         super().__init__(cores)
         shared_folder.mkdir(mode=0o700, exist_ok=True)
         with (shared_folder / "busy").open("a+b") as file:
-            file.truncate(8 * _SLOTS)
-            self._busy_at = np.asarray(np.memmap(file, np.float64, "r+"))
+            # Real zeros: on a full disk, a store to a mapped hole would kill the process.
+            file.write(bytes(max(0, 8 * _SLOTS - file.tell())))
+            file.flush()
+            self._busy_at = np.asarray(np.memmap(file, np.float64, "r+", shape=_SLOTS))
         self._slot = os.getpid() % _SLOTS
 
     def note_busy(self, now: float) -> None:
@@ -39,4 +44,13 @@ class BorrowingShare(ThreadShare):
 
     def allowed(self) -> int:
         self.note_busy(now := time.monotonic())
-        return max(1, self.most // int(np.count_nonzero(self._busy_at > now - _IDLE_AFTER_SECONDS)))
+        busy = int(np.count_nonzero(self._busy_at > now - _IDLE_AFTER_SECONDS))
+        return max(1, self.most // max(1, busy))  # A worker in the same slot may have just written an old time.
+
+
+def share_of_cores(cores: int, workers: int, shared_folder: Path) -> ThreadShare:
+    try:
+        return BorrowingShare(cores, shared_folder)
+    except OSError as error:
+        log.warning("This worker can't use the cores of idle ones: %s", error)
+        return ThreadShare(max(1, cores // workers))

@@ -15,7 +15,7 @@ from dinserve.job import Job
 from dinserve.metrics import Metrics
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
-from dinserve.thread_share import BorrowingShare, ThreadShare
+from dinserve.thread_share import BorrowingShare, ThreadShare, share_of_cores
 from tests.models import SHOP, jobs_of
 
 
@@ -133,6 +133,22 @@ def test_a_worker_has_the_cores_of_idle_ones(tmp_path, monkeypatch):
     assert first.allowed() == 2
     second.note_busy(time.monotonic() - 1)
     assert first.allowed() == 3
+
+
+def test_the_shared_file_has_its_blocks_before_it_is_mapped(tmp_path):
+    BorrowingShare(6, tmp_path)
+    assert (tmp_path / "busy").stat().st_blocks > 0
+
+
+def test_a_worker_that_cannot_write_the_shared_file_keeps_to_its_own_cores(tmp_path):
+    assert share_of_cores(6, 3, tmp_path).allowed() == 6
+    assert share_of_cores(6, 3, tmp_path / "gone" / "too").allowed() == 2
+
+
+def test_a_worker_counts_itself_when_its_slot_is_overwritten(tmp_path, monkeypatch):
+    share = BorrowingShare(6, tmp_path)
+    monkeypatch.setattr(share, "note_busy", lambda now: None)
+    assert share.allowed() == 6
 
 
 def test_a_job_that_fits_a_batch_is_never_cut(model, engine):
