@@ -144,6 +144,8 @@ class Service:
         times.append(time.monotonic())
         if model.engine.has_encoders:  # Before the batcher cuts a job into slices, so that they run once.
             assembled.jobs = [await self._batcher.encode(model.engine, job, caller) for job in assembled.jobs]
+        if len(assembled.jobs) > 1:  # The loop must get a turn between them.
+            caller = caller._replace(is_alone=False)
         scores = [await self._batcher.score(model.engine, job, caller) for job in assembled.jobs]
         reply = model.reply(request, assembled, notes, scores)
         if explain:

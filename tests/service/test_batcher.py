@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 
+from dinserve.assembly import Assembled
 from dinserve.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
 from dinserve.caller import Caller
 from dinserve.cpu_engine import CpuEngine
@@ -15,8 +16,10 @@ from dinserve.job import Job
 from dinserve.metrics import Metrics
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
+from dinserve.service import Service
+from dinserve.settings import Settings
 from dinserve.thread_share import BorrowingShare, ThreadShare, share_of_cores
-from tests.models import SHOP, jobs_of
+from tests.models import SHOP, jobs_of, shop_request
 
 
 class RecordingEngine(CpuEngine):
@@ -178,3 +181,30 @@ def test_work_stops_for_a_request_that_has_ended(model, engine, reason):
 
     assert len(run(engine, scenario)) == 3
     assert sum(len(job.inputs) for call in engine.calls for job in call) < 5000
+
+
+def test_the_loop_gets_turns_during_a_lone_request_of_many_small_jobs(shop, tmp_path, monkeypatch):
+    async def main():
+        service = Service(Settings(bundle=shop.bundle.path, device="cpu"), tmp_path)
+        await service.start()
+        prepare, run_jobs, turns, seen = service.model.prepare, service.model.engine.run, [], []
+
+        async def a_job_for_each_candidate(request):
+            assembled, notes = await prepare(request)
+            ((inputs, histories),) = [(job.inputs, job.histories) for job in assembled.jobs]
+            return Assembled([Job(row[None], histories) for row in inputs], np.arange(len(inputs))), notes
+
+        def run_and_note(jobs):
+            seen.append(len(turns))
+            asyncio.get_running_loop().call_soon(turns.append, None)
+            return run_jobs(jobs)
+
+        monkeypatch.setattr(service.model, "prepare", a_job_for_each_candidate)
+        monkeypatch.setattr(service.model.engine, "run", run_and_note)
+        try:
+            await service.predict(json.dumps(shop_request()).encode(), Caller(time.monotonic() + 60, is_alone=True), [])
+        finally:
+            await service.stop()
+        return seen
+
+    assert asyncio.run(main()) == [0, 1, 2]
