@@ -28,7 +28,7 @@ class CpuEngine(Engine):
         if precision == "bf16" and not HAS_BF16:
             raise DeviceError("--precision bf16 needs a GPU, or a CPU with AVX-512 BF16")
         super().__init__(network, attention)
-        self.precision = precision
+        self.precision = precision if "fused" in self.paths.values() else "fp32"  # It sets the probes' tolerance.
         histories = [unit.history for unit in network.units]
         self._units = list(zip(attention_paths(network, self.paths, precision), histories, strict=True))
         self._head = open_session(network.head)

@@ -8,6 +8,7 @@ import numpy as np
 from dinserve.arrays import Floats
 from dinserve.assembly import Assembled
 from dinserve.cpu_attention import AttentionPath, attention_paths
+from dinserve.cpu_engine import CpuEngine
 from dinserve.engine import Engine, bounds_of
 from dinserve.errors import InvalidRequest
 from dinserve.features import Features
@@ -25,7 +26,9 @@ class Explainer:
 
     @cached_property
     def _paths(self) -> list[AttentionPath]:
-        return attention_paths(self._engine.network, self._engine.paths)
+        engine = self._engine
+        precision = engine.precision if isinstance(engine, CpuEngine) else "fp32"
+        return attention_paths(engine.network, engine.paths, precision)
 
     def check_size(self, request: Request) -> None:
         entries = sum(request.sent_lengths[unit.history] + 1 for unit in self._features.attention)

@@ -9,7 +9,9 @@ import pytest
 from dinexport.checkpoint import export_checkpoint
 from dinserve.bundle import Bundle
 from dinserve.cli import main
+from dinserve.cpu_engine import CpuEngine
 from dinserve.errors import InvalidRequest
+from dinserve.kernels.simd import HAS_BF16
 from dinserve.model import Model
 from dinserve.sampling import RequestSampler
 from tests.cases import DICE, SYNTHETIC_CASES, case_folder, case_lines
@@ -24,6 +26,17 @@ def test_the_weights_give_the_interest_behind_the_score(case_bundle, case, atten
     longer = requests[5] | {"history": {name: each[:2] + each for name, each in requests[5]["history"].items()}}
     for request in [*requests, longer]:
         assert_weights_give_the_interest(bundle, model, request)
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bfloat16 dot products")
+def test_bf16_scores_are_explained_in_bf16(shop):
+    model = Model(shop.bundle, CpuEngine(shop.bundle.network(), precision="bf16"))
+    assert_weights_give_the_interest(shop.bundle, model, shop_request())
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bfloat16 dot products")
+def test_an_engine_with_no_fused_unit_is_held_to_fp32(shop):
+    assert CpuEngine(shop.bundle.network(), "onnx", "bf16").precision == "fp32"
 
 
 def test_explain_over_http_is_predict_with_weights(shop, serve):
