@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from dinserve.errors import ExportError
 from dinserve.features import Features, Hashed, IdFeature, RowNumbers, Table
+from dinserve.kernels.rows import search
 from dinserve.tables import Tables
 from dinserve.vocabulary import build_vocabulary, find_rows
 
@@ -36,6 +37,12 @@ def test_a_vocabulary_answers_as_a_dictionary(known, asked):
     vocabulary = build_vocabulary({id_: row for row, id_ in enumerate(known)})
     expected = [-1 if id_ is None else rows.get(str(id_), -1) for id_ in known + asked]
     assert find_rows(vocabulary, known + asked).tolist() == expected
+
+
+def test_an_empty_vocabulary_is_not_read():
+    vocabulary = build_vocabulary({})
+    assert find_rows(vocabulary, [1, "a"]).tolist() == [-1, -1]
+    assert search.py_func(vocabulary, np.ones(2, np.uint64)).tolist() == [-1]  # Uncompiled, it checks bounds.
 
 
 def test_a_large_vocabulary():

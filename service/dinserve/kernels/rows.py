@@ -56,6 +56,8 @@ def pool(
 def search(vocabulary: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Ints:
     """The row of each two-word key, or -1. `vocabulary` is as vocabulary.py builds it."""
     first, second, rows = vocabulary[0], vocabulary[1], vocabulary[2]
+    if len(first) == 0:
+        return np.full(len(keys) // 2, -1, np.int64)
     # Keys are uniform hashes, so a key's value tells nearly where it stands, and few pages are touched. Each guess is
     # made for all the keys, so that their reads from memory overlap.
     found = np.zeros(len(keys) // 2, np.int64)
