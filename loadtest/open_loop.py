@@ -14,7 +14,7 @@ from loadtest.interfaces import Body
 from loadtest.peers import Contender
 
 P99_LIMITS = {"small": 0.05, "standard": 0.05, "large": 1.0}
-_SHARES = (0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+_SHARES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 _FEWEST_REQUESTS = 100
 
 

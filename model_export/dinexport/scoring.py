@@ -19,7 +19,7 @@ from dinexport.table_file import about, plain, read_table
 from dinexport.times import SECOND, as_times
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, RequestError, TableError
-from dinserve.features import Features
+from dinserve.features import Feature, Features
 from dinserve.model import Model
 from dinserve.request_log import read_request_log
 from dinserve.request_schema import Limits
@@ -58,6 +58,13 @@ def _nows(cells: pl.Series, empty: pl.Series) -> list[Any]:
     return (as_times(cells.fill_null(strategy="forward").fill_null(strategy="backward")) / SECOND).to_list()
 
 
+def _histories(feature: Feature | None, cells: pl.Series) -> list[Any]:
+    """A cell that repeats the one above shares its list, and isn't parsed again."""
+    is_new = cells.ne_missing(cells.shift()) | (pl.int_range(len(cells), eager=True) == 0)
+    lists = list_values(feature, cells.filter(is_new))
+    return [lists[number - 1] for number in is_new.cum_sum()]
+
+
 def _from_table(path: Path, features: Features, label: str | None, group: str | None) -> Iterator[_Question]:
     """Neighbouring rows with the same history make one request."""
     inputs = {each.name: each for each in features.sent_inputs}
@@ -77,7 +84,7 @@ def _from_table(path: Path, features: Features, label: str | None, group: str | 
         labels = _labels(table[label]) if label in table else None
         groups = as_ids(table[group]).to_list() if group in table else None
         columns = {name: request_values(each, table[name]) for name, each in inputs.items() if name in table}
-        histories = {name: list_values(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
+        histories = {name: _histories(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
         now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if times else [None] * len(table)
 
     def context(row: int) -> tuple[Any, ...]:
