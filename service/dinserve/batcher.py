@@ -26,7 +26,7 @@ from dinserve.metrics import Metrics
 from dinserve.thread_share import ThreadShare
 
 BATCH_SECONDS = 0.004
-_LONGEST_ON_THE_LOOP = 2 * BATCH_SECONDS
+_LONGEST_ON_THE_LOOP, _MOST_WAITING_ON_THE_LOOP, _ACCEPTING_SECONDS = 2 * BATCH_SECONDS, 16, 0.05
 SLICE_STEP = 16  # Candidates. A slice prepares its whole history, which fewer wouldn't repay.
 _ALWAYS_ROOM_FOR = 16  # Others take turns with huge jobs, so a few of those mustn't fill the queue.
 _HEADROOM = 0.4  # The share of a request's time that it may expect to spend waiting
@@ -77,7 +77,7 @@ class Batcher:
         self._max_queue_seconds = max_queue_seconds
         self._metrics = metrics
         self.waiting = self._aside = 0
-        self._backlog = 0.0
+        self._backlog = self._accepting_until = 0.0
         self._one_turn = 0.0  # The work of one slice of each job, which is what a newcomer waits for
         self._seconds_per_work = 1 / share.most  # As measured, so it includes whatever else takes the cores.
 
@@ -88,9 +88,11 @@ class Batcher:
     def close(self) -> None:
         self._executor.shutdown()
 
-    def admit(self, deadline: float) -> None:
+    def admit(self, caller: Caller) -> None:
         """Refuse a request, of which nothing is known yet, if it would wait too long. An idle server refuses none."""
-        if (time_left := deadline - time.monotonic()) <= 0:
+        if caller.is_new:
+            self._accepting_until = time.monotonic() + _ACCEPTING_SECONDS
+        if (time_left := caller.deadline - time.monotonic()) <= 0:
             raise DeadlinePassed
         if self.waiting:
             if self._backlog * self._seconds_per_work >= self._max_queue_seconds:
@@ -189,13 +191,19 @@ class Batcher:
                 return
             self._threads = self._share.allowed()
             self._running += 1
-            if inline_seconds and self._threads == 1 and work * self._seconds_per_work <= _LONGEST_ON_THE_LOOP:
-                # With no other core to run on, a thread would only add switches. The loop gets a turn after each.
+            if (
+                inline_seconds and self._threads == 1 and self._loop_can_spare(work)
+            ):  # A thread would only add switches.
                 self._deliver(batch, self._run(batch), started)
                 self._loop.call_soon(self._finish, work, started)
             else:
                 running = self._loop.run_in_executor(self._executor, self._run, batch)
                 running.add_done_callback(partial(self._collect, batch, work, started))
+
+    def _loop_can_spare(self, work: float) -> bool:
+        """The loop accepts one connection in each turn, so its turns must be short while clients may be connecting."""
+        is_calm = self.waiting <= _MOST_WAITING_ON_THE_LOOP and time.monotonic() > self._accepting_until
+        return is_calm and work * self._seconds_per_work <= _LONGEST_ON_THE_LOOP
 
     def _collect(
         self, batch: list[_Slice], work: float, started: float, running: asyncio.Future[list[Floats | Exception]]

@@ -29,6 +29,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._max_message_bytes = 2 * settings.max_body_bytes + 2**20  # With chunk sizes and trailers
         self._bytes_left = _MAX_HEAD_BYTES
         self._data = b""
+        self._is_new = True
         self.last_active = time.monotonic()
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._read_by = self._written_by = math.inf
@@ -133,7 +134,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def caller(self, deadline: float) -> Caller:
-        return Caller(deadline, self.transport.is_closing, len(self.tasks) == 1)
+        is_new, self._is_new = self._is_new, False
+        return Caller(deadline, self.transport.is_closing, len(self.tasks) == 1, is_new)
 
     def reply(self, status: int, headers: list[tuple[bytes, bytes]], content: bytes) -> bool:
         """Answers the running request in one write, where ASGI takes two. If it returns False, use ASGI.

@@ -96,12 +96,12 @@ class Service:
 
     def holding(self, name: str | None, caller: Caller) -> Version:
         """Admits a request. The version keeps its model loaded for the length of a `with`."""
-        self._batcher.admit(caller.deadline)
+        self._batcher.admit(caller)
         return self.versions.named(name)
 
     async def predict(self, body: bytes, caller: Caller, times: list[float], explain: bool = False) -> Scored:
         """Appends the end of each stage to `times`."""
-        self._batcher.admit(caller.deadline)
+        self._batcher.admit(caller)
         check_shape(body, self._limits)
         with self.versions.named(named_version(body)) as model:
             return Scored(*await self._score(model, model.parse(body), caller, times, explain), body)

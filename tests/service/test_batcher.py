@@ -123,6 +123,20 @@ def test_with_one_thread_the_loop_gets_a_turn_after_each_slice(model, engine):
     assert len(engine.calls) > 3
 
 
+@pytest.mark.parametrize(("is_new", "requests"), [(True, 1), (False, 40)])
+def test_the_loop_is_kept_free_while_clients_may_be_connecting(model, engine, is_new, requests):
+    job = job_of(model, 300, 200)
+
+    async def scenario():
+        batcher, caller = Batcher(ThreadShare(1), 60, Metrics()), Caller(time.monotonic() + 60, is_new=is_new)
+        batcher.admit(caller)
+        await asyncio.gather(*(batcher.score(engine, job, caller) for _ in range(requests)))
+        batcher.close()
+
+    asyncio.run(scenario())
+    assert engine.threads - {threading.current_thread()}
+
+
 def test_a_worker_has_the_cores_of_idle_ones(tmp_path, monkeypatch):
     shares = []
     for pid in (11, 12, 13):

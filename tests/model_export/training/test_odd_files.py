@@ -50,6 +50,14 @@ def test_each_score_stays_beside_its_row(tmp_path, content, scores):
     np.testing.assert_array_equal(echoed(tmp_path, content)[0]["score"], scores)
 
 
+def test_neighbouring_rows_with_one_history_make_one_request(tmp_path):
+    content = "item,hist_item\n1,\n2,\n3,4|5\n4,4|5\n5,4| 5\n6,7\n7,\n8,4|5\n"
+    _, requests = echoed(tmp_path, content, model="din")
+    assert [(each["history"]["hist_item"], "".join(each["candidates"]["item"])) for each in requests] == [
+        ([], "12"), (["4", "5"], "345"), (["7"], "6"), ([], "7"), (["4", "5"], "8"),
+    ]  # fmt: skip
+
+
 def test_an_empty_row_needs_no_time_and_any_row_may_lack_a_label(tmp_path):
     content = "item,hist_item,hist_time,now,label\n,,,,\n1,,,60,\n2,,,70,1\n"
     frame, requests = echoed(tmp_path, content, model="din", history={"time_aware": True})
