@@ -191,9 +191,8 @@ class Batcher:
                 return
             self._threads = self._share.allowed()
             self._running += 1
-            if (
-                inline_seconds and self._threads == 1 and self._loop_can_spare(work)
-            ):  # A thread would only add switches.
+            # With no other core to run on, a thread would only add switches.
+            if inline_seconds and self._threads == 1 and self._loop_can_spare(work):
                 self._deliver(batch, self._run(batch), started)
                 self._loop.call_soon(self._finish, work, started)
             else:
