@@ -21,7 +21,7 @@ _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_MAP_KEYS = 100_000
 _MAX_CONTAINERS_PER_CANDIDATE = 30
 _OBJECTS_WITH_COLUMNS = 8
-_CURLY = ord("{") ^ ord("[")
+_CURLY = ord("{") ^ ord("[")  # The one bit in which they differ, so that one pass counts both
 _CANDIDATE_FORMS = ("columns", "rows")
 
 

@@ -102,10 +102,9 @@ def _each_register(emit: Emit) -> Emit:
     return emit_tile
 
 
-def _call(builder: Any, name: str, *operands: Any) -> Any:
-    signature = ir.FunctionType(_REGISTER, [_REGISTER] * len(operands))
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
-    return builder.call(function, operands)
+def _call(builder: Any, name: str, *operands: Any, result: Any = _REGISTER) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), operands)
 
 
 def _filled(builder: Any, value: Any) -> Any:
@@ -179,13 +178,13 @@ def splat(builder: Any, value: Any) -> Any:
 @_instruction(_TILE(_TILE, _TILE, _TILE))
 @_each_register
 def fma(builder: Any, first: Any, second: Any, addend: Any) -> Any:
-    return _call(builder, "fmuladd", first, second, addend)
+    return _call(builder, f"fmuladd.v{LANES}f32", first, second, addend)
 
 
 @_instruction(_TILE(_TILE))
 @_each_register
 def sqrt(builder: Any, value: Any) -> Any:
-    return _call(builder, "sqrt", value)
+    return _call(builder, f"sqrt.v{LANES}f32", value)
 
 
 @_instruction(_TILE(_TILE, _TILE))
@@ -210,22 +209,17 @@ def add_to_exponent(builder: Any, value: Any, low_bits: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(value, _INTEGERS), exponent), _REGISTER)
 
 
-def _x86(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    signature = ir.FunctionType(result, [each.type for each in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}"), operands)
-
-
 @_instruction(_TILE(_TILE))
 @_each_register
 def nearest(builder: Any, value: Any) -> Any:
     """The nearest integer. Only where HAS_AVX512, like the next."""
-    return _call(builder, "roundeven", value)
+    return _call(builder, f"roundeven.v{LANES}f32", value)
 
 
 @_instruction(_TILE(_TILE, _TILE))
 @_each_register
 def times_power_of_two(builder: Any, value: Any, power: Any) -> Any:
-    return _x86(builder, "avx512.mask.scalef.ps.512", _REGISTER, value, power, value, _ALL_LANES, _USUAL_ROUNDING)
+    return _call(builder, "x86.avx512.mask.scalef.ps.512", value, power, value, _ALL_LANES, _USUAL_ROUNDING)
 
 
 class _Bfloat(ir.Type):  # type: ignore[misc]
@@ -240,7 +234,7 @@ _HALVES = ir.VectorType(_Bfloat(), 2 * LANES)
 @_each_register
 def pair_up(builder: Any, even: Any, odd: Any) -> Any:
     """Both values of each lane, rounded to bfloat16 and put side by side. Only where HAS_BF16, like the next."""
-    halves = _x86(builder, "avx512bf16.cvtne2ps2bf16.512", _HALVES, odd, even)
+    halves = _call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", odd, even, result=_HALVES)
     order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
     paired = builder.shuffle_vector(halves, halves, ir.Constant(ir.VectorType(_INT, 2 * LANES), order))
     return builder.bitcast(paired, _REGISTER)
@@ -251,7 +245,7 @@ def pair_up(builder: Any, even: Any, odd: Any) -> Any:
 def fma_pairs(builder: Any, first: Any, second: Any, addend: Any) -> Any:
     """Adds both products of each lane's pairs, in float32."""
     pairs = [builder.bitcast(each, _HALVES) for each in (first, second)]
-    return _x86(builder, "avx512bf16.dpbf16ps.512", _REGISTER, addend, *pairs)
+    return _call(builder, "x86.avx512bf16.dpbf16ps.512", addend, *pairs)
 
 
 for _operator, _emit in {

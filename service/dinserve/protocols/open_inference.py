@@ -128,7 +128,7 @@ class OpenInference(StandardProtocol):
                 if any(each.name != OUTPUT for each in request.outputs):
                     raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
                 tensors = _tensors(model, request, memoryview(body)[int(size) :])
-                request.inputs.clear()
+                request.inputs.clear()  # Frees the parsed lists before the collector resumes.
             scores, parts = await self._service.score_rows(model, tensors, caller, times)
 
         output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores), 1]}
