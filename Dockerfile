@@ -26,7 +26,8 @@ FROM runtime AS gpu
 # Triton builds its launcher when it first runs, with a C compiler and Python's headers.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY --from=build-gpu /opt/dinserve /opt/dinserve
-ENV DINSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and tells the loader nothing.
+ENV DINSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001
 
 FROM runtime AS cpu

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TRITON := build/triton
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo demo-model test lint bench gpu-check constraints redis-server chromium
+.PHONY: demo demo-model test lint bench gpu-check gpu-coverage constraints redis-server chromium
 
 demo: $(VENV)/.serving
 	$(BIN)/dinserve demo
@@ -15,7 +15,7 @@ demo-model: $(VENV)/.developing
 	cp -r build/demo/bundle service/dinserve/demo_bundle
 
 test: $(VENV)/.developing redis-server chromium
-	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
@@ -36,6 +36,13 @@ $(TRITON)/.installed:
 CHECK_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))
 gpu-check:
 	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m loadtest.gpu_check $(ARGS)
+
+# Fails unless the tests, of which the rehearsal is one, reach every line that only a card needs.
+GPU_CODE := '*/dinserve/gpu/*,*/dinserve/devices.py'
+gpu-coverage: $(VENV)/.developing redis-server
+	$(BIN)/coverage run -m pytest tests/service/gpu tests/model_export/test_exactness.py
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report --show-missing --fail-under 100 --include $(GPU_CODE)
 
 # Without these, the tests of the Redis tier and of the page skip, or fail if CI is set.
 redis-server chromium:

@@ -1,22 +1,24 @@
-"""Parity and speed on a GPU, written as a report. It needs only numpy, torch, Triton and ONNX Runtime.
+"""Parity, speed and the real commands on a GPU, written as a report.
 
-    python -m loadtest.gpu_check [--device cuda:0] [--report FILE]
+    python -m loadtest.gpu_check [--card 0] [--rehearse] [--parts parity speed commands] [--report FILE]
 
-With `--device cpu` and TRITON_INTERPRET=1, the same code runs on tiny shapes, and its times mean nothing.
+Parity and speed need only numpy, torch, Triton and ONNX Runtime. With `--rehearse` a stand-in takes the card's place:
+the same code runs, but speed is tried on tiny shapes, and its times mean nothing.
 """
 
 import argparse
+import os
 import statistics
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
-import dinserve  # noqa: F401  Turns ONNX Runtime's telemetry off.
+from dinserve import cuda  # The package turns ONNX Runtime's telemetry off.
 
 # isort: split
 import numpy as np
@@ -29,8 +31,8 @@ from dinserve.engine import TOLERANCES, AttentionChoice, Precision
 from dinserve.gpu.engine import LANES, GpuEngine
 from dinserve.gpu.tables import CardTables, Place
 from dinserve.job import COUNT, ENTRY_EXTRAS, Job
-from dinserve.onnx_session import open_session
 from dinserve.probes import probes_from_bytes
+from loadtest import stand_in_card
 from loadtest.gpu_cases import OUTSIDE, SYNTHETIC, Case
 
 _MODES: list[tuple[AttentionChoice, Precision]] = [
@@ -39,6 +41,7 @@ _MODES: list[tuple[AttentionChoice, Precision]] = [
     ("fused", "fp16"),
     ("fused", "bf16"),
 ]
+_PARTS = ["parity", "speed", "commands"]
 _SHAPES = {"standard": (200, 50), "large": (1000, 200)}
 _TARGET_RATIO, _TARGET_MS = 5, 2
 _BATCH = 8  # Requests, as many as the HTTP benchmark keeps in flight
@@ -51,7 +54,7 @@ def _expected_auc(scores: Floats, probabilities: Floats) -> float:
     return float((pairs * (np.sign(scores[:, None] - scores) + 1) / 2).sum() / pairs.sum())
 
 
-def parity(device: torch.device, pattern: str, failures: list[str]) -> Iterator[str]:
+def parity(card: cuda.Card, pattern: str, failures: list[str]) -> Iterator[str]:
     yield "## Largest difference from the framework's scores\n"
     yield "In brackets, the change in expected AUC if clicks followed the framework's scores.\n"
     yield f"| Case | {' | '.join(map(' '.join, _MODES))} |\n|{' --- |' * (len(_MODES) + 1)}"
@@ -61,16 +64,16 @@ def parity(device: torch.device, pattern: str, failures: list[str]) -> Iterator[
         case, cells = Case.load(path), []
         jobs, expected = probes_from_bytes(case.probes)
         for attention, precision in _MODES:
-            if device.type == "cpu" and case.stock_graph:  # Its probes would take the interpreter minutes.
+            if stand_in_card.is_installed() and case.stock_graph:  # Its probes would take the interpreter minutes.
                 jobs, expected = jobs[:3], expected[: sum(len(job.inputs) for job in jobs[:3])]
-            engine = GpuEngine(case.network, device, attention, precision)
-            with ThreadPoolExecutor(LANES if device.type == "cuda" else 1) as pool:
+            engine = GpuEngine(case.network, card, attention, precision)
+            with ThreadPoolExecutor(LANES) as pool:
                 runs = [np.concatenate(list(pool.map(engine.run, [[job] for job in jobs]))), engine.run(jobs)]
             difference = np.abs(np.array(runs) - expected).max()
-            cells.append(
-                f"{difference:.1e} ({_expected_auc(runs[1], expected) - _expected_auc(expected, expected):.0e})"
-            )
-            if not difference <= TOLERANCES[precision]:
+            auc_change = _expected_auc(runs[1], expected) - _expected_auc(expected, expected)
+            fell_back = " in ONNX" * (attention == "fused" and "onnx" in engine.paths.values())
+            cells.append(f"{difference:.1e} ({auc_change:.0e}){fell_back}")
+            if not difference <= TOLERANCES[engine.precision]:
                 failures.append(f"{path.stem}, {attention} {precision}: {difference:.1e}")
         yield f"| {path.stem} | {' | '.join(cells)} |"
 
@@ -89,18 +92,19 @@ def _per_second(call: Callable[[], object], threads: int, seconds: float) -> flo
         return sum(pool.map(repeat, range(threads))) / (time.perf_counter() - start)
 
 
-def speed(device: torch.device, seconds: float, failures: list[str]) -> Iterator[str]:
+def speed(card: cuda.Card, failures: list[str]) -> Iterator[str]:
     case, random = Case.load(SYNTHETIC / "benchmark.npz"), np.random.default_rng(0)
-    network, on_card = case.network, device.type == "cuda"
+    network, on_card = case.network, not stand_in_card.is_installed()
+    seconds = 0.5 if on_card else 0
     query = network.units[0].query_columns
     # Building the engine with a table also proves the tables on the card.
     tables = CardTables(
         {"item": random.random((1000, 16), np.float32)},
         [Place("item", "item", None, 0), Place("seen", "item", 0, 0)],
-        device,
+        card,
     )
-    engines = {precision: GpuEngine(network, device, "fused", precision, tables) for precision in TOLERANCES}
-    stock = open_session(case.stock_graph, {"device_id": str(device.index), "use_tf32": "0"} if on_card else None)
+    engines = {precision: GpuEngine(network, card, "fused", precision, tables) for precision in TOLERANCES}
+    stock = cuda.open_provider_session(case.stock_graph, {"device_id": str(card.index), "use_tf32": "0"})
     threads = LANES if on_card else 1
     yield "\n## Speed of the engine\n"
     yield f"From rows on the host to scores on the host, on {threads} threads. Ours takes {_BATCH} requests a call;"
@@ -141,14 +145,13 @@ def speed(device: torch.device, seconds: float, failures: list[str]) -> Iterator
             failures.append(f"large: one request alone misses the target of {_TARGET_MS} ms, which is for an H100")
 
 
-def over_http(device: torch.device, failures: list[str]) -> Iterator[str]:
-    yield "\n## Over HTTP\n"
-    if device.type != "cuda" or not all(map(find_spec, ["fastapi", "numba", "httpx", "uvicorn"])):
-        yield "Skipped: it needs a GPU and the server's libraries."
-        return
-    from loadtest.gpu_http import compare_devices
+def commands(card: cuda.Card, pattern: str, failures: list[str]) -> Iterator[str]:
+    yield "\n## The commands\n"
+    from loadtest.gpu_commands import live_updates, own_models, reference_cases  # These need the `dev` extra.
 
-    yield from compare_devices(["cpu", str(device)], failures)
+    with tempfile.TemporaryDirectory() as name:
+        for steps in (partial(reference_cases, pattern=pattern), own_models, live_updates):
+            yield from _surviving(steps(card.index, scratch=Path(name)), failures)
 
 
 def _surviving(section: Iterable[str], failures: list[str]) -> Iterator[str]:
@@ -160,29 +163,28 @@ def _surviving(section: Iterable[str], failures: list[str]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda:0")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--card", type=int, default=0)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, help="by default all, but a rehearsal leaves out parity")
     parser.add_argument("--cases", default="*", help="a pattern of the cases' names")
     parser.add_argument("--report", type=Path, default=OUTSIDE / "report.md")
     arguments = parser.parse_args()
-    device, name = arguments.device, "the CPU, under Triton's interpreter"
-    if device.type == "cuda":
-        if not torch.cuda.is_available():
-            sys.exit(f"torch {torch.__version__} finds no GPU")
-        device, name = torch.device("cuda", device.index or 0), torch.cuda.get_device_name(device)
-        onnxruntime.preload_dlls()
+    if arguments.rehearse and not stand_in_card.is_installed():
+        os.execve(sys.executable, sys.orig_argv, stand_in_card.environment())
+    if not cuda.torch_has_a_card():
+        sys.exit(f"torch {torch.__version__} finds no GPU. To go without one: make gpu-check ARGS=--rehearse")
+    card, parts = cuda.Card(arguments.card), arguments.parts or _PARTS[arguments.rehearse :]
     versions = f"torch {torch.__version__}, Triton {triton.__version__}, ONNX Runtime {onnxruntime.__version__}"
     failures: list[str] = []
-    seconds = 0.5 if device.type == "cuda" else 0
+    sections = {
+        "parity": parity(card, arguments.cases, failures),
+        "speed": speed(card, failures),
+        "commands": commands(card, arguments.cases, failures),
+    }
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
     with arguments.report.open("w") as report:
-        title = [f"# GPU check on {name}\n\n{versions}\n"]
-        for section in (
-            title,
-            parity(device, arguments.cases, failures),
-            speed(device, seconds, failures),
-            over_http(device, failures),
-        ):
+        for section in ([f"# GPU check on {card.name}\n\n{versions}\n"], *map(sections.__getitem__, parts)):
             for line in _surviving(section, failures):
                 for file in (sys.stdout, report):
                     print(line, file=file, flush=True)

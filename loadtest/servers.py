@@ -69,9 +69,9 @@ def _is_alive(client: httpx.Client, health: str) -> bool:
 
 @contextmanager
 def running(
-    command: Sequence[object], env: Mapping[str, str] | None = None, health: str = "/healthz"
+    command: Sequence[object], env: Mapping[str, str] | None = None, health: str = "/healthz", seconds: float = 180
 ) -> Iterator[Server]:
-    """`command` is given `--port`, and must answer at the path `health`."""
+    """`command` is given `--port`, and must answer at the path `health` within `seconds`."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile() as log, httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
@@ -79,7 +79,7 @@ def running(
         process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log, env=env)
         try:
             while not _is_alive(client, health):
-                if process.poll() is not None or time.monotonic() > start + 180:
+                if process.poll() is not None or time.monotonic() > start + seconds:
                     raise RuntimeError(f"the server didn't start:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)
             yield Server(url, process, client, time.monotonic() - start, Path(log.name))

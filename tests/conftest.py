@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from dinexport.checkpoint import export_checkpoint
 from loadtest.redis_servers import RedisServer
 from loadtest.servers import DINSERVE, running
+from loadtest.stand_in_card import Hardware, install
 from tests.cases import case_checkpoints, unavailable
 from tests.models import export_shop, shop_items
 
@@ -54,6 +55,13 @@ def serve():
 def stocked_shop(tmp_path_factory):
     """The same model, with an item catalogue."""
     return export_shop(tmp_path_factory.mktemp("stocked"), items=shop_items())
+
+
+@pytest.fixture
+def hardware(monkeypatch):
+    """Gives this process a stand-in card, whose properties the test may change."""
+    install(described := Hardware(), monkeypatch.setattr)
+    return described
 
 
 @pytest.fixture(scope="session")

@@ -86,6 +86,14 @@ groups:
         annotations:
           summary: A model version was refused. GET /versions says why.
 
+      - alert: DinserveGpuFailed
+        expr: max by (job) (dinserve_gpu_fallback_workers) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A card failed its start-up proof, and the CPU is scoring. GET /model says why.
+
       - alert: DinserveVersionsDiffer
         expr: count by (job) (sum by (job, version) (dinserve_serving_workers) > 0) > 1
         for: 10m

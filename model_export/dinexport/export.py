@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dinexport.checks import Expected, compare, probe_requests, read_expected
+from dinexport.exactness import exact_float32
 from dinexport.folding import fold
 from dinexport.graphs import attention_graph, encoder_graph, head_graph
 from dinexport.items import Items
@@ -78,6 +79,7 @@ class _Probes:
         return probes_to_bytes(jobs, np.concatenate(job_scores, dtype=np.float32))
 
 
+@exact_float32()
 def write_bundle(
     model: Din,
     out: Path,

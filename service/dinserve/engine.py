@@ -30,6 +30,9 @@ def scores_of(logits: NDArray[Any]) -> Floats:
 class Engine(ABC):
     """Attention, then the head, over a batch of jobs. Thread-safe, and the heavy calls release the GIL."""
 
+    device = "cpu"
+    gpu_failure: str | None = None
+    """Why a card that was tried for this model gave way to this engine."""
     precision: Precision = "fp32"
     threads: int | None = None
     """How many calls it takes at once, unless that is one for each core."""

@@ -30,6 +30,10 @@ class DeviceError(DinserveError):
     """Something that a device needs is missing."""
 
 
+class GpuFailure(DeviceError):
+    """A card and its libraries are there, and the engine doesn't work on them."""
+
+
 class RemoteError(DinserveError):
     """Redis can't be reached, or doesn't hold what it should."""
 
@@ -90,6 +94,11 @@ class DeadlinePassed(RequestError):
 
     def __init__(self) -> None:
         super().__init__("the deadline passed before the scores were ready")
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, which may go on for pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def field_path(*steps: str | int) -> str:

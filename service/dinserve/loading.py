@@ -26,7 +26,7 @@ def _open(path: Path, settings: Settings) -> Model:
         source = RedisSource(bundle, settings, settings.redis_url.get_secret_value(), engine.holds_rows_of)
     for unit, runs_in in engine.paths.items():
         if runs_in != settings.attention:
-            log.warning("The fused kernel doesn't cover %r, which runs several times slower in ONNX", unit)
+            log.warning("The fused kernel doesn't cover %r here, so it runs several times slower in ONNX", unit)
     return Model(bundle, engine, settings.limits, source)
 
 

@@ -38,6 +38,7 @@ FAMILIES = {
     "cache_misses": Family("counter", "Ids not found there", ("store",)),
     "workers": Family("gauge", "Live workers"),
     "serving_workers": Family("gauge", "Workers whose current version this is", ("version",)),
+    "gpu_fallback_workers": Family("gauge", "Workers that score on the CPU because the card failed its start-up proof"),
     "refused_versions": Family("gauge", "Versions that were tried and refused, summed over workers"),
 }
 

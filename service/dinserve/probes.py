@@ -7,7 +7,7 @@ import numpy as np
 
 from dinserve.arrays import Floats, archive
 from dinserve.engine import TOLERANCES, Engine
-from dinserve.errors import BundleError
+from dinserve.errors import DinserveError
 from dinserve.job import Job
 
 TOLERANCE = TOLERANCES["fp32"]
@@ -37,7 +37,7 @@ def replay_probes(data: bytes, engine: Engine) -> None:
         TOLERANCES[engine.precision],
     )
     if not difference <= tolerance:
-        raise BundleError(
+        raise DinserveError(
             f"the engine's scores for the model's probes are up to {difference:.2g} from the torch model's "
             f"(allowed in {engine.precision}: {tolerance:g}), with attention {engine.paths}"
         )

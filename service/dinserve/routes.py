@@ -5,6 +5,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from dinserve.engine import AttentionChoice
 from dinserve.errors import Conflict
 from dinserve.features import Features, Frozen
 from dinserve.request_schema import Limits
@@ -18,6 +19,9 @@ class ModelInfo(Frozen):
     model_version: str
     description: str
     verified_against: str | None
+    device: str
+    gpu_failure: str | None
+    attention: dict[str, AttentionChoice]
     features: Features
     limits: Limits
     example: dict[str, Any]
@@ -52,10 +56,12 @@ def routes(service: Service) -> APIRouter:
         await service.check_ready()
         return {"status": "ready", "model_version": service.model.manifest.model_version}
 
-    @router.get("/model", summary="The current model's version and features, the limits, and an example request")
+    @router.get("/model", summary="The current model's version, device and features, the limits, and an example")
     async def model() -> ModelInfo:
         current = service.model
         described = {name: each for name, each in current.manifest if name in ModelInfo.model_fields}
+        engine = current.engine
+        described |= {"device": engine.device, "gpu_failure": engine.gpu_failure, "attention": engine.paths}
         return ModelInfo(**described, limits=current.limits, example=service.example_of(current))
 
     @router.get("/cache", summary="This worker's caches of rows from Redis")

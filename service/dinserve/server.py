@@ -23,6 +23,8 @@ from dinserve.version_folder import VersionFolder
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 2
+# A worker that is silent for longer is replaced. Loading CUDA's libraries and compiling kernels hold Python's lock.
+_SILENT_SECONDS, _SILENT_SECONDS_ON_A_CARD = 5, 300
 
 
 class _Supervisor(Multiprocess):
@@ -80,6 +82,7 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=IDLE_SECONDS,
+            timeout_worker_healthcheck=_SILENT_SECONDS_ON_A_CARD if settings.may_use_a_card else _SILENT_SECONDS,
             timeout_graceful_shutdown=settings.drain_seconds,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,

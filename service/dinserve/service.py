@@ -179,6 +179,7 @@ class Service:
         gauges: dict[Series, float] = {
             ("workers",): 1,
             ("serving_workers", self.model.manifest.model_version): 1,
+            ("gpu_fallback_workers",): int(self.model.engine.gpu_failure is not None),
             ("refused_versions",): len(self.versions.refused),
             ("queue_requests",): self._batcher.waiting,
             ("queue_seconds",): self._batcher.backlog_seconds,

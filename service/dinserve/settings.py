@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, FilePath, SecretStr, TypeAdapter, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dinserve import cuda
 from dinserve.cores import usable_cores
 from dinserve.engine import AttentionChoice, Precision
 from dinserve.remote.layout import DEFAULT_PREFIX
@@ -76,9 +77,12 @@ class Settings(BaseSettings):
         return list(filter(None, map(str.strip, self.api_keys.get_secret_value().split(",")))) if self.api_keys else []
 
     @property
+    def may_use_a_card(self) -> bool:
+        return self.device.startswith("cuda") or (self.device == "auto" and cuda.has_device_file())
+
+    @property
     def worker_count(self) -> int:
-        may_use_a_card = self.device.startswith("cuda") or (self.device == "auto" and Path("/dev/nvidiactl").exists())
-        return self.workers or min(usable_cores(), _MOST_WORKERS_ON_A_CARD if may_use_a_card else _MOST_WORKERS)
+        return self.workers or min(usable_cores(), _MOST_WORKERS_ON_A_CARD if self.may_use_a_card else _MOST_WORKERS)
 
     @model_validator(mode="after")
     def _check_access(self) -> Self:

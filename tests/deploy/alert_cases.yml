@@ -242,6 +242,20 @@ tests:
           - labels: '{alertname="DinserveVersionRefused"}'
             value: 1
 
+  - name: A card gives way to the CPU
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_gpu_fallback_workers{job="dinserve", instance="a"}
+        values: 1x60
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - labels: '{alertname="DinserveGpuFailed"}'
+            value: 1
+
   - name: One replica stays behind
     interval: 1m
     input_series:

@@ -25,6 +25,13 @@ def test_ports_are_published_to_loopback_only(name):
     assert [port for port in SERVICES[name].get("ports", []) if not str(port).startswith("127.0.0.1:")] == []
 
 
+def test_the_gpu_image_finds_a_driver_where_gke_mounts_it():
+    (stage,) = [
+        each for each in (ROOT / "Dockerfile").read_text().split("\nFROM ") if each.startswith("runtime AS gpu")
+    ]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in stage
+
+
 def test_redis_is_not_published():
     assert "ports" not in SERVICES["redis"]
 

@@ -11,6 +11,7 @@ import pytest
 
 from dinexport import ExportError, export_model
 from dinexport.checkpoint import import_checkpoint
+from dinexport.exactness import exact_float32
 from dinexport.importing import model_of
 from tests.frameworks.scoring import assert_scores, export
 from tests.model_export.test_checkpoints import assert_same
@@ -61,6 +62,13 @@ def described(folder):
 def column(given):
     settings = {key: column(value) if key == "sparsefeat" else value for key, value in given.items() if key != "type"}
     return getattr(columns_of, given["type"])(**settings)
+
+
+def test_tf32_is_off_for_an_export_and_on_again_after_it():
+    is_on = tf.config.experimental.tensor_float_32_execution_enabled
+    with exact_float32():
+        assert not is_on()
+    assert is_on()
 
 
 def random_din(folder, **settings):

@@ -8,7 +8,7 @@ from dinexport.export import write_bundle
 from dinserve.bundle import MANIFEST, Bundle
 from dinserve.bundle_writer import BundleWriter
 from dinserve.describe import describe
-from dinserve.errors import BundleError
+from dinserve.errors import BundleError, DinserveError
 from dinserve.folded import FoldedUnit
 from dinserve.model import Model
 from tests.models import export_shop, on_cpu, shop_model, shop_request
@@ -59,7 +59,7 @@ def test_an_engine_that_misses_the_probes_does_not_load(shop, tmp_path):
         writer.add("folded/interest", folded.to_bytes())
         bundle = writer.seal(shop.bundle.manifest.features, "", None)
         on_cpu(bundle, "onnx")
-        with pytest.raises(BundleError, match="probes"):
+        with pytest.raises(DinserveError, match="probes"):
             on_cpu(bundle, "fused")
 
 

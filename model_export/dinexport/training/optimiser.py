@@ -15,9 +15,9 @@ from dinserve.arrays import Floats
 _BETAS, _EPS = (0.9, 0.999), 1e-8
 
 
-def _distinct(rows: Tensor) -> tuple[Tensor, ...]:
+def _distinct(rows: Tensor, on_cpu: bool) -> tuple[Tensor, ...]:
     """Also where each of `rows` stands among them. On a CPU, NumPy sorts several times faster."""
-    if rows.is_cpu:
+    if on_cpu:
         return tuple(map(torch.from_numpy, np.unique(rows.numpy(), return_inverse=True)))
     return tuple(torch.unique(rows, return_inverse=True))
 
@@ -30,9 +30,10 @@ class Optimiser:
         counts: Mapping[str, Floats],
         settings: Training,
         history_share: float = 1,
+        on_cpu: bool = True,
     ) -> None:
         """`history_share` scales the gradients of a large table's look-ups after the first, the candidate's."""
-        self._history_share = history_share
+        self._history_share, self._on_cpu = history_share, on_cpu
         self._settings, self._looked_up = settings, model.looked_up
         self._tables = {name: table for name, table in model.tables.items() if table.requires_grad}
         self._moments = {name: each.new_zeros(len(each), 2, each.shape[1]) for name, each in self._tables.items()}
@@ -70,7 +71,7 @@ class Optimiser:
         if not used:  # An encoder takes nothing from a batch with no history.
             return
         numbers, gradients = map(torch.cat, zip(*used, strict=True))
-        rows, places = _distinct(numbers.long())
+        rows, places = _distinct(numbers.long(), self._on_cpu)
         gradient = table.new_zeros(len(rows), table.shape[1]).index_add_(0, places, gradients)
         if name in self._pulls:  # The gradient of lambda |w|^2 / n, once for each distinct id
             gradient.addcmul_(table.index_select(0, rows), self._pulls[name].index_select(0, rows))

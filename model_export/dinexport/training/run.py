@@ -12,6 +12,7 @@ import numpy as np
 
 from dinexport.checks import Expected
 from dinexport.evaluation import summary
+from dinexport.exactness import exact_float32
 from dinexport.export import Original, write_bundle
 from dinexport.training.config import read_config
 from dinexport.training.designing import prepare
@@ -41,6 +42,7 @@ def _logging_to_the_terminal() -> Iterator[None]:
 
 
 @_logging_to_the_terminal()
+@exact_float32()
 def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0) -> dict[str, Any]:
     """Returns the report."""
     if not 0 <= seed < 2**63:
@@ -82,7 +84,7 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
         "model": config.model,
         "model_version": bundle.manifest.model_version,
         "seed": seed,
-        "device": trainer.device.type,
+        "device": "cuda" if trainer.card else "cpu",
         "for_new_users": trainer.for_new_users,
         "precision": "bf16" if trainer.mixed else "fp32",
         **figures(config, dataset, trainer.progress, scores),

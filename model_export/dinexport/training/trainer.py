@@ -22,6 +22,7 @@ from dinexport.training.dataset import Dataset
 from dinexport.training.networks import Objective, build_model
 from dinexport.training.optimiser import Optimiser
 from dinexport.training.resuming import Checkpoint
+from dinserve import cuda
 from dinserve.allocator import keep_freed_memory
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_CHECKPOINTS = 120.0
 _AVERAGINGS_PER_EPOCH = 40
 _ROWS_SCORED_AT_ONCE = 512
+_OLDEST_WITH_BF16 = (8, 0)
 _USER_OFFSET_RATE, _HISTORY_SHARE_FOR_NEW_USERS = 0.03, 0.3
 
 
@@ -50,15 +52,16 @@ class Progress:
         return int(min(self.epochs, key=lambda each: each["validation"]["logloss"])["epoch"])
 
 
-def _device(settings: Training) -> torch.device:
-    if settings.device == "cuda" and not torch.cuda.is_available():
+def _card(settings: Training) -> cuda.Card | None:
+    if settings.device == "cuda" and not cuda.torch_has_a_card():
         raise TrainingError(f"training.device is cuda, and torch {torch.__version__} finds no card that it can use")
-    if settings.device == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
+    if settings.device == "cpu" or not cuda.torch_has_a_card():
+        return None
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without these, a seed doesn't reproduce on a card.
     torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
-    return torch.device("cuda")
+    card = cuda.Card(0)
+    log.info("Training on %s", card.name)
+    return card
 
 
 def is_for_new_users(config: Config, dataset: Dataset) -> bool:
@@ -99,9 +102,10 @@ class Trainer:
 
     def __init__(self, config: Config, dataset: Dataset, seed: int, checkpoint: Checkpoint | None = None) -> None:
         self._settings, self._dataset, self._seed, self._checkpoint = config.training, dataset, seed, checkpoint
-        self.device = _device(config.training)
+        self.card = card = _card(config.training)
+        self.device = card.device if card else torch.device("cpu")
         keep_freed_memory(2**28)
-        by_default = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        by_default = card is not None and card.capability >= _OLDEST_WITH_BF16
         self.mixed = by_default if self._settings.precision == "auto" else self._settings.precision == "bf16"
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -112,7 +116,7 @@ class Trainer:
         self._user_offsets = torch.zeros(int(dataset.events.users.codes.max()) + 1, device=self.device)
         history_share = _HISTORY_SHARE_FOR_NEW_USERS if self.for_new_users else 1
         self._optimiser = Optimiser(
-            self._objective, self._model, dataset.encoded.counts, config.training, history_share
+            self._objective, self._model, dataset.encoded.counts, config.training, history_share, on_cpu=not card
         )
         self.progress, self._best = Progress(), dict[str, Any]()
         if checkpoint and (saved := checkpoint.load()):

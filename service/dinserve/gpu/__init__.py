@@ -1,1 +1,1 @@
-"""The GPU engine. All of it also runs on CPU tensors, under Triton's interpreter."""
+"""The GPU engine. It reaches the card only through `dinserve.cuda`."""

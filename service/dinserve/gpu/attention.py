@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dinserve.arrays import Floats, Ints
 from dinserve.engine import Precision
+from dinserve.errors import DeviceError
 from dinserve.gpu import kernels
 from dinserve.gpu.lane import Lane
 from dinserve.job import ENTRY_EXTRAS
@@ -42,14 +43,6 @@ def _padded(array: Floats, rows_too: bool = False) -> Floats:
     return np.pad(array, [(0, -len(array) % _CHUNK * rows_too), (0, -array.shape[1] % _CHUNK)])
 
 
-def is_too_wide_to_fuse(unit: Unit) -> bool:
-    """The kernel is unrolled, so past some size it takes many minutes to compile."""
-    if not unit.folded:
-        return False
-    matrices = [unit.folded.query, unit.folded.entry, *(layer.weight for layer in unit.folded.layers)]
-    return sum(_padded(each, rows_too=True).size for each in matrices) > _MOST_FUSED_WEIGHTS
-
-
 class FusedAttention:
     def __init__(self, network: Network, unit: Unit, device: torch.device, precision: Precision) -> None:
         folded = unit.folded
@@ -64,17 +57,19 @@ class FusedAttention:
                 offsets.append(sum(map(len, parts)))
                 parts.append(array.ravel())
             layers += [len(layer.bias), int(layer.activation), *offsets]
+        if (count := sum(map(len, parts))) > _MOST_FUSED_WEIGHTS:  # The kernel is unrolled.
+            raise DeviceError(f"its {count:,} weights would take many minutes to compile")
         self._parameters = torch.tensor(np.concatenate(parts), device=device)
         self._query_columns = torch.tensor(unit.query_columns, dtype=torch.int32, device=device)
         strides = {
             "input_stride": network.input_width,
             "entry_stride": network.entry_widths[unit.history] + ENTRY_EXTRAS,
         }
-        self.score_constants: dict[str, Any] = strides | {
+        self._score_constants: dict[str, Any] = strides | {
             "query_width": len(first[0]), "key_width": len(first[1]), "product_width": len(first[2]),
             "plan": tuple(layers), "precision": precision
         }  # fmt: skip
-        self.pool_constants: dict[str, Any] = strides | {
+        self._pool_constants: dict[str, Any] = strides | {
             "interest_start": unit.interest.start, "key_width": unit.interest.stop - unit.interest.start,
             "softmax": unit.softmax,
         }  # fmt: skip
@@ -94,11 +89,11 @@ class FusedAttention:
         if not len(of_tile):
             return
         scores = lane.empty(len(of_tile) * _PAIRS)
-        kernels.score_pairs[(len(of_tile),)](
-            inputs, entries, requests, of_tile, self._parameters, self._query_columns, scores, **self.score_constants
-        )
-        chunks = -(-self.pool_constants["key_width"] // _CHUNK)
-        kernels.pool_keys[(len(inputs), chunks)](inputs, entries, requests, of_candidate, scores, **self.pool_constants)
+        scoring = inputs, entries, requests, of_tile, self._parameters, self._query_columns, scores
+        lane.card.launch(kernels.score_pairs, (len(of_tile),), *scoring, **self._score_constants)
+        grid = len(inputs), -(-self._pool_constants["key_width"] // _CHUNK)
+        pooling = inputs, entries, requests, of_candidate, scores
+        lane.card.launch(kernels.pool_keys, grid, *pooling, **self._pool_constants)
 
 
 def _bucket(length: int) -> int:

@@ -1,21 +1,25 @@
 """The GPU engine."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from queue import SimpleQueue
 
 import numpy as np
-import torch
 
 from dinserve.arrays import Floats
+from dinserve.cuda import Card
 from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of
-from dinserve.errors import DinserveError, Unavailable
-from dinserve.gpu.attention import AttentionPath, FusedAttention, OnnxAttention, is_too_wide_to_fuse
+from dinserve.errors import DinserveError, Unavailable, first_line
+from dinserve.gpu.attention import AttentionPath, FusedAttention, OnnxAttention
 from dinserve.gpu.lane import Lane
 from dinserve.gpu.tables import CardTables
 from dinserve.job import COUNT, ENTRY_EXTRAS, Job, references
-from dinserve.network import Network
+from dinserve.network import Network, Unit
+
+log = logging.getLogger(__name__)
 
 LANES = 2
 DEFAULT_MEMORY_LIMIT = 2**30
@@ -27,43 +31,80 @@ _MULTIPLY_ADDS_PER_SECOND = 20e12
 _HOST_SECONDS_PER_INPUT = 1e-9
 
 
+@contextmanager
+def _optional(instead: str) -> Iterator[None]:
+    """For what the engine can do without. Triton, its compiler and the C compiler each raise errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s, since the kernel can't be had on this card: %s", instead, first_line(error))
+
+
 class GpuEngine(Engine):
     threads = LANES
 
     def __init__(
         self,
         network: Network,
-        device: torch.device,
+        card: Card,
         attention: AttentionChoice = "fused",
         precision: Precision = "fp32",
         tables: CardTables | None = None,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
     ) -> None:
         """`memory_limit` bounds each buffer and each ONNX Runtime arena. Returns with everything compiled."""
+        self._card, self.device = card, f"cuda:{card.index}"
         super().__init__(network, attention)
-        self.paths |= {unit.name: "onnx" for unit in network.units if is_too_wide_to_fuse(unit)}
-        if precision != "fp32" and "onnx" in self.paths.values():
-            raise DinserveError(f"--precision {precision} applies to the fused kernel, and attention here runs in ONNX")
-        self._tables, self.precision = tables, precision
-        self.holds_rows_of = frozenset(place.feature for place in tables.places) if tables else frozenset()
+        lanes = [Lane(card, memory_limit) for _ in range(LANES)]
         self._units: list[tuple[AttentionPath, int]] = []
         graphs = {_HEAD: network.head}
         for unit in network.units:
-            if self.paths[unit.name] == "fused":
-                self._units.append((FusedAttention(network, unit, device, precision), unit.history))
+            if self.paths[unit.name] == "fused" and (fused := self._fused(unit, precision, lanes[0])):
+                self._units.append((fused, unit.history))
+                self.precision = precision
             else:
-                self._units.append((OnnxAttention(network, unit, device), unit.history))
-                graphs[unit.name] = unit.graph
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # The lanes' streams don't wait for these uploads.
+                self._units.append((OnnxAttention(network, unit, card.device), unit.history))
+                self.paths[unit.name], graphs[unit.name] = "onnx", unit.graph
+        card.synchronize()  # The lanes' streams don't wait for those uploads, or for the tables'.
+        self._tables = tables if tables and self._can_resolve(tables, lanes[0]) else None
+        self.holds_rows_of = frozenset(place.feature for place in self._tables.places) if self._tables else frozenset()
         self._lanes: SimpleQueue[Lane] = SimpleQueue()
-        for _ in range(LANES):
-            self._lanes.put(Lane(device, graphs, memory_limit))
+        for lane in lanes:
+            for name, graph in graphs.items():
+                lane.add_graph(name, graph)
+            self._lanes.put(lane)
         for length in sorted({1, *(length for path, _ in self._units for length in path.warm_lengths)}):
             for _ in range(LANES):  # The queue gives them in turn.
                 self._split_to_fit([self._blank_job(2, length)])
-        if tables:
-            self._prove_tables(tables)
+        if self._tables:
+            self._prove_tables(self._tables)
+
+    def __del__(self) -> None:
+        """Torch would keep the freed memory, where no other worker and no ONNX Runtime session can have it."""
+        card = self._card
+        vars(self).clear()
+        with suppress(RuntimeError):  # A card that has failed refuses this too.
+            card.release_cache()
+
+    def _fused(self, unit: Unit, precision: Precision, lane: Lane) -> FusedAttention | None:
+        """None unless its kernels compile for this card. Only a launch shows whether they fit."""
+        job = self._blank_job(1, 1)
+        with _optional(f"Attention {unit.name!r} runs in ONNX Runtime"), lane.active():
+            path = FusedAttention(self.network, unit, self._card.device, precision)
+            parts = job.inputs, job.histories[unit.history], *path.plan(bounds_of([job], unit.history))
+            inputs, entries, *plan = lane.upload([[each] for each in parts])
+            path.run(lane, inputs, entries, plan)
+            return path
+        return None
+
+    def _can_resolve(self, tables: CardTables, lane: Lane) -> bool:
+        with _optional("Rows come from the host"), lane.active():
+            inputs, histories = self._blank_job(1, 1)
+            row_count, *matrices = lane.upload([[each] for each in (np.ones(1, np.int32), inputs, *histories)])
+            for history, matrix in zip([None, *range(len(histories))], matrices, strict=True):
+                tables.resolve(history, matrix, row_count)
+            return True
+        return False
 
     def seconds_per_candidate(self, job: Job) -> float:
         cost = len(self.network.head) / 4 + sum(path.pair_cost * len(job.histories[at]) for path, at in self._units)
@@ -100,7 +141,7 @@ class GpuEngine(Engine):
         except Unavailable:
             pass
         except Exception as error:
-            self.fault = f"the GPU has failed: {str(error).partition(chr(10))[0]}"
+            self.fault = f"the GPU has failed: {first_line(error)}"
 
     def _split_to_fit(self, jobs: Sequence[Job]) -> Floats:
         try:

@@ -30,12 +30,11 @@ def _round_to_bfloat16(x: tl.tensor) -> tl.tensor:
 def _dot(values: tl.tensor, weights: tl.tensor, sums: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     if precision == "fp32":  # Three TF32 products recover float32's digits. One keeps only three of them.
         sums = tl.dot(values, weights, sums, input_precision="tf32x3")
-    elif precision == "fp16":
-        sums = tl.dot(values.to(tl.float16), weights.to(tl.float16), sums)
-    elif _INTERPRETED:  # It can neither round to bfloat16 nor multiply in it.
+    elif _INTERPRETED & (precision == "bf16"):  # It can neither round to bfloat16 nor multiply in it.
         sums = tl.dot(_round_to_bfloat16(values), _round_to_bfloat16(weights), sums)
     else:
-        sums = tl.dot(values.to(tl.bfloat16), weights.to(tl.bfloat16), sums)
+        half: tl.constexpr = tl.float16 if precision == "fp16" else tl.bfloat16
+        sums = tl.dot(values.to(half), weights.to(half), sums)
     return sums
 
 

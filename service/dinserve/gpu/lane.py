@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dinserve import cuda
 from dinserve.arrays import Floats
-from dinserve.onnx_session import open_session
 
 _ALIGNMENT = 64  # Elements. Triton would compile a kernel again for a pointer that isn't on a 16-byte boundary.
 _FIRST_SIZE = 2**21
@@ -28,21 +28,21 @@ def cuda_options(index: int, stream: int, memory_limit: int) -> dict[str, str]:
 class Lane:
     """One thread uses it at a time, inside `active`."""
 
-    def __init__(self, device: torch.device, graphs: Mapping[str, bytes], memory_limit: int) -> None:
-        self._device, self._memory_limit = device, memory_limit
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-        options = cuda_options(device.index, self._stream.cuda_stream, memory_limit) if self._stream else None
-        self._sessions = {name: open_session(graph, options) for name, graph in graphs.items()}
+    def __init__(self, card: cuda.Card, memory_limit: int) -> None:
+        self.card, self._memory_limit = card, memory_limit
+        self._stream = card.new_stream()
+        self._sessions: dict[str, Any] = {}
         with self.active():
             self._allocate(min(_FIRST_SIZE, memory_limit // 4))
+
+    def add_graph(self, name: str, graph: bytes) -> None:
+        options = cuda_options(self.card.index, self._stream.cuda_stream, self._memory_limit)
+        self._sessions[name] = cuda.open_provider_session(graph, options)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """On leaving, even by an error, all that was queued has finished with the buffers."""
-        if not self._stream:
-            yield
-            return
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with self.card.using(self._stream):
             try:
                 yield
             finally:
@@ -51,37 +51,35 @@ class Lane:
     def empty(self, *shape: int) -> Tensor:
         if 4 * np.prod(shape) > self._memory_limit:
             raise MemoryError(f"a buffer of shape {shape} is over the limit of {self._memory_limit} bytes")
-        return torch.empty(shape, dtype=torch.float32, device=self._device)
+        return self.card.empty(*shape)
 
     def _allocate(self, size: int) -> None:
-        card = self.empty(size)
-        self._host, self._card = torch.empty(size, dtype=torch.float32, pin_memory=bool(self._stream)), card
+        self._on_card, self._host = self.empty(size), self.card.pinned(size)
 
     def upload(self, groups: Sequence[Sequence[NDArray[Any]]]) -> list[Tensor]:
         """Joins each group's float32 or int32 arrays, and sends them all in one copy. Valid until the next."""
         sizes = [sum(array.size for array in group) for group in groups]
         *starts, end = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-        if end > len(self._card):
+        if end > len(self._on_card):
             self._allocate(max(end, min(2 * end, self._memory_limit // 4)))
         host, tensors = self._host.numpy(), []
         for group, start, size in zip(groups, starts, sizes, strict=True):
             kind, shape = group[0].dtype, (sum(map(len, group)), *group[0].shape[1:])
             np.concatenate(group, out=host[start : start + size].view(kind).reshape(shape))
-            tensors.append(self._card[start : start + size].view(_TYPES[kind]).view(shape))
-        self._card[:end].copy_(self._host[:end], non_blocking=True)
+            tensors.append(self._on_card[start : start + size].view(_TYPES[kind]).view(shape))
+        self._on_card[:end].copy_(self._host[:end], non_blocking=True)
         return tensors
 
     def download(self, values: Tensor) -> Floats:
         host = self._host[: len(values)]  # The stream has finished the upload from it before it starts this copy.
         host.copy_(values, non_blocking=True)
-        if self._stream:
-            self._stream.synchronize()
+        self._stream.synchronize()
         return host.numpy().copy()
 
     def run(self, graph: str, inputs: Mapping[str, Tensor], output: str, *shape: int) -> Tensor:
         """`inputs` are contiguous. Nothing leaves the device."""
         session, result = self._sessions[graph], self.empty(*shape)
-        binding, where = session.io_binding(), (self._device.type, self._device.index or 0)
+        binding, where = session.io_binding(), (self.card.device.type, self.card.device.index or 0)
         for name, tensor in inputs.items():
             binding.bind_input(name, *where, np.float32, tuple(tensor.shape), tensor.data_ptr())
         binding.bind_output(output, *where, np.float32, shape, result.data_ptr())

@@ -1,21 +1,23 @@
 """Setting the GPU engine up for a bundle."""
 
 import logging
-import os
-import shutil
 
-import onnxruntime
 import torch
 
+from dinserve import cuda
 from dinserve.bundle import Bundle
-from dinserve.errors import DeviceError, DinserveError
+from dinserve.errors import BundleError, DeviceError, DinserveError, GpuFailure, first_line
 from dinserve.features import Features
 from dinserve.gpu.engine import GpuEngine
 from dinserve.gpu.tables import CardTables, Place
 from dinserve.job import REFERENCE_WIDTH
+from dinserve.probes import replay_probes
 from dinserve.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_OLDEST_FOR_CUDA, _OLDEST_FOR_TRITON = (7, 5), (8, 0)
+_SHARE_FOR_TABLES = 0.75  # The rest is for buffers and arenas.
 
 
 def _places(features: Features) -> list[Place]:
@@ -36,7 +38,7 @@ def _places(features: Features) -> list[Place]:
     return places
 
 
-def tables_that_fit(bundle: Bundle, device: torch.device, budget: int) -> CardTables | None:
+def tables_that_fit(bundle: Bundle, card: cuda.Card, budget: int) -> CardTables | None:
     """Smallest first, within `budget` bytes."""
     manifest, places = bundle.manifest, _places(bundle.manifest.features)
     chosen = {}
@@ -45,37 +47,47 @@ def tables_that_fit(bundle: Bundle, device: torch.device, budget: int) -> CardTa
         can_refer = table.width >= REFERENCE_WIDTH and table.rows < 2**31 and not table.max_pooled
         if can_refer and role not in manifest.left_out and (budget := budget - manifest.files[role].size) >= 0:
             chosen[name] = bundle.table(name)
-    return CardTables(chosen, [place for place in places if place.table in chosen], device) if chosen else None
+    return CardTables(chosen, [place for place in places if place.table in chosen], card) if chosen else None
 
 
-def engine_on(device: torch.device, bundle: Bundle, settings: Settings, table_budget: int) -> GpuEngine:
-    tables = tables_that_fit(bundle, device, table_budget)
-    log.info(
-        "Compiling GPU kernels, unless they are cached. Tables on the card: %s",
-        ", ".join(tables.host) if tables else "none",
-    )
-    limit = settings.gpu_buffer_mb * 2**20
-    return GpuEngine(bundle.network(), device, settings.attention, settings.precision, tables, limit)
+def table_budget(card: cuda.Card, settings: Settings) -> int:
+    """For one version in one worker, so that every worker has room for its versions and for one more during a swap.
+
+    What the workers already hold counts as theirs to divide, so each new version gets as much as the first did.
+    """
+    card.release_cache()
+    free, workers = card.free_bytes(), settings.worker_count
+    share = (free + workers * card.held_bytes()) // workers // (settings.loaded_versions + 1)
+    return int(_SHARE_FOR_TABLES * min(share, free))
+
+
+def _proven_engine(card: cuda.Card, bundle: Bundle, settings: Settings) -> GpuEngine:
+    attention, budget = settings.attention, table_budget(card, settings)
+    if card.capability < _OLDEST_FOR_TRITON:
+        log.info("Triton doesn't support %s, so attention runs in ONNX Runtime and rows come from the host", card.name)
+        attention, budget = "onnx", 0
+    tables = tables_that_fit(bundle, card, budget)
+    log.info("Compiling GPU kernels, unless they are cached")
+    engine = GpuEngine(bundle.network(), card, attention, settings.precision, tables, settings.gpu_buffer_mb * 2**20)
+    replay_probes(bundle.read("probes"), engine)
+    held = ", ".join(tables.host) if tables and engine.holds_rows_of else "none"
+    log.info("Using %s, %s, in %s. Tables on the card: %s", engine.device, card.name, engine.precision, held)
+    return engine
 
 
 def open_card(bundle: Bundle, settings: Settings, index: int) -> GpuEngine:
-    """Raises DeviceError if something is missing, and DinserveError if what is there doesn't work."""
-    if not torch.cuda.is_available():
+    """Raises DeviceError if something is missing, and GpuFailure if what is there doesn't give the right scores."""
+    if not cuda.torch_has_a_card():
         cause = f"CUDA {torch.version.cuda} needs a newer driver" if torch.version.cuda else "it is a CPU-only build"
         raise DeviceError(f"torch {torch.__version__} can't use the card: {cause}")
-    device, name = torch.device("cuda", index), torch.cuda.get_device_name(index)
-    if torch.cuda.get_device_capability(index) < (8, 0):
-        raise DeviceError(f"{name} is older than compute capability 8.0")
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise DeviceError("Triton needs a C compiler, and there is no gcc or clang")
-    onnxruntime.preload_dlls()
-    free, _ = torch.cuda.mem_get_info(index)
     try:
-        engine = engine_on(device, bundle, settings, free // 2 // settings.workers)
-    except DinserveError:
+        card = cuda.Card(index)
+        if card.capability >= _OLDEST_FOR_CUDA:
+            return _proven_engine(card, bundle, settings)
+    except BundleError:  # No device would do better.
         raise
     except Exception as error:
-        log.exception("The GPU engine didn't start")
-        raise DinserveError(f"{name} is there, but the engine fails on it: {error}. Try --device cpu") from None
-    log.info("Using cuda:%d, %s, in %s, because it was found and works", index, name, settings.precision)
-    return engine
+        if not isinstance(error, DinserveError):
+            log.exception("The GPU engine didn't start")
+        raise GpuFailure(f"cuda:{index} failed its start-up proof: {first_line(error)}") from None
+    raise DeviceError(f"{card.name} is older than compute capability 7.5, which CUDA 13 needs")

@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from dinserve.arrays import Floats
+from dinserve.cuda import Card
 from dinserve.gpu import kernels
 
 _COPY_FLOATS = 2**24
@@ -27,10 +28,10 @@ class Place(NamedTuple):
 class CardTables:
     """They stay as exported. A row from a live update comes with the job, in place of the reference."""
 
-    def __init__(self, tables: Mapping[str, Floats], places: Sequence[Place], device: torch.device) -> None:
-        self.host, self.places = tables, places
+    def __init__(self, tables: Mapping[str, Floats], places: Sequence[Place], card: Card) -> None:
+        self.host, self.places, self._card = tables, places, card
         *starts, size = accumulate((table.size for table in tables.values()), initial=0)
-        self._rows = torch.empty(size, dtype=torch.float32, device=device)
+        self._rows = card.empty(size)
         for start, table in zip(starts, tables.values(), strict=True):
             for at in range(0, table.size, _COPY_FLOATS):
                 part = torch.from_numpy(table.reshape(-1)[at : at + _COPY_FLOATS].copy())
@@ -43,7 +44,7 @@ class CardTables:
                     for each in places
                     if each.history == history
                 ],
-                device=device,
+                device=card.device,
             )
             for history in {each.history for each in places}
         }
@@ -52,4 +53,5 @@ class CardTables:
     def resolve(self, history: int | None, matrix: Tensor, row_count: Tensor) -> None:
         if (places := self._places.get(history)) is not None:
             grid = triton.cdiv(len(matrix), kernels.ROWS.value), len(places)
-            kernels.resolve_references[grid](matrix, row_count, places, self._rows, matrix.shape[1], self._widest)
+            arguments = matrix, row_count, places, self._rows, matrix.shape[1], self._widest
+            self._card.launch(kernels.resolve_references, grid, *arguments)

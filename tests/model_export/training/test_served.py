@@ -202,7 +202,7 @@ def test_a_request_log_is_scored(run_of):
     assert frame["label"].to_list() == [each["labels"][0] for each in records]
 
 
-def test_the_gpu_engine_serves_encoders_and_ages(shop_files, run_of):
+def test_the_gpu_engine_serves_encoders_and_ages(shop_files, run_of, hardware):
     from tests.service.gpu.test_gpu_engine import on_card
 
     bundle, (request, _) = Bundle.open(run_of("gla") / "bundle"), list(last_days_requests(shop_files, "gla"))[-1]

@@ -1,8 +1,13 @@
 """The GPU engine's own code, on CPU tensors, Triton's interpreter and ONNX Runtime's CPU provider."""
 
 import asyncio
+import gc
 import json
+import shutil
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -12,16 +17,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dinexport.folding import fold
+from dinserve import cuda
 from dinserve.app import App
 from dinserve.bundle import Bundle
 from dinserve.cli import main
 from dinserve.cpu_engine import CpuEngine
+from dinserve.devices import open_engine
 from dinserve.engine import TOLERANCES, bounds_of
-from dinserve.errors import DinserveError, Unavailable
+from dinserve.errors import BundleError, DeviceError, DinserveError, Unavailable
 from dinserve.gpu.attention import FusedAttention, OnnxAttention
 from dinserve.gpu.engine import GpuEngine
 from dinserve.gpu.lane import Lane
-from dinserve.gpu.serving import engine_on, tables_that_fit
+from dinserve.gpu.serving import table_budget, tables_that_fit
 from dinserve.job import Job
 from dinserve.model import Model
 from dinserve.network import Network, Unit
@@ -35,10 +42,15 @@ from tests.service.test_kernel import ACTIVATIONS, random_job, run_kernel, units
 
 CPU = torch.device("cpu")
 PLENTY = 10**9
+pytestmark = pytest.mark.usefixtures("hardware")
 
 
-def on_card(bundle, table_budget=PLENTY, **options):
-    return engine_on(CPU, bundle, Settings(bundle=bundle.path, **options), table_budget)
+def card():
+    return cuda.Card(0)
+
+
+def on_card(bundle, **options):
+    return open_engine(bundle, Settings(bundle=bundle.path, device="cuda", **options))
 
 
 def shop_jobs(model, *shapes):
@@ -46,8 +58,11 @@ def shop_jobs(model, *shapes):
     return [job for shape in shapes for job in jobs_of(model, json.dumps(sampler.request(*shape)).encode())]
 
 
-@pytest.mark.parametrize("attention", ["fused", "onnx"])
-@pytest.mark.parametrize("case", CASES)
+# The rehearsal serves every case through the fused kernel.
+@pytest.mark.parametrize(
+    ("case", "attention"),
+    [*((each, "onnx") for each in CASES), (DICE, "fused"), ("fuxictr/softmax_two_units_bn", "fused")],
+)
 def test_matches_the_cpu_engine_and_the_framework_on_every_reference_case(case_bundle, case, attention):
     bundle = Bundle.open(case_bundle(case))
     gpu, cpu = Model(bundle, on_card(bundle, attention=attention)), Model(bundle)
@@ -72,7 +87,7 @@ def test_the_kernel_covers_what_the_cpu_kernel_covers(activation, data, shapes):
     jobs = [
         Job(np.hstack([query, np.full((len(query), unit.key_width), np.nan, "f")]), (keys,)) for query, keys in pairs
     ]
-    lane, plan = Lane(CPU, {}, 2**20), [[each] for each in path.plan(bounds_of(jobs, 0))]
+    lane, plan = Lane(card(), 2**20), [[each] for each in path.plan(bounds_of(jobs, 0))]
     inputs, entries, *plan = lane.upload([[job.inputs for job in jobs], [job.histories[0] for job in jobs], *plan])
     path.run(lane, inputs, entries, plan)
     expected = np.concatenate([each for each, _ in run_kernel(unit, pairs)])
@@ -84,8 +99,78 @@ def test_mixed_precision_differs_a_little(case_bundle, precision):
     bundle, line = Bundle.open(case_bundle(DICE)), case_lines(DICE)[5]
     scores = Model(bundle, on_card(bundle, precision=precision)).predict(json.dumps(line["request"]).encode())["scores"]
     assert TOLERANCES["fp32"] < np.abs(scores - line["scores"]).max() < TOLERANCES[precision]
-    with pytest.raises(DinserveError, match="applies to the fused kernel"):
-        on_card(bundle, precision=precision, attention="onnx")
+    assert on_card(bundle, precision=precision, attention="onnx").precision == "fp32"
+
+
+@pytest.mark.parametrize("kernel", ["score_pairs", "pool_keys", "resolve_references"])
+def test_the_engine_does_without_a_kernel_that_does_not_fit_the_card(case_bundle, hardware, caplog, kernel):
+    bundle, line, hardware.too_large = Bundle.open(case_bundle(DICE)), case_lines(DICE)[5], [kernel]
+    engine, for_tables = on_card(bundle), kernel == "resolve_references"
+    assert (engine.device, *engine.paths.values()) == ("cuda:0", "fused" if for_tables else "onnx")
+    assert bool(engine.holds_rows_of) != for_tables
+    assert "out of resource: tensor memory" in caplog.text
+    assert_close(Model(bundle, engine).predict(json.dumps(line["request"]).encode())["scores"], line["scores"])
+
+
+def test_a_unit_too_wide_to_compile_is_not_tried(shop, caplog):
+    network = shop.bundle.network()
+    folded = network.units[0].folded
+    network.units[0] = network.units[0]._replace(folded=replace(folded, entry=np.tile(folded.entry, (400, 1))))
+    assert list(GpuEngine(network, card()).paths.values()) == ["onnx"]
+    assert "many minutes to compile" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "message"),
+    [
+        ("count_cards", 0, "no cuda:0 among the 0"),
+        ("onnx_runtime_has_cuda", False, "no CUDA provider"),
+        ("torch_has_a_card", False, "can't use the card"),
+    ],
+)
+def test_what_is_missing_is_named_and_is_no_failure(shop, monkeypatch, name, answer, message):
+    monkeypatch.setattr(cuda, name, lambda: answer)
+    with pytest.raises(DeviceError, match=message):
+        on_card(shop.bundle)
+    engine = open_engine(shop.bundle, Settings(bundle=shop.bundle.path))
+    assert (engine.device, engine.gpu_failure) == ("cpu", None)
+
+
+def test_an_old_card_or_a_missing_library_is_named(shop, hardware, monkeypatch):
+    hardware.capability = 7, 0
+    with pytest.raises(DeviceError, match=r"older than compute capability 7\.5"):
+        on_card(shop.bundle)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(DeviceError, match="triton isn't installed"):
+        on_card(shop.bundle)
+
+
+def test_a_full_card_is_a_failure_and_a_damaged_bundle_is_not(shop, hardware, tmp_path):
+    damaged = Bundle.open(shutil.copytree(shop.bundle.path, tmp_path / "copy"))
+    damaged.file("table/user").write_bytes(b"cut")
+    with pytest.raises(BundleError, match="damaged"):
+        open_engine(damaged, Settings(bundle=damaged.path))
+    hardware.memory = 1000
+    assert "out of memory" in open_engine(shop.bundle, Settings(bundle=shop.bundle.path)).gpu_failure
+
+
+def test_a_retired_version_gives_its_memory_back(shop, hardware, tmp_path):
+    shutil.copytree(shop.bundle.path, tmp_path / "versions" / "1")
+    settings = Settings(bundle=tmp_path / "versions", workers=1, max_candidates=2)
+    app, budget = App(settings, tmp_path), table_budget(card(), settings)
+
+    async def scenario():
+        async with app.router.lifespan_context(app):
+            held, first = hardware.in_use, weakref.ref(app.service.model.engine)
+            assert table_budget(card(), settings) == budget
+            shutil.copytree(shop.bundle.path, tmp_path / "versions" / "2")
+            async with asyncio.timeout(120):
+                while first():
+                    await asyncio.sleep(0.05)
+            assert card().held_bytes() == pytest.approx(held, abs=4096)  # The interpreter keeps its last buffers.
+
+    asyncio.run(scenario())
+    gc.unfreeze()
 
 
 def test_onnx_attention_groups_by_powers_of_two_and_warms_them_all(shop):
@@ -95,14 +180,14 @@ def test_onnx_attention_groups_by_powers_of_two_and_warms_them_all(shop):
     shapes = [each.shape for each in path.plan(bounds_of(jobs, 0))[1::2]]
     assert shapes == [(3, 8), (2, 16), (4, 2048), (1, 2048)]
     assert path.warm_lengths == [8, 16, 32, 64, 128, 256, 512, 1024, 2000]
-    assert_close(GpuEngine(network, CPU, "onnx").run(jobs), CpuEngine(network).run(jobs))
+    assert_close(GpuEngine(network, card(), "onnx").run(jobs), CpuEngine(network).run(jobs))
 
 
 def test_two_threads_have_a_lane_each_and_buffers_grow(shop):
     network, model = shop.bundle.network(), Model(shop.bundle)
     batches = [shop_jobs(model, (count, 7), (3, count % 50)) for count in range(1, 300, 10)]
     batches.append(shop_jobs(model, (10_000, 1)) * 5)
-    engine = GpuEngine(network, CPU, "onnx")
+    engine = GpuEngine(network, card(), "onnx")
     with ThreadPoolExecutor(4) as pool:
         for batch, scores in zip(batches, pool.map(engine.run, batches), strict=True):
             assert_close(scores, model.engine.run(batch))
@@ -110,7 +195,7 @@ def test_two_threads_have_a_lane_each_and_buffers_grow(shop):
 
 def test_running_out_of_memory_splits_the_batch(shop):
     network, model = shop.bundle.network(), Model(shop.bundle)
-    engine, jobs = GpuEngine(network, CPU, memory_limit=12_000), shop_jobs(model, (2, 30), (60, 2), (3, 40), (1, 0))
+    engine, jobs = GpuEngine(network, card(), memory_limit=12_000), shop_jobs(model, (2, 30), (60, 2), (3, 40), (1, 0))
     assert jobs[1].inputs.nbytes > 12_000
     assert_close(engine.run(jobs), model.engine.run(jobs))
     with pytest.raises(Unavailable, match="even one candidate"):
@@ -119,20 +204,20 @@ def test_running_out_of_memory_splits_the_batch(shop):
 
 
 def test_only_the_tables_that_fit_go_on_the_card(shop):
-    assert tables_that_fit(shop.bundle, CPU, 0) is None
-    assert set(tables_that_fit(shop.bundle, CPU, 2000).host) == {"brand", "category", "user"}
+    assert tables_that_fit(shop.bundle, card(), 0) is None
+    assert set(tables_that_fit(shop.bundle, card(), 2000).host) == {"brand", "category", "user"}
     assert "tags" not in on_card(shop.bundle).holds_rows_of
 
 
 def test_wrong_weights_or_tables_on_the_card_stop_the_start(shop):
-    tables = tables_that_fit(shop.bundle, CPU, PLENTY)
+    tables = tables_that_fit(shop.bundle, card(), PLENTY)
     tables._rows[-16:] += 1
     with pytest.raises(DinserveError, match="tables on the card"):
-        GpuEngine(shop.bundle.network(), CPU, tables=tables)
+        GpuEngine(shop.bundle.network(), card(), tables=tables)
     network = shop.bundle.network()
     network.units[0].folded.query[:] *= 1.1
     with pytest.raises(DinserveError, match="probes"):
-        Model(shop.bundle, GpuEngine(network, CPU))
+        Model(shop.bundle, GpuEngine(network, card()))
 
 
 def test_live_updates_reach_tables_on_the_card(stocked_shop, redis_server, tmp_path):
@@ -161,10 +246,10 @@ def test_live_updates_reach_tables_on_the_card(stocked_shop, redis_server, tmp_p
 
 def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bundle, tmp_path):
     bundle, line = Bundle.open(case_bundle(DICE)), case_lines(DICE)[5]
-    engine = on_card(bundle, table_budget=0, attention="onnx")
+    engine = GpuEngine(bundle.network(), card(), "onnx")
     with pytest.raises(ValueError, match="reshape"):
         engine.run([engine._blank_job(1, 1), Job(np.zeros((1, 3), "f"), engine._blank_job(1, 1).histories)])
-    app = App(Settings(bundle=bundle.path), tmp_path)
+    app = App(Settings(bundle=bundle.path, device="cpu"), tmp_path)
 
     async def statuses(client):
         reply = await client.post("/predict", json=line["request"])

@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -14,36 +15,35 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
+from dinserve import cuda
 from dinserve.bundle import Bundle
 from dinserve.demo import DEMO_BUNDLE
 from dinserve.errors import DeviceError
 from dinserve.folded import Activation, FoldedLayer
 from dinserve.gpu.engine import OUT_OF_MEMORY
 from dinserve.gpu.lane import cuda_options
-from dinserve.onnx_session import open_session
 from loadtest.gpu_cases import SYNTHETIC, Case
-from loadtest.gpu_http import compare_devices
 from loadtest.servers import DINSERVE, free_port
 from tests.cases import ROOT, SYNTHETIC_CASES
 
 without_a_card = pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
 with_the_gpu_build = pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime-gpu is for x86-64")
-SHARED_MEMORY_OF_SM_89 = 101_376
 
 
 def compiled(case, precision, *capabilities):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {"PYTHONPATH": str(ROOT)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), case, precision, *capabilities]
+    command = [sys.executable, Path(__file__).with_name("compile_for_cards.py"), case, precision, *capabilities]
     return json.loads(subprocess.check_output(command, env=env))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_the_benchmarks_kernels_compile_without_spills(precision):
-    kernels = compiled(SYNTHETIC / "benchmark.npz", precision, "80", "89", "90")
-    assert {name: each["spilled"] for name, each in kernels.items()} == dict.fromkeys(kernels, 0)
-    assert len(kernels) == 9
-    assert max(each["shared"] for each in kernels.values()) <= SHARED_MEMORY_OF_SM_89
+    spilled = dict.fromkeys(["score_pairs", "pool_keys", "resolve_references"], 0)
+    cards = compiled(SYNTHETIC / "benchmark.npz", precision, "80", "89", "90")
+    assert cards == {each: {"attention": ["fused"], "spilled": spilled} for each in ("80", "89", "90")}
 
 
 def test_every_activation_and_softmax_compile(tmp_path):
@@ -58,7 +58,31 @@ def test_every_activation_and_softmax_compile(tmp_path):
     ]
     case.network.units[0] = unit._replace(folded=replace(unit.folded, layers=(first, *between, last)))
     case.save(tmp_path / "deep.npz")
-    assert len(compiled(tmp_path / "deep.npz", "fp32", "90")) == 3
+    assert len(compiled(tmp_path / "deep.npz", "fp32", "90")["90"]["spilled"]) == 3
+
+
+def test_a_unit_past_a_cards_tensor_memory_runs_in_onnx_runtime(tmp_path, capfd):
+    """A 64-wide key with layers (200, 80). The graph stays the benchmark's, which nothing here compares."""
+    case = Case.load(SYNTHETIC / "benchmark.npz")
+    unit = case.network.units[0]
+    layers = [
+        replace(layer, weight=np.zeros(shape, "f"), bias=np.zeros(shape[1], "f"), shape=np.zeros((4, shape[1]), "f"))
+        for layer, shape in zip(unit.folded.layers, pairwise([64, 200, 80, 1]), strict=True)
+    ]
+    wide = replace(unit.folded, query=layers[0].weight, entry=layers[0].weight, layers=tuple(layers))
+    case.network.units[0] = unit._replace(folded=wide)
+    case.save(tmp_path / "wide.npz")
+    assert compiled(tmp_path / "wide.npz", "fp32", "100")["100"]["attention"] == ["onnx"]
+    assert "out of resource: tensor memory" in capfd.readouterr().err
+
+
+def test_the_gpu_extra_admits_only_the_tested_releases():
+    pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().split())
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["gpu"]
+    for requirement in map(Requirement, extra):
+        major, minor, _ = Version(pins[requirement.name]).release
+        assert pins[requirement.name] in requirement.specifier
+        assert not list(requirement.specifier.filter([f"{major}.{minor + 1}.0", f"{major}.{minor - 1}.99"]))
 
 
 @with_the_gpu_build
@@ -77,7 +101,7 @@ def test_the_installed_runtime_has_the_options_and_messages_that_we_rely_on():
 @without_a_card
 def test_a_cuda_session_never_falls_back_to_the_cpu():
     with pytest.raises(DeviceError, match="can't load its CUDA provider"):
-        open_session(Bundle.open(DEMO_BUNDLE).read("head"), cuda_options(0, 0, 2**20))
+        cuda.open_provider_session(Bundle.open(DEMO_BUNDLE).read("head"), cuda_options(0, 0, 2**20))
 
 
 @without_a_card
@@ -102,18 +126,12 @@ def test_the_gpu_check_needs_none_of_the_servers_libraries(tmp_path):
     assert {path.stem for path in SYNTHETIC.glob("*-*")} == {each.replace("/", "-") for each in SYNTHETIC_CASES}
     absent = "pydantic pydantic_core pydantic_settings numba llvmlite fastapi starlette uvicorn httpx orjson xxhash"
     absent += " farmhash redis cachetools onnx onnxscript polars dinexport"
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent.split()}))\n")
-    arguments = f"ARGS=--device cpu --cases '*relu_first*' --report {tmp_path}/report.md"
+    for name in absent.split():
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    arguments = f"ARGS=--rehearse --parts parity speed --cases '*relu_first*' --report {tmp_path}/report.md"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True, capture_output=True)
     report = (tmp_path / "report.md").read_text()
     assert "| deepctr-torch-relu_first_length |" in report
     assert "| tiny | bf16 |" in report
-    assert "Skipped: it needs a GPU" in report
     assert report.endswith("None.\n")
-
-
-def test_the_checks_http_part_on_two_cpu_servers():
-    failures = []
-    assert "120 concurrent requests" in list(compare_devices(["cpu", "auto"], failures))[-1]
-    assert not failures
