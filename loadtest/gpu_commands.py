@@ -29,6 +29,7 @@ from loadtest.workloads import Workload, request_bodies
 _ROOT = Path(__file__).parents[1]
 _DEMO = _ROOT / "examples" / "demo"
 _PATIENCE_SECONDS = 900  # A first compilation may take minutes.
+_SHORT_WARM_UP = "--max-candidates", 40  # The largest request here. The interpreter takes seconds over a larger one.
 
 
 def _require(condition: object, problem: str) -> None:
@@ -101,8 +102,7 @@ def reference_cases(index: int, pattern: str, scratch: Path) -> Iterator[str]:
         return export_checkpoint(config.with_name(json.loads(config.read_bytes())["checkpoints"][0]), config, out).path
 
     first = export(names[0])
-    # The limit is the cases' largest request. It shortens the warm-up, which takes the interpreter seconds.
-    command = [*DINSERVE, "serve", first.parent, "--device", f"cuda:{index}", "--max-candidates", 40]
+    command = [*DINSERVE, "serve", first.parent, "--device", f"cuda:{index}", *_SHORT_WARM_UP]
     with running(command, seconds=_PATIENCE_SECONDS) as server:
         for name in names:
             attention = _wait_until_on_the_card(server, first if name == names[0] else export(name))
@@ -136,23 +136,23 @@ def _traffic(bundle: Path) -> list[bytes]:
 
 
 def own_models(index: int, scratch: Path) -> Iterator[str]:
-    """Models that were trained or held on the card, on a server with no flags."""
-    versions, gla = scratch / "own", scratch / "gla.toml"
-    yield _train(_DEMO / "din.toml", scratch / "din")
-    gla.write_text(f"extends = {json.dumps(str(_DEMO / 'din.toml'))}\nmodel = 'gla'\ntraining.epochs = 1\n")
-    shutil.copytree(scratch / "din" / "bundle", versions / "1")
-    with running([*DINSERVE, "serve", versions], seconds=_PATIENCE_SECONDS) as server:
+    """Models that were trained or held on the card, on servers that find the card themselves."""
+    din, gla, versions, config = scratch / "din", scratch / "gla", scratch / "own", scratch / "gla.toml"
+    yield _train(_DEMO / "din.toml", din)
+    with running([*DINSERVE, "serve", din / "bundle"], seconds=_PATIENCE_SECONDS) as server:
+        _wait_until_on_the_card(server, din / "bundle")
+        samples = read_expected(din / "test_sample.jsonl")[::10]
+        yield f"- `serve` with no flags, against the trainer's scores: {_difference(server, samples)}"
+    config.write_text(f"extends = {json.dumps(str(_DEMO / 'din.toml'))}\nmodel = 'gla'\ntraining.epochs = 1\n")
+    yield _train(config, gla)
+    shutil.copytree(gla / "bundle", versions / "1")
+    with running([*DINSERVE, "serve", versions, *_SHORT_WARM_UP], seconds=_PATIENCE_SECONDS) as server:
         _wait_until_on_the_card(server, versions / "1")
-        samples = read_expected(scratch / "din" / "test_sample.jsonl")[::10]
-        yield f"- `serve`, against the trainer's scores: {_difference(server, samples)}"
-        yield _train(gla, scratch / "gla")
-        (scratch / "gla" / "bundle").rename(versions / "2")
+        samples = read_expected(gla / "test_sample.jsonl")[::50]
+        yield f"- Served, against the trainer's scores: {_difference(server, samples)}"
+        yield _live_export(index, versions / "2")
+        expected = _scored_on_the_cpu(versions / "2", _traffic(versions / "2"))
         _wait_until_on_the_card(server, versions / "2")
-        samples = read_expected(scratch / "gla" / "test_sample.jsonl")[::25]
-        yield f"- Swapped in, against the trainer's scores: {_difference(server, samples)}"
-        yield _live_export(index, versions / "3")
-        expected = _scored_on_the_cpu(versions / "3", _traffic(versions / "3"))
-        _wait_until_on_the_card(server, versions / "3")
         yield f"- Swapped in, against the CPU: {_difference(server, expected)}"
 
 
@@ -167,7 +167,7 @@ def live_updates(index: int, scratch: Path) -> Iterator[str]:
     with RedisServer() as redis:
         options = "--redis-url", redis.url
         _dinserve("publish", bundle, *options)
-        command = [*DINSERVE, "serve", bundle, "--device", f"cuda:{index}", "--max-candidates", 40, *options]
+        command = [*DINSERVE, "serve", bundle, "--device", f"cuda:{index}", *_SHORT_WARM_UP, *options]
         with running(command, seconds=_PATIENCE_SECONDS) as server:
             _wait_until_on_the_card(server, bundle)
             (before,) = _replies(server, bodies[:1])
