@@ -73,7 +73,7 @@ def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None) -> Bundl
         for role in (each for each in manifest.files if each != "calibration"):
             writer.add(role, bundle.map(role))
         writer.add("calibration", calibration.to_bytes())
-        writer.seal(manifest.features, manifest.description, manifest.verified_against)
+        writer.seal_like(bundle)
         written = writer.commit()
     for title, correction in (("Before", bundle.calibration()), ("After", calibration)):
         corrected = correction(logits) if correction else logits

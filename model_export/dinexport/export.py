@@ -89,8 +89,11 @@ def write_bundle(
     items: Items | None = None,
     onnx: Path | None = None,
     negative_rate: float = 1,
+    model_name: str | None = None,
+    purpose: str | None = None,
 ) -> Bundle:
     """`model` is on the CPU, and is put in evaluation mode. Without an original the bundle is unverified."""
+    identity = {"name": model_name, "purpose": purpose, "items_time": items and items.time}
     features = Features(**model.eval().features.model_dump() | {"catalogue": items and items.catalogue})
     arrays = {name: table.detach().contiguous().numpy() for name, table in model.tables.items()}
     for array in arrays.values():
@@ -131,7 +134,7 @@ def write_bundle(
         verified = [text for each in originals if (text := _verify(list(paths.values()), probes, each))]
         if shift:  # Only now, since the framework's own scores are the raw ones.
             writer.add("calibration", Calibration([0], [shift], f"for a negative rate of {negative_rate:g}").to_bytes())
-        staged = writer.seal(features, description, " and ".join(verified) or None)
+        staged = writer.seal(features, description, " and ".join(verified) or None, **identity)
         if standalone and onnx:
             compare(Model(staged), probes.scored_by(standalone.score), "the ONNX file", "This is a fault in dinserve.")
             standalone.save(onnx)

@@ -1,5 +1,6 @@
 """From a framework's model, in a file or in memory, to a bundle."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from dinexport.json_files import read_json
 from dinexport.model import Din
 from dinexport.readers.keras import KerasModel
 from dinexport.readers.pickles import origin_of
-from dinserve.bundle import Bundle
+from dinserve.bundle import NAME_PATTERN, Bundle
 from dinserve.errors import ExportError, first_problem
 from dinserve.features import Features
 
@@ -33,8 +34,11 @@ class Options:
     items_as_of: int = 0
     onnx: Path | None = None
     negative_rate: float = 1
+    name: str | None = None
 
     def __post_init__(self) -> None:
+        if self.name is not None and not re.fullmatch(NAME_PATTERN, self.name):
+            raise ExportError("--name may have up to 64 letters, digits, '.', '-' and '_', and no sign first")
         if not 0 < self.negative_rate <= 1:
             raise ExportError(
                 "--negative-rate is the share of unclicked rows that training kept: above 0, and at most 1"
@@ -97,4 +101,6 @@ def export_source(
     if live:
         originals.insert(0, live(own_features))
     items = read_items(options.items, model.features, options.item_key, options.items_as_of) if options.items else None
-    return write_bundle(model, out, description, originals, vocabularies, items, options.onnx, options.negative_rate)
+    return write_bundle(
+        model, out, description, originals, vocabularies, items, options.onnx, options.negative_rate, options.name
+    )

@@ -1,6 +1,7 @@
 """Turning a table of items into a catalogue, by the same rules for values as a request."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +16,27 @@ from dinserve.errors import ExportError, TableError
 from dinserve.features import Catalogue, Feature, Features, IdFeature
 from dinserve.request_schema import value_schema
 
+_YEAR_2000 = 946_684_800
+
 
 class Items(NamedTuple):
     catalogue: Catalogue
     entries: Mapping[int | str, Entry]
+    time: datetime | None = None
+    """When their file was last written. A live update that is later wins over it."""
+
+
+def written_at(path: Path) -> datetime:
+    """Reproducible builds date every file in 1970 or 1980, and then the file's arrival here is the best there is."""
+    status = path.stat()
+    return datetime.fromtimestamp(status.st_mtime if status.st_mtime > _YEAR_2000 else status.st_ctime, UTC)
 
 
 def read_items(path: Path, features: Features, key: str | None, as_of_update: int) -> Items:
     """Columns are named after the model's features, in any letter case. Others are left out."""
     if as_of_update < 0:
         raise ExportError("--items-as-of is the number of a live update, and can't be negative")
+    time = written_at(path)
     columns = read_table(path, (), [feature.name for feature in features.sent_inputs]).to_dict()
     ids = [each for each in features.sent_inputs if each.kind == "id" and each.name in columns]
     queries = [
@@ -51,7 +63,7 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
             raise ExportError(f"{path} has different rows for {key} {id_}. If it isn't the item's id, give --item-key")
     if not entries:
         raise ExportError(f"{path} has no items")
-    return Items(Catalogue(key=key, attributes=attributes, as_of_update=as_of_update), entries)
+    return Items(Catalogue(key=key, attributes=attributes, as_of_update=as_of_update), entries, time)
 
 
 def _values(path: Path, feature: Feature, cells: pl.Series) -> list[Any]:

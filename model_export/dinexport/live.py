@@ -36,6 +36,7 @@ def export_model(
     items_as_of: int = 0,
     onnx: AnyPath | None = None,
     negative_rate: float = 1,
+    name: str | None = None,
 ) -> str:
     """Write a framework's DIN as a bundle in the folder `out`, and return the model's version.
 
@@ -62,7 +63,7 @@ def export_model(
         return None if given is None else Path(given)
 
     own = encoders if isinstance(encoders, Mapping) else path(encoders)
-    options = Options(path(check), own, path(items), item_key, items_as_of, path(onnx), negative_rate)
+    options = Options(path(check), own, path(items), item_key, items_as_of, path(onnx), negative_rate, name)
     modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
     try:
         for module in modes:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import mmap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import AwareDatetime, Field, NonNegativeInt, ValidationError
 
 from dinserve.arrays import Floats
 from dinserve.calibration import Calibration
@@ -20,7 +20,8 @@ from dinserve.features import Features, Frozen
 from dinserve.folded import FoldedUnit
 from dinserve.network import Encoder, Network, Unit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)  # The second only adds fields, whose defaults say what the first meant.
 MANIFEST = "manifest.json"
 _HASH: Any = xxhash.xxh3_128
 
@@ -40,6 +41,10 @@ SUFFIXES = {
 }
 
 
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+ModelName = Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
 class File(Frozen):
     checksum: str = Field(pattern="^[0-9a-f]{32}$")
     size: NonNegativeInt
@@ -55,18 +60,37 @@ def file_name(role: str, file: File) -> str:
     return f"{kind}-{file.checksum[:16]}{SUFFIXES[kind]}"
 
 
-def model_version(features: Any, files: Mapping[str, File]) -> str:
-    """A digest of all that decides a score. `features` is the description as the manifest holds it."""
-    scoring = {role: [file.checksum, file.size] for role, file in files.items() if role != "probes"}
-    return checksum(json.dumps([features, scoring], sort_keys=True).encode())[:12]
+def _digest(*parts: Any) -> str:
+    return checksum(json.dumps(parts, sort_keys=True).encode())[:12]
 
 
-class Manifest(Frozen):
+def _contents(files: Mapping[str, File], but: Collection[str]) -> dict[str, Any]:
+    return {role: [file.checksum, file.size] for role, file in files.items() if role not in but}
+
+
+def model_version(features: Any, files: Mapping[str, File], name: str | None) -> str:
+    """A digest of all that decides a score. The name does, by choosing the live updates."""
+    return _digest(features, _contents(files, but=["probes"]), *filter(None, [name]))
+
+
+class Identity(Frozen):
+    """What tells one model's versions from another's."""
+
+    name: ModelName | None = None
+    purpose: str | None = None
+    """A digest of what training was told to predict, which two models with the same features may differ in."""
+    items_time: AwareDatetime | None = None
+    """When the file of the catalogue was last written."""
+
+
+class Manifest(Identity):
     format_version: int
     model_version: str
     description: str
     verified_against: str | None
     """What gave the scores that the export reproduced. None: nothing but our own reading of the checkpoint."""
+    unverified: tuple[str, ...] = ()
+    """The settings that change scores and that no comparison has confirmed, each in words."""
     features: Features
     files: dict[Annotated[str, Field(pattern=f"^({'|'.join(SUFFIXES)})(/|$)")], File]
     left_out: tuple[str, ...] = ()
@@ -77,7 +101,26 @@ class Manifest(Frozen):
         return self.files[role].size // 24
 
     @property
+    def signature(self) -> str:
+        """A digest of the features' names and kinds, which retraining leaves as they are."""
+        key = self.features.catalogue and self.features.catalogue.key
+        return _digest(key, {name: each.kind for name, each in self.features.by_name.items()})
+
+    @property
+    def model(self) -> str:
+        """Which model this is a version of, as far as the bundle can say."""
+        return self.name or f"unnamed-{self.signature}"
+
+    @property
+    def weights_digest(self) -> str:
+        """The same for every calibration and catalogue of one set of weights, and so for all that can share a row."""
+        tables = {each.name: each.table for each in self.features.id_features}
+        return _digest(tables, _contents(self.files, but=["probes", "calibration", "catalogue", "catalogue_index"]))
+
+    @property
     def verification(self) -> str:
+        if self.unverified:
+            return f"unverified: no comparison on real rows has confirmed {'; '.join(self.unverified)}"
         if self.verified_against:
             return f"verified against {self.verified_against}"
         return (
@@ -92,6 +135,8 @@ class Bundle:
 
     path: Path
     manifest: Manifest
+    stored_features: Any
+    """The description as its release wrote it, which the model version is a digest of."""
     resident: bool = True
     """Whether a mapped file stays in this process's memory once it is checked."""
 
@@ -104,15 +149,15 @@ class Bundle:
             raise BundleError(f"{path} is not a bundle: {MANIFEST}: {error.strerror}") from None
         except (ValueError, TypeError, KeyError):
             raise BundleError(f"{path} is not a bundle: its {MANIFEST} is damaged or isn't ours") from None
-        if version != FORMAT_VERSION:
-            raise BundleError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
+        if version not in _READABLE_VERSIONS:
+            raise BundleError(f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}")
         try:
             manifest = Manifest.model_validate(stored)
         except ValidationError as error:
             raise BundleError(f"{path / MANIFEST} is damaged: {first_problem(error)}") from None
-        if manifest.model_version != model_version(stored["features"], manifest.files):
+        if manifest.model_version != model_version(stored["features"], manifest.files, manifest.name):
             raise BundleError(f"{path / MANIFEST} was changed after the export")
-        return cls(path, manifest)
+        return cls(path, manifest, stored["features"])
 
     def file(self, role: str) -> Path:
         if role not in self.manifest.files:

@@ -1,8 +1,10 @@
 """Writing a bundle, so that a reader sees all of the old one or all of the new one."""
 
+import json
 import os
 import secrets
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,19 +43,26 @@ class BundleWriter:
         self._files[role] = file
         self._left_out.append(role)
 
-    def seal(self, features: Features, description: str, verified_against: str | None) -> Bundle:
-        """The complete bundle in its hidden folder, to be checked before `commit`."""
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            model_version=model_version(features.model_dump(mode="json"), self._files),
-            description=description,
-            verified_against=verified_against,
-            features=features,
-            files=self._files,
-            left_out=tuple(self._left_out),
-        )
-        self._write(MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n")
-        return Bundle(self._stage, Bundle.open(self._stage).manifest, resident=False)
+    def seal(self, features: Features, description: str, verified_against: str | None, **more: Any) -> Bundle:
+        """The complete bundle in its hidden folder, to be checked before `commit`. `more` is for the manifest."""
+        described = {"description": description, "verified_against": verified_against, **more}
+        return self._seal(features.model_dump(mode="json"), described)
+
+    def seal_like(self, original: Bundle) -> Bundle:
+        """As `seal`, for a bundle that differs from the original only in its files."""
+        return self._seal(original.stored_features, dict(original.manifest))
+
+    def _seal(self, features: Any, described: dict[str, Any]) -> Bundle:
+        own = {
+            "format_version": FORMAT_VERSION,
+            "model_version": model_version(features, self._files, described.get("name")),
+            "features": features,
+            "files": self._files,
+            "left_out": tuple(self._left_out),
+        }
+        stored = Manifest(**described | own).model_dump(mode="json") | {"features": features}
+        self._write(MANIFEST, json.dumps(stored, indent=1).encode() + b"\n")
+        return replace(Bundle.open(self._stage), resident=False)
 
     def commit(self) -> Bundle:
         if self._stage.parent != self._out:

@@ -74,7 +74,7 @@ def _export(arguments: argparse.Namespace) -> None:
     _need_export_extra("exporting")
     from dinexport.checkpoint import export_checkpoint
 
-    names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate")
+    names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate", "name")
     options = {name: getattr(arguments, name) for name in names}
     bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
     manifest = bundle.manifest
@@ -149,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"
     )
     export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
+    export.add_argument("--name", help="of the model, the same for all its versions, which then share item updates")
     export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
 
     train = command("train", _train, "train a model on a click log, and write its bundle and a report")
@@ -180,6 +181,9 @@ def _parser() -> argparse.ArgumentParser:
     publish.add_argument(
         "--min-rows", type=int, default=MIN_ROWS, help="publish tables with more rows (default: %(default)s)"
     )
+    answers = publish.add_mutually_exclusive_group()
+    answers.add_argument("--continues", metavar="VERSION", help="it is a new version of that one's model")
+    answers.add_argument("--new-model", action="store_true", help="it shares no live updates with what is there")
     _add_redis_options(publish, with_log=True)
 
     versions = command("versions", _in_redis("versions_command"), "list the versions in Redis, or remove one")
@@ -188,7 +192,9 @@ def _parser() -> argparse.ArgumentParser:
 
     update = command("update", _in_redis("update_command"), "change items and embedding rows on running servers")
     update.add_argument("bundle", type=Path, help="full or thin")
-    update.add_argument("file", type=Path, help="JSON lines, one update on each")
+    update.add_argument(
+        "file", type=Path, nargs="?", help="JSON lines, one update on each; with none, Redis is caught up"
+    )
     _add_redis_options(update, with_log=True)
 
     inspect = command("inspect", _inspect, "check a bundle, and show its features, sizes and an example request")

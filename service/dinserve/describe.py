@@ -58,6 +58,7 @@ def describe(bundle: Bundle) -> str:
         sections[title] = {f"by {key}": ", ".join(names) for key, names in features.from_catalogue.items()}
     lines = [
         f"Model {manifest.model_version}: {manifest.description}",
+        f"A version of {manifest.model}, with weights {manifest.weights_digest}",
         f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",
         f"It is {manifest.verification}.",
     ]

@@ -1,6 +1,6 @@
 """The feature description: what a model takes, as the exporter writes it and the server obeys it.
 
-Row 0 of a table is its padding. Frameworks pad on the right, up to a list's `max_length`.
+Row 0 of a table is its padding. Frameworks pad a list, or cut it, to its `max_length`.
 """
 
 from collections import Counter
@@ -9,6 +9,9 @@ from itertools import chain
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
+
+Padding = Literal["left", "right"]
+"""The side of a list on which the model was given its padding."""
 
 
 class Frozen(BaseModel):
@@ -72,6 +75,9 @@ class MultiIdFeature(IdFeature):
 
     kind: Literal["multi_id"] = "multi_id"  # type: ignore[assignment]
     max_length: PositiveInt
+    padding: Padding = "right"
+    keeps: Literal["first", "last"] | None = None
+    """Which ids of a longer list the framework keeps. If that isn't known, such a list is refused."""
     pooling: Literal["sum", "mean", "max", "mean_of_nonzero"] = "mean"
     """The last divides the sum by the number of rows whose components don't add up to 0."""
     pools: Literal["sent", "nonzero", "padded"] = "sent"
@@ -149,6 +155,9 @@ class History(Frozen):
     name: str
     features: tuple[IdFeature, ...] = Field(min_length=1)
     max_length: PositiveInt
+    padding: Padding = "right"
+    keeps: Literal["first", "last"] = "last"
+    """Which entries of a longer history the framework keeps."""
     length_name: str | None = None
     """As for a multi-valued feature."""
     attends: Literal["sent", "padded"] = "sent"
@@ -202,6 +211,8 @@ class Features(Frozen):
     hits: dict[str, Hit] = {}
     """Inputs that the server looks up in a map."""
     catalogue: Catalogue | None = None
+    separators: dict[str, str] = {}
+    """By list feature: what stood between its ids in a cell of the tables that the model was trained on."""
 
     @cached_property
     def sent_inputs(self) -> tuple[Feature, ...]:

@@ -8,7 +8,7 @@ from dinserve.vocabulary import Id
 
 
 class Notes:
-    __slots__ = ("_features", "_request", "degraded", "explained", "id_counts", "unknown")
+    __slots__ = ("_features", "_request", "degraded", "explained", "id_counts", "last_update", "unknown")
 
     def __init__(self, features: Features, request: Request) -> None:
         self._features = features
@@ -17,6 +17,8 @@ class Notes:
         self.degraded: dict[str, list[int]] = {}
         self.id_counts: tuple[int, ...] = ()
         """For the metrics: how many ids each id feature had."""
+        self.last_update: int | None = None
+        """For the logs: how far the live updates had got, on a server that follows them."""
         self.explained: dict[str, set[int]] = {}
         """Places in a column that are null only because of their item, of which the reply already tells."""
 

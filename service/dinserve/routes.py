@@ -17,8 +17,11 @@ ADMIN_PREFIX = "/admin/"
 
 class ModelInfo(Frozen):
     model_version: str
+    model: str
+    weights_digest: str
     description: str
     verified_against: str | None
+    unverified: tuple[str, ...]
     device: str
     gpu_failure: str | None
     attention: dict[str, AttentionChoice]
@@ -59,7 +62,9 @@ def routes(service: Service) -> APIRouter:
     @router.get("/model", summary="The current model's version, device and features, the limits, and an example")
     async def model() -> ModelInfo:
         current = service.model
-        described = {name: each for name, each in current.manifest if name in ModelInfo.model_fields}
+        described = {
+            name: getattr(current.manifest, name) for name in ModelInfo.model_fields if hasattr(current.manifest, name)
+        }
         engine = current.engine
         described |= {"device": engine.device, "gpu_failure": engine.gpu_failure, "attention": engine.paths}
         return ModelInfo(**described, limits=current.limits, example=service.example_of(current))

@@ -38,7 +38,7 @@ def test_a_damaged_file_is_refused_by_name(copied, role, damage):
     ("old", "new", "message"),
     [
         ('"softmax": true', '"softmax": false', "changed after the export"),
-        ('"format_version": 1', '"format_version": 2', "format version 2"),
+        ('"format_version": 2', '"format_version": 3', "format version 3"),
         ('"softmax": true', '"softmax": tru', "damaged"),
         ('"table": "user"', '"table": "other"', "'other' is not a table"),
     ],

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from dinexport.table_file import plain
+from dinserve.bundle import ModelName
 from dinserve.errors import TrainingError, first_problem
 from dinserve.features import Frozen
 
@@ -134,6 +135,7 @@ def _kind_alone(given: Any) -> Any:
 
 class Config(Frozen):
     model: Literal["din", "palm", "fb-palm", "gla"] = "din"
+    name: ModelName | None = None
     description: str | None = None
     log: Log
     items: SideTable | None = None

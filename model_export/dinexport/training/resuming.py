@@ -14,12 +14,18 @@ from dinexport.training.dataset import Dataset
 from dinserve.errors import TrainingError
 
 FORMAT_VERSION = 1
+_ONLY_FOR_SERVING: Any = {
+    "separators": True,
+    "inputs": {"__all__": {"padding", "keeps"}},
+    "histories": {"__all__": {"padding", "keeps"}},
+}
 
 
 def fingerprint(config: Config, dataset: Dataset, seed: int) -> str:
     """Of all that decides the model."""
     settings = config.model_dump(mode="json", include={"model", "network", "training", "item_vectors"})
-    digest = xxhash.xxh3_128(json.dumps([settings, seed, dataset.features.model_dump(mode="json")]).encode())
+    features = dataset.features.model_dump(mode="json", exclude=_ONLY_FOR_SERVING)
+    digest = xxhash.xxh3_128(json.dumps([settings, seed, features]).encode())
     events, encoded = dataset.events, dataset.encoded
     digest.update(json.dumps(list(encoded.counts)).encode())
     arrays = (events.labels, events.times, events.users.codes, events.actions.codes, *dataset.splits)

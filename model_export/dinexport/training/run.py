@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from dinexport.checks import Expected
 from dinexport.evaluation import summary
 from dinexport.exactness import exact_float32
 from dinexport.export import Original, write_bundle
+from dinexport.items import written_at
+from dinexport.table_file import plain
 from dinexport.training.config import read_config
 from dinexport.training.designing import prepare
 from dinexport.training.figures import figures
@@ -21,6 +24,7 @@ from dinexport.training.raw_rows import raw_request
 from dinexport.training.report import report_page
 from dinexport.training.resuming import Checkpoint, fingerprint
 from dinexport.training.trainer import Trainer, predict, threads
+from dinserve.bundle import checksum
 from dinserve.bundle_writer import BundleWriter
 from dinserve.errors import TrainingError
 
@@ -49,7 +53,10 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
         raise TrainingError("--seed must be from 0 to 2^63 - 1")
     config = read_config(config_path)
     BundleWriter(out / "bundle")  # It refuses a folder that it mustn't overwrite, which is better known now.
-    dataset = prepare(config, data or config_path.parent)
+    folder, began = data or config_path.parent, datetime.now(UTC)
+    dataset = prepare(config, folder)
+    if items := dataset.encoded.items:  # Neighbours alone make a catalogue too.
+        items = items._replace(time=min(written_at(folder / config.items.file), began) if config.items else began)
     events, test = dataset.events, dataset.splits.test
     log.info("%s rows to train on, %s to validate and %s to test", *(f"{len(each):,}" for each in dataset.splits))
     out.mkdir(parents=True, exist_ok=True)
@@ -76,8 +83,17 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
         "the trainer's scores of raw test rows", expected, "This is a fault in dinserve.", may_prove_nothing=True
     )
     description = config.description or f"a {config.model.upper()} trained on {config.log.file.name}"
-    encoded = dataset.encoded
-    bundle = write_bundle(model.cpu(), out / "bundle", description, [original], encoded.vocabularies, encoded.items)
+    purpose = checksum(json.dumps([plain(config.log.label), config.log.positive_from, config.description]).encode())
+    bundle = write_bundle(
+        model.cpu(),
+        out / "bundle",
+        description,
+        [original],
+        dataset.encoded.vocabularies,
+        items,
+        model_name=config.name,
+        purpose=purpose[:12],
+    )
 
     report = {
         "format_version": REPORT_FORMAT_VERSION,

@@ -75,4 +75,4 @@ def write_thin(bundle: Bundle, tables: Collection[str], writer: BundleWriter) ->
             writer.leave_out(role, file)
         else:
             writer.add(role, bundle.map(role))
-    writer.seal(manifest.features, manifest.description, manifest.verified_against)
+    writer.seal_like(bundle)
