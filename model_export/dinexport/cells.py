@@ -15,6 +15,11 @@ def refuse(cells: pl.Series, wrong: pl.Series, expected: str) -> None:
         )
 
 
+def plain_text() -> pl.Expr:
+    """A frame's columns of text, categories among them, as strings that are null where they are empty."""
+    return (pl.selectors.string(include_categorical=True) | pl.selectors.enum()).cast(pl.String).replace("", None)
+
+
 def without_null_words(cells: pl.Series) -> pl.Series:
     return cells.set(cells.str.to_lowercase().is_in(_NO_NUMBER).fill_null(False), None)
 

@@ -4,7 +4,6 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,17 +13,15 @@ from tqdm import tqdm
 
 from dinexport.cells import as_flags, as_ids, refuse
 from dinexport.evaluation import evaluate, summary
-from dinexport.request_values import list_values, request_values
 from dinexport.table_file import about, plain, read_table
-from dinexport.times import SECOND, as_times
+from dinexport.table_requests import columns_for, table_requests
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, RequestError, TableError
-from dinserve.features import Feature, Features
+from dinserve.features import Features
 from dinserve.model import Model
 from dinserve.request_log import read_request_log
 from dinserve.request_schema import Limits
 
-_ROWS_AT_ONCE = 5000
 NO_LIMITS = Limits(max_candidates=10**9, max_history=10**9)
 
 
@@ -51,53 +48,23 @@ def _labels(cells: pl.Series) -> list[Any]:
     return flags.to_list()
 
 
-def _nows(cells: pl.Series, empty: pl.Series) -> list[Any]:
-    refuse(cells, cells.is_null() & ~empty, "a time")
-    if empty.all():
-        return cells.to_list()
-    return (as_times(cells.fill_null(strategy="forward").fill_null(strategy="backward")) / SECOND).to_list()
-
-
-def _histories(feature: Feature | None, cells: pl.Series) -> list[Any]:
-    """A cell that repeats the one above shares its list, and isn't parsed again."""
-    is_new = cells.ne_missing(cells.shift()) | (pl.int_range(len(cells), eager=True) == 0)
-    lists = list_values(feature, cells.filter(is_new))
-    return [lists[number - 1] for number in is_new.cum_sum()]
-
-
 def _from_table(path: Path, features: Features, label: str | None, group: str | None) -> Iterator[_Question]:
-    """Neighbouring rows with the same history make one request."""
-    inputs = {each.name: each for each in features.sent_inputs}
-    lists = {each.name: each for each in features.history_features}
-    times = [each.times.name for each in features.histories if each.times]
-    optional = {name for names in features.from_catalogue.values() for name in names}
-    required = [
-        name
-        for name in (*inputs, *lists, *times, *["now"] * bool(times), label, group)
-        if name and name not in optional
-    ]
-    taken = set(map(plain, inputs))  # A feature with such a name is no label or group unless the caller says so.
+    required, optional = columns_for(features)
+    required += filter(None, (label, group))
+    # A feature with such a name is no label or group unless the caller says so.
+    taken = {plain(each.name) for each in features.sent_inputs}
     label, group = label or "label" * ("label" not in taken), group or "group" * ("group" not in taken)
     with about(path):
         table = read_table(path, required, [*optional, *filter(None, (label, group))], keep_empty=True)
-        empty = table.select(pl.all_horizontal(pl.all().is_null())).to_series().to_list()
         labels = _labels(table[label]) if label in table else None
         groups = as_ids(table[group]).to_list() if group in table else None
-        columns = {name: request_values(each, table[name]) for name, each in inputs.items() if name in table}
-        histories = {name: _histories(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
-        now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if times else [None] * len(table)
-
-    def context(row: int) -> tuple[Any, ...]:
-        return row // _ROWS_AT_ONCE, empty[row], now[row], {name: each[row] for name, each in histories.items()}
-
-    for (_, is_empty, time, history), members in groupby(range(len(table)), context):
-        rows = list(members)
-        if is_empty:
-            yield _Question("", None, empty_rows=len(rows))
-            continue
-        part = slice(rows[0], rows[-1] + 1)
-        request = {"history": history, "candidates": {name: each[part] for name, each in columns.items()}, "now": time}
-        yield _Question(f"the rows from {rows[0] + 1}", request, labels and labels[part], groups and groups[part])
+        for rows, request in table_requests(table, features):
+            part = slice(rows.start, rows.stop)
+            if request is None:
+                yield _Question("", None, empty_rows=len(rows))
+            else:
+                place = f"the rows from {rows.start + 1}"
+                yield _Question(place, request, labels and labels[part], groups and groups[part])
 
 
 def scored(

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import polars as pl
 
+from dinexport.cells import plain_text
 from dinserve.errors import TableError
 
 _SEPARATORS = (",", ";", "\t", "|", "::")
@@ -59,8 +60,7 @@ def read_table(
             chosen = _choose(path, names, wanted, required, others)
             frame = pl.scan_parquet(path, glob=False, hive_partitioning=False)
             frame = frame.select(pl.nth(at).alias(name) for name, at in chosen.items())
-            texts = pl.selectors.string(include_categorical=True) | pl.selectors.enum()
-            return frame.with_columns(texts.cast(pl.String).replace("", None)).collect()
+            return frame.with_columns(plain_text()).collect()
         skipped, separator, names = _layout(path, list(map(plain, wanted)), header)
         chosen = _choose(path, names, wanted, required, others)
         return _read_csv(path, skipped, separator, len(names), chosen, keep_empty)

@@ -1,0 +1,69 @@
+"""A table with a row for each candidate, as the requests that a caller would send."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from dinexport.cells import plain_text, refuse
+from dinexport.request_values import list_values, request_values
+from dinexport.times import SECOND, as_times
+from dinserve.errors import TableError
+from dinserve.features import Feature, Features
+
+_ROWS_AT_ONCE = 5000
+
+
+class TableRequest(NamedTuple):
+    rows: range
+    request: dict[str, Any] | None
+    """Ready for `json.dumps`. None for rows in which every cell is empty."""
+
+
+def columns_for(features: Features) -> tuple[list[str], list[str]]:
+    """The columns that a table needs, and those that it may leave to the catalogue."""
+    times = [each.times.name for each in features.histories if each.times]
+    names = [each.name for each in (*features.sent_inputs, *features.history_features)] + times + ["now"] * bool(times)
+    supplied = {name for each in features.from_catalogue.values() for name in each}
+    return [name for name in names if name not in supplied], [name for name in names if name in supplied]
+
+
+def table_requests(table: pl.DataFrame, features: Features) -> Iterator[TableRequest]:
+    """Neighbouring rows with the same history make one request. The requests cover every row, in order.
+
+    Columns have the features' names, and hold text or typed values. Other columns are ignored.
+    """
+    if missing := [name for name in columns_for(features)[0] if name not in table]:
+        raise TableError(f"the table has no column {missing[0]}. It has {', '.join(table.columns)[:500]}")
+    table = table.with_columns(plain_text())
+    lists = {each.name: each for each in features.history_features}
+    times = [each.times.name for each in features.histories if each.times]
+    empty = table.select(pl.all_horizontal(pl.all().is_null())).to_series().to_list()
+    columns = {each.name: request_values(each, table[each.name]) for each in features.sent_inputs if each.name in table}
+    histories = {name: _histories(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
+    now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if times else [None] * len(table)
+
+    def context(row: int) -> tuple[Any, ...]:
+        return row // _ROWS_AT_ONCE, empty[row], now[row], {name: each[row] for name, each in histories.items()}
+
+    for (_, is_empty, time, history), members in groupby(range(len(table)), context):
+        rows = list(members)
+        start, stop = rows[0], rows[-1] + 1
+        candidates = {name: each[start:stop] for name, each in columns.items()}
+        request = {"history": history, "candidates": candidates, "now": time}
+        yield TableRequest(range(start, stop), None if is_empty else request)
+
+
+def _nows(cells: pl.Series, empty: pl.Series) -> list[Any]:
+    refuse(cells, cells.is_null() & ~empty, "a time")
+    if empty.all():
+        return cells.to_list()
+    return (as_times(cells.fill_null(strategy="forward").fill_null(strategy="backward")) / SECOND).to_list()
+
+
+def _histories(feature: Feature | None, cells: pl.Series) -> list[Any]:
+    """A cell that repeats the one above shares its list, and isn't parsed again."""
+    is_new = cells.ne_missing(cells.shift()) | (pl.int_range(len(cells), eager=True) == 0)
+    lists = list_values(feature, cells.filter(is_new))
+    return [lists[number - 1] for number in is_new.cum_sum()]
