@@ -17,7 +17,7 @@ _LOWEST = torch.finfo(torch.float32).min
 class Batch(NamedTuple):
     values: dict[str, Tensor]
     """By feature: scaled numbers [rows, width], weights or scaled ages [rows, max_length], or row numbers, [rows] or
-    padded to [rows, max_length]. Row -1 is zeros."""
+    padded to [rows, max_length] on the feature's side. Row -1 is zeros."""
     lengths: dict[str, Tensor]
     """By list feature: [rows]."""
 
@@ -139,7 +139,7 @@ class Din(nn.Module):
 def _attended(history: History, batch: Batch) -> Tensor:
     first = history.features[0].name
     attended = _before(batch.lengths[history.length_from or first], batch.values[first])
-    if history.attends == "padded" and not history.length_from:
+    if (history.attends == "padded" or history.masked_by) and not history.length_from:
         attended = torch.ones_like(attended)
     for name in history.masked_by:
         attended = attended & (batch.values[name] != 0)

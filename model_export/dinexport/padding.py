@@ -2,21 +2,21 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from torch.nn.functional import pad
 
 from dinexport.model import Batch
 from dinserve.dense import ages, dense_values
 from dinserve.deriving import derive
-from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature
+from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature, Padding
 from dinserve.notes import Notes
 from dinserve.request import Request
 from dinserve.tables import Tables
 from dinserve.vocabulary import Id
 
 
-def padded(lists: list[list[Any]], max_length: int) -> list[list[Any]]:
+def padded(lists: list[list[Any]], max_length: int, side: Padding = "right") -> list[list[Any]]:
+    if side == "left":
+        return [[0] * (max_length - len(each)) + each for each in lists]
     return [each + [0] * (max_length - len(each)) for each in lists]
 
 
@@ -24,11 +24,13 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
     batch = Batch({}, {})
     derive(features, request)
 
+    def add_padded(name: str, lists: list[list[Any]], max_length: int, dtype: torch.dtype) -> None:
+        rows = torch.tensor(padded(lists, max_length, features.padding_of.get(name, "right")), dtype=dtype)
+        batch.values[name] = rows.expand(request.count, -1)
+
     def add_lists(feature: IdFeature, lists: list[list[Id]], max_length: int) -> None:
-        rows = np.zeros((len(lists), max_length), np.int64)
-        for row, ids in zip(rows, lists, strict=True):
-            row[: len(ids)] = tables.look_up(feature, ids).numbers
-        batch.values[feature.name] = torch.from_numpy(rows).expand(request.count, -1)
+        numbers = [tables.look_up(feature, ids).numbers.tolist() for ids in lists]
+        add_padded(feature.name, numbers, max_length, torch.int64)
         batch.lengths[feature.name] = torch.tensor([len(ids) for ids in lists]).expand(request.count)
 
     for feature in features.inputs:
@@ -37,8 +39,7 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
             numbers = dense_values(feature, column, Notes(features, request))
             batch.values[feature.name] = torch.from_numpy(numbers).expand(request.count, -1)
         elif feature.kind == "weights":
-            weights = torch.tensor(padded(column, feature.max_length), dtype=torch.float32)
-            batch.values[feature.name] = weights.expand(request.count, -1)
+            add_padded(feature.name, column, feature.max_length, torch.float32)
         elif isinstance(feature, MultiIdFeature):
             add_lists(feature, column, feature.max_length)
         elif isinstance(feature, IdFeature):
@@ -47,8 +48,6 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
         for each in history.features:
             add_lists(each, [request.columns[each.name]], history.max_length)
         if history.times:
-            known = torch.from_numpy(ages(history.times, request, Notes(features, request)))[:, 0]
-            batch.values[history.times.name] = pad(known, (0, history.max_length - len(known))).expand(
-                request.count, -1
-            )
+            known = ages(history.times, request, Notes(features, request))[:, 0].tolist()
+            add_padded(history.times.name, [known], history.max_length, torch.float32)
     return batch

@@ -40,7 +40,9 @@ class _FromIds(nn.Module):
                 unknown = -1 if table.unknown_row is None else table.unknown_row
                 values = torch.where((values >= 0) & (values < table.rows), values, unknown)
                 if name in batch.lengths:
-                    values = values * (torch.arange(values.shape[1]) < batch.lengths[name][:, None])
+                    steps = torch.arange(values.shape[1])
+                    from_ids = values.shape[1] - 1 - steps if features.padding_of[name] == "left" else steps
+                    values = values * (from_ids < batch.lengths[name][:, None])
             elif feature.kind == "dense":
                 values = values.reshape(-1, feature.width)
                 values = (scaled(feature.scaling, values, torch) if feature.scaling else values).float()
@@ -97,7 +99,8 @@ class Standalone:
             values, column = batch.values[name].numpy(), request.columns[name]
             if _coding(feature) == "vocabulary":
                 lists = column if name in self._features.columns else [column]
-                ids = padded(lists, values.shape[1]) if name in batch.lengths else column
+                side = self._features.padding_of.get(name)
+                ids = padded(lists, values.shape[1], side) if side else column
                 values = np.broadcast_to(np.array(ids, object).astype(str).astype(object), values.shape)
             elif feature.kind == "dense" and feature.scaling:
                 values = np.broadcast_to(np.array(column, np.float64).reshape(-1, feature.width), values.shape)

@@ -8,8 +8,7 @@ import numpy as np
 
 from dinserve.arrays import Floats, Ints
 from dinserve.dense import ages, dense_values
-from dinserve.deriving import lengths_by_candidate
-from dinserve.errors import InvalidRequest, field_path
+from dinserve.deriving import check_same_length, lengths_by_candidate
 from dinserve.features import Features, History, IdFeature, MultiIdFeature
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION, Job
 from dinserve.notes import Notes
@@ -51,17 +50,21 @@ class _HistoryRules:
         sent = len(parts[0])
         if history.times:
             parts.append(ages(history.times, request, notes))
-        entries = everything = np.concatenate((*parts, self._extras[:sent]), axis=1)
+        first = history.first_position(sent)
+        entries = everything = np.concatenate((*parts, self._extras[first : first + sent]), axis=1)
         if length is None:
-            length = sent if history.attends == "sent" else history.max_length
+            length = sent if history.attends == "sent" and not history.masked_by else history.max_length
+        reached = max(length - first, 0)
         if history.masked_by:
-            real = np.logical_and.reduce([rows[name].numbers[:length] != 0 for name in history.masked_by])
-            entries = entries[:length][real]
-        elif length < sent:
-            entries = entries[:length]
-        elif length > sent < history.max_length:
-            entries = np.vstack((entries, np.r_[self._padding, self._no_age, self._extras[sent]].astype(np.float32)))
-            entries[-1, COUNT] = min(length, history.max_length) - sent
+            real = np.logical_and.reduce([rows[name].numbers[:reached] != 0 for name in history.masked_by])
+            entries = entries[:reached][real]
+        else:
+            if reached < sent:
+                entries = entries[:reached]
+            if paddings := min(length, history.max_length) - len(entries):
+                padding = np.r_[self._padding, self._no_age, self._extras[0 if first else sent]].astype(np.float32)
+                padding[COUNT] = paddings
+                entries = np.vstack((entries, padding))
         if not len(entries):
             total = everything[:, : len(self._padding)].sum(axis=0) + self._padding * (history.max_length - sent)
             for columns in self._softmax_interests:
@@ -85,7 +88,7 @@ class Assembler:
     def __call__(self, request: Request, rows: Mapping[str, Rows], notes: Notes) -> Assembled:
         """`rows` has the look-up of `ids_of` each id feature."""
         for group in self._features.equally_long:
-            self._check_same_length(request, group)
+            check_same_length(self._features, request, group)
         for feature in self._features.id_features:
             if (found := rows[feature.name]).absent or found.unavailable:
                 _note_stand_ins(notes, feature, request, found)
@@ -110,15 +113,6 @@ class Assembler:
         return Assembled(
             [Job(inputs, tuple([rules.attended(request, rows, notes, None, inputs) for rules in self._histories]))]
         )
-
-    def _check_same_length(self, request: Request, group: tuple[str, ...]) -> None:
-        """A null list is degraded, and needn't match."""
-        lengths = [lengths_by_candidate(self._features, request, name, null=None) for name in group]
-        for position, each in enumerate(zip(*lengths, strict=True)):
-            if len(set(each) - {None}) > 1:
-                got = ", ".join(str(length if length is not None else "null") for length in each)
-                message = f"{', '.join(group)} share a length; expected as many values in each, got {got}"
-                raise InvalidRequest(message, field_path("candidates", position))
 
     def _split_by_length(self, request: Request, rows: Mapping[str, Rows], notes: Notes, inputs: Floats) -> Assembled:
         """Where a candidate's own list says how much history it attends, equal lengths make one job."""

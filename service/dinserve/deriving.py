@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dinserve.features import Features, Hit
+from dinserve.errors import InvalidRequest, field_path
+from dinserve.features import Features, Hit, kept_part
 from dinserve.request import Request
 from dinserve.tables import bucket_rows
 
@@ -13,14 +14,38 @@ def lengths_by_candidate(features: Features, request: Request, name: str, null: 
     return [null if ids is None else len(ids) for ids in lists] * (request.count // len(lists))
 
 
+def check_same_length(features: Features, request: Request, group: tuple[str, ...]) -> None:
+    """A null list is degraded, and needn't match."""
+    lengths = [lengths_by_candidate(features, request, name, null=None) for name in group]
+    for position, each in enumerate(zip(*lengths, strict=True)):
+        if len(set(each) - {None}) > 1:
+            got = ", ".join(str(length if length is not None else "null") for length in each)
+            message = f"{', '.join(group)} share a length; expected as many values in each, got {got}"
+            raise InvalidRequest(message, field_path("candidates", position))
+
+
 def derive(features: Features, request: Request) -> None:
-    """Adds their columns to the request."""
+    """Adds their columns to the request. Long lists are cut here, since the catalogue's may be long too."""
+    if features.cut_lists:
+        _cut_lists(features, request)
     for name, of_list in features.lengths_of.items():
         request.columns[name] = lengths_by_candidate(features, request, of_list)
     for name, original in features.copies.items():
         request.columns[name] = request.columns[original]
     for name, hit in features.hits.items():
         request.columns[name] = _hits(hit, request)
+
+
+def _cut_lists(features: Features, request: Request) -> None:
+    cut: dict[str, list[Any]] = {}
+    for feature in features.cut_lists:
+        assert feature.keeps
+        names = (feature.name, feature.weighted_by) if feature.weighted_by else (feature.name,)
+        if any(max(map(len, filter(None, request.columns[name])), default=0) > feature.max_length for name in names):
+            check_same_length(features, request, names)
+            kept = kept_part(feature.keeps, feature.max_length)
+            cut |= {name: [each and each[kept] for each in request.columns[name]] for name in names}
+    request.columns |= cut
 
 
 def _hits(hit: Hit, request: Request) -> list[Any]:

@@ -11,7 +11,7 @@ from dinserve.cpu_attention import AttentionPath, attention_paths
 from dinserve.cpu_engine import CpuEngine
 from dinserve.engine import Engine, bounds_of
 from dinserve.errors import InvalidRequest
-from dinserve.features import Features
+from dinserve.features import Features, kept_part
 from dinserve.job import POSITION, Job
 from dinserve.request import Request
 
@@ -40,14 +40,16 @@ class Explainer:
         explained, jobs = {}, [self._engine.with_rows(job) for job in assembled.jobs]
         for index, unit in enumerate(self._features.attention):
             history, sent = self._features.history_of(unit), request.sent_lengths[unit.history]
-            kept = min(sent, history.max_length)
             weights, start = np.zeros((request.count, sent + 1), np.float32), 0  # The last column is the padding's.
+            kept = np.arange(sent)[kept_part(history.keeps, history.max_length)]
+            column_at = np.full(history.max_length, sent)  # By position in the padded history
+            column_at[history.first_position(len(kept)) :][: len(kept)] = kept
             for job in jobs:
-                part = weights[start : (start := start + len(job.inputs)), sent - kept :]
+                part = weights[start : (start := start + len(job.inputs))]
                 if len(entries := job.histories[self._engine.network.units[index].history]):
-                    part[:, entries[:, POSITION].astype(int)] = self._weights(index, job)
+                    part[:, column_at[entries[:, POSITION].astype(int)]] = self._weights(index, job)
                 elif unit.softmax and not history.encoder_outputs:
-                    part[:] = np.r_[np.ones(kept), history.max_length - kept] / history.max_length
+                    part[:] = np.bincount(column_at, minlength=sent + 1) / history.max_length
             if assembled.order is not None:
                 weights[assembled.order] = weights.copy()
             explained[unit.name] = {

@@ -11,7 +11,16 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
 Padding = Literal["left", "right"]
-"""The side of a list on which the model was given its padding."""
+"""The side of a list on which the model was given its padding. Scores are the framework's for such rows.
+
+A framework that masks by a length reads the first `length` positions, whatever is there. Of a left-padded row those are
+padding, then as many of the first ids as fit, and it is the same here. One that masks by id reads all the ids.
+"""
+Keeps = Literal["first", "last"]
+
+
+def kept_part(keeps: Keeps, max_length: int) -> slice:
+    return slice(max_length) if keeps == "first" else slice(-max_length, None)
 
 
 class Frozen(BaseModel):
@@ -76,12 +85,12 @@ class MultiIdFeature(IdFeature):
     kind: Literal["multi_id"] = "multi_id"  # type: ignore[assignment]
     max_length: PositiveInt
     padding: Padding = "right"
-    keeps: Literal["first", "last"] | None = None
+    keeps: Keeps | None = None
     """Which ids of a longer list the framework keeps. If that isn't known, such a list is refused."""
     pooling: Literal["sum", "mean", "max", "mean_of_nonzero"] = "mean"
     """The last divides the sum by the number of rows whose components don't add up to 0."""
     pools: Literal["sent", "nonzero", "padded"] = "sent"
-    """The ids that were sent, those among them that aren't row 0, or the list padded to `max_length`."""
+    """The first positions of the padded list, as many as ids were sent; the ids that aren't row 0; or all positions."""
     length_name: str | None = None
     """What the framework calls the input that gives the length of a padded list."""
     weighted_by: str | None = None
@@ -156,11 +165,12 @@ class History(Frozen):
     features: tuple[IdFeature, ...] = Field(min_length=1)
     max_length: PositiveInt
     padding: Padding = "right"
-    keeps: Literal["first", "last"] = "last"
+    keeps: Keeps = "last"
     """Which entries of a longer history the framework keeps."""
     length_name: str | None = None
     """As for a multi-valued feature."""
     attends: Literal["sent", "padded"] = "sent"
+    """The first positions of the padded lists, as many as entries were sent, or all. `masked_by` replaces this."""
     length_from: str | None = None
     """A multi-valued feature whose length says how many positions are attended, padding included."""
     masked_by: tuple[str, ...] = ()
@@ -170,8 +180,26 @@ class History(Frozen):
     """If not 0, the attended keys pass through an encoder, which gives so many sequences of the same shape."""
 
     @property
+    def list_names(self) -> list[str]:
+        return [feature.name for feature in self.features] + ([self.times.name] if self.times else [])
+
+    @property
     def streams(self) -> int:
         return self.encoder_outputs or 1
+
+    @property
+    def attends_padding(self) -> bool:
+        return not self.masked_by and (self.attends == "padded" or bool(self.length_from) or self.padding == "left")
+
+    def first_position(self, entries: int) -> int:
+        """Where the first of so many entries stands in the padded lists."""
+        return self.max_length - entries if self.padding == "left" else 0
+
+    @model_validator(mode="after")
+    def _check_encoder(self) -> Self:
+        if self.encoder_outputs and self.padding == "left":
+            raise ValueError(f"{self.name} has an encoder, which takes only lists that are padded on the right")
+        return self
 
 
 class Attention(Frozen):
@@ -249,6 +277,18 @@ class Features(Frozen):
         return tuple(groups)
 
     @cached_property
+    def padding_of(self) -> dict[str, Padding]:
+        """For each list, whether of ids, weights or times."""
+        lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
+        sides = {name: each.padding for each in lists for name in (each.name, each.weighted_by) if name}
+        return sides | {name: history.padding for history in self.histories for name in history.list_names}
+
+    @cached_property
+    def cut_lists(self) -> tuple[MultiIdFeature, ...]:
+        """Those that may be sent longer than their `max_length`."""
+        return tuple(each for each in self.inputs if isinstance(each, MultiIdFeature) and each.keeps)
+
+    @cached_property
     def length_inputs(self) -> dict[str, str]:
         """For each list of ids, the name of the input that gives its length where lists are padded."""
         lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
@@ -323,6 +363,7 @@ class Features(Frozen):
         require([feature.table for feature in self.id_features], set(self.tables), "a table")
         require([name for group in self.same_length for name in group], lists, "a list of ids")
         require(list(self.lengths_of.values()), lists, "a list of ids")
+        layouts: dict[str, tuple[Padding, Keeps | None]] = {}
         for each in self.inputs:
             if isinstance(each, MultiIdFeature) and each.weighted_by:
                 require(
@@ -330,6 +371,8 @@ class Features(Frozen):
                 )
                 if each.pools == "padded":
                     raise ValueError(f"{each.name} can't have weights and pool its padding")
+                if layouts.setdefault(each.weighted_by, layout := (each.padding, each.keeps)) != layout:
+                    raise ValueError(f"the lists that {each.weighted_by} weighs must be padded and cut alike")
         for feature in self.id_features:
             if feature.coding.kind == "hash" and (feature.coding.rows or 0) > self.tables[feature.table].rows:
                 raise ValueError(f"{feature.name} is hashed into more rows than table {feature.table!r} has")

@@ -30,9 +30,10 @@ class _List(NamedTuple):
     paddings: dict[str, tuple[Any, ...]]
     """The values that may be padding, for each of the id features."""
     length: str | None
-    """The input that says where the padding starts. Without one, the padding is whatever trails."""
+    """The input that says where the padding starts. Without one, the padding is whatever trails, or leads."""
+    on_left: bool
     reads_past_length: bool = False
-    """The length is needed for something else, and doesn't hide the ids after it."""
+    """The length doesn't hide the ids beyond it: it is needed for something else, or they come first."""
     caps_length: bool = False
     averages_padding: bool = False
 
@@ -66,7 +67,7 @@ class PaddedRows:
         self._plain = [each.name for each in features.sent_inputs if each.kind not in ("multi_id", "weights")]
 
     def _padded(self, members: tuple[IdFeature, ...], others: list[str], by_length: bool) -> _List:
-        features, paddings, counted = self._features, {}, False
+        features, paddings, counted = self._features, dict[str, tuple[Any, ...]](), False
         groups = (*features.same_length, features.lengths_of.values())
         for each in members:
             is_zero = each.coding.kind == "rows" or getattr(each.coding, "reserve_padding", False)
@@ -75,7 +76,10 @@ class PaddedRows:
             counted = counted or any(each.name in group for group in groups)
             by_length = by_length or not (is_zero or unknown_is_zero)
         length = features.length_inputs[members[0].name] if by_length or counted else None
-        return _List([*paddings, *others], paddings, length, counted and not by_length)
+        on_left = features.padding_of[members[0].name] == "left"
+        if on_left and by_length:
+            paddings = dict.fromkeys(paddings, (0, "0", ""))
+        return _List([*paddings, *others], paddings, length, on_left, on_left or (counted and not by_length))
 
     def _history(self, history: History) -> _List:
         by_length = history.attends == "sent" and not history.masked_by and not history.length_from
@@ -153,12 +157,18 @@ def _unpadded(padded: _List, tensors: Mapping[str, Array], rows: Ints | slice) -
                 if values.dtype == object
                 else (values != 0) | (0 not in padded.paddings[name])
             )
-        ends = (real * np.arange(1, width + 1)).max(1)
+        ends = ((real[:, ::-1] if padded.on_left else real) * np.arange(1, width + 1)).max(1)
         if not padded.length:
             lengths = ends.tolist()
         elif (ends > lengths).any():  # The framework would attend or average these ids.
-            raise InvalidRequest(f"expected nothing but padding in {padded.names[0]} past this length", padded.length)
+            where = "before its last so many ids: the model pads on the left" if padded.on_left else "past this length"
+            raise InvalidRequest(f"expected nothing but padding in {padded.names[0]} {where}", padded.length)
     longest = max(lengths)
+    if padded.on_left:
+        return {
+            name: [row[longest - n :] for row, n in zip(values[:, width - longest :].tolist(), lengths, strict=True)]
+            for name, values in present.items()
+        }
     return {
         name: [row[:length] for row, length in zip(values[:, :longest].tolist(), lengths, strict=True)]
         for name, values in present.items()

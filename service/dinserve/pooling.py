@@ -23,11 +23,20 @@ def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding:
     """A vector for each candidate, or one for all."""
     lists = request.columns[feature.name]
     vectors, numbers, lengths = found.vectors, found.numbers, list_lengths(lists)
+    if feature.weighted_by and (times := len(request.columns[feature.weighted_by]) // len(lists)) > 1:
+        vectors, numbers, lengths = np.tile(vectors, (times, 1)), np.tile(numbers, times), np.tile(lengths, times)
+    if shifted := feature.padding == "left" and feature.pools == "sent":
+        vectors = _first_positions(vectors, lengths, feature.max_length, padding)
     if feature.weighted_by:
-        if (times := len(request.columns[feature.weighted_by]) // len(lists)) > 1:
-            vectors, numbers, lengths = np.tile(vectors, (times, 1)), np.tile(numbers, times), np.tile(lengths, times)
+        weights = _weights(feature.weighted_by, request, lengths, notes)
+        if shifted:
+            weights = _first_positions(weights, lengths, feature.max_length, 0)
+        if feature.softmax_weights:
+            weights = _softmax(
+                np.where(numbers == 0, -np.inf, weights) if feature.pools == "nonzero" else weights, lengths
+            )
         with np.errstate(over="ignore"):
-            vectors = vectors * _weights(feature, request, numbers, lengths, notes)[:, None]
+            vectors = vectors * weights[:, None]
     padded_length = feature.max_length if feature.pools == "padded" else 0
     method = _METHODS[feature.pooling]
     pooled, counts = pool(vectors, numbers, lengths, method, feature.pools == "nonzero", padding, padded_length)
@@ -38,20 +47,29 @@ def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding:
     return pooled
 
 
-def _weights(feature: MultiIdFeature, request: Request, numbers: Ints, lengths: Ints, notes: Notes) -> Floats:
+def _first_positions(values: Floats, lengths: Ints, max_length: int, padding: Floats | float) -> Floats:
+    """In place of each run of `lengths` values, as many from the start of that run once it is padded on the left."""
+    sources = np.arange(len(values)) - (max_length - lengths).repeat(lengths)
+    shifted: Floats = values[sources.clip(min=0)]
+    shifted[sources < (lengths.cumsum() - lengths).repeat(lengths)] = padding
+    return shifted
+
+
+def _weights(name: str, request: Request, lengths: Ints, notes: Notes) -> Floats:
     """One for each id. A null is 0."""
-    assert feature.weighted_by
-    column = request.columns[feature.weighted_by]
+    column = request.columns[name]
     pairs = zip(column * (len(lengths) // len(column)), lengths.tolist(), strict=True)
     lists = [each if each and length else [None] * length for each, length in pairs]
     weights = np.array(list(chain.from_iterable(lists)), np.float32)
     owners, nulls = np.arange(len(lengths)).repeat(lengths), np.isnan(weights)
-    notes.degrade("null", feature.weighted_by, owners[nulls].tolist())
+    notes.degrade("null", name, owners[nulls].tolist())
     weights[nulls] = 0
-    if not feature.softmax_weights:
-        return weights
-    if feature.pools == "nonzero":
-        weights[numbers == 0] = -np.inf
+    return weights
+
+
+def _softmax(weights: Floats, lengths: Ints) -> Floats:
+    """Within each run of `lengths` weights."""
+    owners = np.arange(len(lengths)).repeat(lengths)
     highest = np.full(len(lengths), np.finfo(np.float32).min)
     np.maximum.at(highest, owners, weights)
     powers = np.exp(weights - highest[owners])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dinserve.errors import InvalidRequest, field_path
-from dinserve.features import Features
+from dinserve.features import Features, kept_part
 from dinserve.ranking import Ranking
 from dinserve.request_schema import BodyValidator, Limits
 
@@ -17,14 +17,14 @@ class Request:
     count: int
     """How many candidates there are. With none, `columns` may lack features."""
     columns: dict[str, list[Any]]
-    """For an input, each candidate's value, or one value for all. For a history feature, the newest entries."""
+    """For an input, each candidate's value, or one value for all. For a history feature, the entries kept."""
     ignored: list[str]
     null_lists: list[str]
     """`history`, or its lists, if they were null and so may hide entries that the user has."""
     omitted: dict[str, Collection[int]]
     """The places in a column that were left to the catalogue. They hold None until it fills them."""
     sent_lengths: dict[str, int]
-    """How many entries each history had, before the oldest were cut."""
+    """How many entries each history had, before any were cut."""
     now: float | None = None
     ranking: Ranking | None = None
 
@@ -36,14 +36,10 @@ class RequestParser:
         self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
         self._optional = {name for targets in features.from_catalogue.values() for name in targets}
         self._histories = [
-            (
-                each.name,
-                [feature.name for feature in each.features] + ([each.times.name] if each.times else []),
-                each.max_length,
-            )
+            (each.name, each.list_names, each.max_length, kept_part(each.keeps, each.max_length))
             for each in features.histories
         ]
-        self._history_features = {name for _, names, _ in self._histories for name in names}
+        self._history_features = {name for each in features.histories for name in each.list_names}
         self._times = [each.times.name for each in features.histories if each.times]
 
     def __call__(self, body: bytes | dict[str, Any]) -> Request:
@@ -128,7 +124,7 @@ class RequestParser:
             if name not in self._history_features:
                 self._ignore(request, "history", name)
             new_user = new_user and values == []
-        for title, names, max_length in self._histories:
+        for title, names, max_length, kept in self._histories:
             lists = {}
             for name in names:
                 if (values := history.get(name)) is not None:
@@ -139,7 +135,7 @@ class RequestParser:
                     request.omitted[name] = range(max_length)
             length = request.sent_lengths[title] = _common_length("history", lists)
             for name in names:
-                request.columns[name] = (lists.get(name) or [None] * length)[-max_length:]
+                request.columns[name] = (lists.get(name) or [None] * length)[kept]
             if not lists:
                 request.null_lists += filter(history.__contains__, names)
 

@@ -19,6 +19,7 @@ _SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "a
 _MOST_ALPHA = 100
 _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_MAP_KEYS = 100_000
+_MAX_LIST_TO_CUT = 10_000
 _MAX_CONTAINERS_PER_CANDIDATE = 30
 _OBJECTS_WITH_COLUMNS = 8
 _CURLY = ord("{") ^ ord("[")  # The one bit in which they differ, so that one pass counts both
@@ -73,6 +74,10 @@ def id_schema(feature: IdFeature) -> CoreSchema:
     return _one_of(expected, integer, schema.chain_schema([digits, schema.int_schema()]), whole_float)
 
 
+def _longest(feature: MultiIdFeature) -> int:
+    return max(feature.max_length, _MAX_LIST_TO_CUT) if feature.keeps else feature.max_length
+
+
 def value_schema(feature: Feature) -> CoreSchema:
     if feature.kind == "dense":
         return _NUMBER if feature.width == 1 else schema.nullable_schema(_list(_NUMBER, feature.width, feature.width))
@@ -84,7 +89,7 @@ def value_schema(feature: Feature) -> CoreSchema:
             schema.dict_schema(key, _NUMBER["schema"], max_length=_MAX_MAP_KEYS, fail_fast=True)
         )
     if isinstance(feature, MultiIdFeature):
-        return schema.nullable_schema(_list(id_schema(feature), feature.max_length))
+        return schema.nullable_schema(_list(id_schema(feature), _longest(feature)))
     return id_schema(feature)
 
 
@@ -121,6 +126,9 @@ def named_version(body: bytes) -> str | None:
 def request_schema(features: Features, limits: Limits, rows_first: bool = False) -> CoreSchema:
     """The order in which the forms of `candidates` are tried changes only the speed."""
     values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
+    for cut in features.cut_lists:
+        if cut.weighted_by:
+            values[cut.weighted_by] = schema.nullable_schema(_list(_NUMBER, _longest(cut)))
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
         feature.name: schema.nullable_schema(_list(id_schema(feature), limits.max_history))
