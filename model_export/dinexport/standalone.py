@@ -16,6 +16,7 @@ from dinserve.dense import scaled
 from dinserve.errors import ExportError
 from dinserve.features import Feature, IdFeature
 from dinserve.onnx_session import open_session
+from dinserve.outputs import replacing
 from dinserve.request import Request
 
 _MOST_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the graph
@@ -108,13 +109,8 @@ class Standalone:
         return torch.from_numpy(self._session.run(None, {name: each.copy() for name, each in feed.items()})[0])
 
     def save(self, path: Path) -> None:
-        partial = path.with_name(f".{path.name}.partial")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(self._graph)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(self._graph)
 
 
 def _coding(feature: Feature | None) -> str | None:

@@ -1,16 +1,28 @@
 """Writing a bundle, so that a reader sees all of the old one or all of the new one."""
 
 import json
-import os
-import secrets
-import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from dinserve.bundle import FORMAT_VERSION, MANIFEST, Bundle, File, Manifest, checksum, file_name, model_version
+from dinserve.bundle import (
+    FORMAT_VERSION,
+    MANIFEST,
+    SUFFIXES,
+    Bundle,
+    File,
+    Manifest,
+    checksum,
+    file_name,
+    model_version,
+)
 from dinserve.errors import BundleError
 from dinserve.features import Features
+from dinserve.outputs import WORKSPACES, synced, workspace, writing
+
+_LEFT_BY_A_KILL = (WORKSPACES, *(f"{kind}-{'[0-9a-f]' * 16}{suffix}" for kind, suffix in SUFFIXES.items()))
+"""Hidden folders, and the files that `commit` moves in before their manifest."""
 
 
 class BundleWriter:
@@ -21,18 +33,23 @@ class BundleWriter:
         self._files: dict[str, File] = {}
         self._left_out: list[str] = []
         try:
-            self._replaced = Bundle.open(out) if out.exists() and any(out.iterdir()) else None
+            in_use = out.exists() and not all(any(map(each.match, _LEFT_BY_A_KILL)) for each in out.iterdir())
+            self._replaced = Bundle.open(out) if in_use else None
         except (BundleError, NotADirectoryError) as error:
             raise BundleError(f"won't overwrite {out}, which isn't an empty folder or a bundle: {error}") from None
         # An existing folder may be a mount point, which files can't be renamed into from outside.
-        self._stage = (out if out.exists() else out.parent) / f".dinserve-{secrets.token_hex(6)}"
+        self._in_place = out.exists()
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self._stage.mkdir(parents=True)
+        with writing(self._out), ExitStack() as stack:
+            self._stage = stack.enter_context(workspace(self._out if self._in_place else self._out.parent)) / "bundle"
+            self._stage.mkdir()
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        shutil.rmtree(self._stage, ignore_errors=True)
+        self._cleanup.close()
 
     def add(self, role: str, data: Any) -> None:
         """`data` is bytes or a contiguous array."""
@@ -65,7 +82,7 @@ class BundleWriter:
         return replace(Bundle.open(self._stage), resident=False)
 
     def commit(self) -> Bundle:
-        if self._stage.parent != self._out:
+        if not self._in_place:
             self._stage.rename(self._out)
             return Bundle.open(self._out)
         names = {file_name(role, file) for role, file in self._files.items() if role not in self._left_out}
@@ -78,7 +95,5 @@ class BundleWriter:
         return Bundle.open(self._out)
 
     def _write(self, name: str, data: Any) -> None:
-        with (self._stage / name).open("wb") as file:
+        with writing(self._out), synced(self._stage / name) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())

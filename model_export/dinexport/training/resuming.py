@@ -1,7 +1,6 @@
 """The checkpoint from which an interrupted run goes on."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import xxhash
 from dinexport.training.config import Config
 from dinexport.training.dataset import Dataset
 from dinserve.errors import TrainingError
+from dinserve.outputs import replacing
 
 FORMAT_VERSION = 1
 _ONLY_FOR_SERVING: Any = {
@@ -56,8 +56,5 @@ class Checkpoint:
         return saved
 
     def save(self, state: dict[str, Any]) -> None:
-        with (partial := self.path.with_suffix(".partial")).open("wb") as file:
+        with replacing(self.path) as file:
             torch.save({"format_version": FORMAT_VERSION, "run": self._run} | state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path)

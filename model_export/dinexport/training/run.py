@@ -27,6 +27,7 @@ from dinexport.training.trainer import Trainer, predict, threads
 from dinserve.bundle import checksum
 from dinserve.bundle_writer import BundleWriter
 from dinserve.errors import TrainingError
+from dinserve.outputs import replace_text
 
 log = logging.getLogger(__name__)
 
@@ -106,9 +107,9 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
         **figures(config, dataset, trainer.progress, scores),
         "config": config.model_dump(mode="json"),
     }
-    (out / "report.json").write_text(json.dumps(report, indent=1) + "\n")
-    (out / "report.html").write_text(report_page(report), "utf-8")
-    (out / "test_sample.jsonl").write_text("".join(json.dumps(each) + "\n" for each in samples))
+    replace_text(out / "report.json", json.dumps(report, indent=1) + "\n")
+    replace_text(out / "report.html", report_page(report))
+    replace_text(out / "test_sample.jsonl", "".join(json.dumps(each) + "\n" for each in samples))
     checkpoint.path.unlink()
     for title, key in (("Test", "test"), ("Item popularity", "popularity")):
         print(f"{title}: {summary(report[key])}")
