@@ -28,7 +28,7 @@ import triton
 
 from dinserve.arrays import Floats
 from dinserve.engine import TOLERANCES, AttentionChoice, Precision
-from dinserve.gpu.engine import LANES, GpuEngine
+from dinserve.gpu.engine import LANES, GpuEngine, runs_triton
 from dinserve.gpu.tables import CardTables, Place
 from dinserve.job import COUNT, ENTRY_EXTRAS, Job
 from dinserve.probes import probes_from_bytes
@@ -44,6 +44,7 @@ _MODES: list[tuple[AttentionChoice, Precision]] = [
 _PARTS = ["parity", "speed", "commands"]
 _SHAPES = {"standard": (200, 50), "large": (1000, 200)}
 _TARGET_RATIO, _TARGET_MS = 5, 2
+_H100 = 9, 0
 _BATCH = 8  # Requests, as many as the HTTP benchmark keeps in flight
 
 
@@ -139,9 +140,9 @@ def speed(card: cuda.Card, failures: list[str]) -> Iterator[str]:
         }
         for name, (rate, alone) in medians.items():
             yield f"| {workload} | {name} | {rate:,.0f} | {rate / medians['stock'][0]:.1f}x | {alone:.2f} ms |"
-        if on_card and medians["fp32"][0] < _TARGET_RATIO * medians["stock"][0]:
+        if on_card and runs_triton(card) and medians["fp32"][0] < _TARGET_RATIO * medians["stock"][0]:
             failures.append(f"{workload}: fp32 is short of its target of {_TARGET_RATIO}x the stock export")
-        if workload == "large" and medians["fp32"][1] >= _TARGET_MS:
+        if workload == "large" and card.capability == _H100 and medians["fp32"][1] >= _TARGET_MS:
             failures.append(f"large: one request alone misses the target of {_TARGET_MS} ms, which is for an H100")
 
 

@@ -25,7 +25,7 @@ from dinexport.training.resuming import Checkpoint
 from dinserve import cuda
 from dinserve.allocator import keep_freed_memory
 from dinserve.arrays import Ints
-from dinserve.errors import TrainingError
+from dinserve.errors import TrainingError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +57,17 @@ def _card(settings: Training) -> cuda.Card | None:
         raise TrainingError(f"training.device is cuda, and torch {torch.__version__} finds no card that it can use")
     if settings.device == "cpu" or not cuda.torch_has_a_card():
         return None
+    try:
+        card = cuda.Card(0)
+        card.empty(1).zero_()  # Torch also lists a card that is full, or too old for its kernels.
+    except RuntimeError as error:
+        problem = f"torch can't compute on the card: {first_line(error)}"
+        if settings.device == "cuda":
+            raise TrainingError(f"training.device is cuda, and {problem}") from None
+        log.warning("Training on the CPU, because %s", problem)
+        return None
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without these, a seed doesn't reproduce on a card.
     torch.use_deterministic_algorithms(True, warn_only=True)
-    card = cuda.Card(0)
     log.info("Training on %s", card.name)
     return card
 

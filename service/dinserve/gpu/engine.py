@@ -27,8 +27,13 @@ DEFAULT_MEMORY_LIMIT = 2**30
 OUT_OF_MEMORY = ("Available memory of", "Failed to allocate memory for", "out of memory", "ALLOC(ATION)?_FAILED")
 
 _HEAD = "/head"
+_OLDEST_FOR_TRITON = 8, 0
 _MULTIPLY_ADDS_PER_SECOND = 20e12
 _HOST_SECONDS_PER_INPUT = 1e-9
+
+
+def runs_triton(card: Card) -> bool:
+    return card.capability >= _OLDEST_FOR_TRITON
 
 
 @contextmanager
@@ -54,6 +59,9 @@ class GpuEngine(Engine):
     ) -> None:
         """`memory_limit` bounds each buffer and each ONNX Runtime arena. Returns with everything compiled."""
         self._card, self.device = card, f"cuda:{card.index}"
+        if not runs_triton(card):
+            log.info("Triton doesn't support %s: attention runs in ONNX Runtime, on rows from the host", card.name)
+            attention, tables = "onnx", None
         super().__init__(network, attention)
         lanes = [Lane(card, memory_limit) for _ in range(LANES)]
         self._units: list[tuple[AttentionPath, int]] = []

@@ -1,6 +1,7 @@
 """Setting the GPU engine up for a bundle."""
 
 import logging
+from contextlib import suppress
 
 import torch
 
@@ -8,7 +9,7 @@ from dinserve import cuda
 from dinserve.bundle import Bundle
 from dinserve.errors import BundleError, DeviceError, DinserveError, GpuFailure, first_line
 from dinserve.features import Features
-from dinserve.gpu.engine import GpuEngine
+from dinserve.gpu.engine import GpuEngine, runs_triton
 from dinserve.gpu.tables import CardTables, Place
 from dinserve.job import REFERENCE_WIDTH
 from dinserve.probes import replay_probes
@@ -16,7 +17,7 @@ from dinserve.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_OLDEST_FOR_CUDA, _OLDEST_FOR_TRITON = (7, 5), (8, 0)
+_OLDEST_FOR_CUDA = 7, 5
 _SHARE_FOR_TABLES = 0.75  # The rest is for buffers and arenas.
 
 
@@ -47,7 +48,11 @@ def tables_that_fit(bundle: Bundle, card: cuda.Card, budget: int) -> CardTables 
         can_refer = table.width >= REFERENCE_WIDTH and table.rows < 2**31 and not table.max_pooled
         if can_refer and role not in manifest.left_out and (budget := budget - manifest.files[role].size) >= 0:
             chosen[name] = bundle.table(name)
-    return CardTables(chosen, [place for place in places if place.table in chosen], card) if chosen else None
+    try:
+        return CardTables(chosen, [place for place in places if place.table in chosen], card) if chosen else None
+    except torch.OutOfMemoryError:  # Workers load at the same moment, and other programs may share the card.
+        log.warning("Rows come from the host, since the card's free memory was taken while the tables loaded")
+        return None
 
 
 def table_budget(card: cuda.Card, settings: Settings) -> int:
@@ -62,14 +67,11 @@ def table_budget(card: cuda.Card, settings: Settings) -> int:
 
 
 def _proven_engine(card: cuda.Card, bundle: Bundle, settings: Settings) -> GpuEngine:
-    attention, budget = settings.attention, table_budget(card, settings)
-    if card.capability < _OLDEST_FOR_TRITON:
-        log.info("Triton doesn't support %s, so attention runs in ONNX Runtime and rows come from the host", card.name)
-        attention, budget = "onnx", 0
-    tables = tables_that_fit(bundle, card, budget)
+    network, probes, budget = bundle.network(), bundle.read("probes"), table_budget(card, settings)
+    tables = tables_that_fit(bundle, card, budget) if runs_triton(card) else None
     log.info("Compiling GPU kernels, unless they are cached")
-    engine = GpuEngine(bundle.network(), card, attention, settings.precision, tables, settings.gpu_buffer_mb * 2**20)
-    replay_probes(bundle.read("probes"), engine)
+    engine = GpuEngine(network, card, settings.attention, settings.precision, tables, settings.gpu_buffer_mb * 2**20)
+    replay_probes(probes, engine)
     held = ", ".join(tables.host) if tables and engine.holds_rows_of else "none"
     log.info("Using %s, %s, in %s. Tables on the card: %s", engine.device, card.name, engine.precision, held)
     return engine
@@ -80,6 +82,7 @@ def open_card(bundle: Bundle, settings: Settings, index: int) -> GpuEngine:
     if not cuda.torch_has_a_card():
         cause = f"CUDA {torch.version.cuda} needs a newer driver" if torch.version.cuda else "it is a CPU-only build"
         raise DeviceError(f"torch {torch.__version__} can't use the card: {cause}")
+    card = None
     try:
         card = cuda.Card(index)
         if card.capability >= _OLDEST_FOR_CUDA:
@@ -89,5 +92,10 @@ def open_card(bundle: Bundle, settings: Settings, index: int) -> GpuEngine:
     except Exception as error:
         if not isinstance(error, DinserveError):
             log.exception("The GPU engine didn't start")
-        raise GpuFailure(f"cuda:{index} failed its start-up proof: {first_line(error)}") from None
-    raise DeviceError(f"{card.name} is older than compute capability 7.5, which CUDA 13 needs")
+        failure = first_line(error)
+    else:
+        raise DeviceError(f"{card.name} is older than compute capability 7.5, which CUDA 13 needs")
+    if card:  # Outside the handler, whose traceback holds on to the tables and buffers.
+        with suppress(RuntimeError):  # A card that is lost refuses this too.
+            card.release_cache()
+    raise GpuFailure(f"cuda:{index} failed its start-up proof: {failure}")

@@ -17,6 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dinexport.folding import fold
+from dinexport.training.config import Training
+from dinexport.training.trainer import _card
 from dinserve import cuda
 from dinserve.app import App
 from dinserve.bundle import Bundle
@@ -24,7 +26,7 @@ from dinserve.cli import main
 from dinserve.cpu_engine import CpuEngine
 from dinserve.devices import open_engine
 from dinserve.engine import TOLERANCES, bounds_of
-from dinserve.errors import BundleError, DeviceError, DinserveError, Unavailable
+from dinserve.errors import BundleError, DeviceError, DinserveError, TrainingError, Unavailable
 from dinserve.gpu.attention import FusedAttention, OnnxAttention
 from dinserve.gpu.engine import GpuEngine
 from dinserve.gpu.lane import Lane
@@ -152,6 +154,45 @@ def test_a_full_card_is_a_failure_and_a_damaged_bundle_is_not(shop, hardware, tm
         open_engine(damaged, Settings(bundle=damaged.path))
     hardware.memory = 1000
     assert "out of memory" in open_engine(shop.bundle, Settings(bundle=shop.bundle.path)).gpu_failure
+
+
+def test_a_card_that_gives_way_gets_its_memory_back(shop, hardware, monkeypatch):
+    def refuse(*_):
+        raise DeviceError("no kernel image is available")
+
+    monkeypatch.setattr(cuda, "open_provider_session", refuse)
+    engine = open_engine(shop.bundle, Settings(bundle=shop.bundle.path, attention="onnx", precision="fp16"))
+    assert (engine.device, engine.precision) == ("cpu", "fp32")
+    assert "no kernel image" in engine.gpu_failure
+    assert hardware.cached == 0
+
+
+def test_libraries_that_are_installed_and_do_not_load_are_a_failure(shop, monkeypatch):
+    monkeypatch.setitem(sys.modules, "dinserve.gpu.serving", None)
+    assert "don't load" in open_engine(shop.bundle, Settings(bundle=shop.bundle.path)).gpu_failure
+    with pytest.raises(DeviceError, match="can't use cuda: the GPU libraries don't load"):
+        on_card(shop.bundle)
+
+
+def test_rows_come_from_the_host_if_another_worker_takes_the_tables_room(shop, hardware, caplog):
+    hardware.memory = 100
+    assert tables_that_fit(shop.bundle, card(), PLENTY) is None
+    assert "Rows come from the host" in caplog.text
+
+
+def test_no_engine_launches_a_triton_kernel_on_a_t4(shop, hardware, monkeypatch):
+    hardware.capability, launches = (7, 5), []
+    monkeypatch.setattr(cuda.Card, "launch", lambda *arguments, **_: launches.append(arguments))
+    engine = GpuEngine(shop.bundle.network(), card(), "fused", "bf16", tables_that_fit(shop.bundle, card(), PLENTY))
+    assert (*engine.paths.values(), engine.precision, engine.holds_rows_of, launches) == ("onnx", "fp32", set(), [])
+
+
+def test_training_does_without_a_card_that_torch_can_not_compute_on(hardware, caplog):
+    hardware.memory = 0
+    assert _card(Training()) is None
+    assert "Training on the CPU, because torch can't compute on the card: CUDA out of memory" in caplog.text
+    with pytest.raises(TrainingError, match="is cuda, and torch can't compute on the card"):
+        _card(Training(device="cuda"))
 
 
 def test_a_retired_version_gives_its_memory_back(shop, hardware, tmp_path):
