@@ -18,6 +18,7 @@ def _put_back(switches: list[Any], precisions: list[str]) -> None:
 def exact_float32() -> Iterator[None]:
     """No TF32, bfloat16 or autocast, in torch or in a TensorFlow that is loaded. All is as before afterwards.
 
+    New tensors are made on the CPU, whatever default device the process has set.
     Torch has older and newer switches for this, and `torch.export` raises unless the two agree.
     """
     backends: Any = torch.backends
@@ -37,6 +38,8 @@ def exact_float32() -> Iterator[None]:
         cudnn.allow_tf32 = False
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             restoring.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":  # Only then, since this slows every operation.
+            restoring.enter_context(torch.device("cpu"))
         if tensorflow := sys.modules.get("tensorflow"):
             settings = tensorflow.config.experimental
             restoring.callback(settings.enable_tensor_float_32_execution, settings.tensor_float_32_execution_enabled())

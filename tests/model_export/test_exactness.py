@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dinexport import export_model
+from dinexport.exactness import exact_float32
 from dinserve.bundle import Bundle
 from tests.model_export.test_live import small_din
 
@@ -71,3 +72,10 @@ def test_a_live_model_under_tf32_and_autocast_is_verified(tmp_path, tf32_on):
         assert torch.is_autocast_enabled("cpu")
     assert Bundle.open(tmp_path).manifest.verified_against == "the live DeepCTR-Torch model"
     assert matmul.allow_tf32
+
+
+def test_tensors_are_made_on_the_cpu_whatever_the_default_device():
+    with torch.device("meta"):
+        with exact_float32():
+            assert torch.zeros(1).is_cpu
+        assert torch.zeros(1).is_meta
