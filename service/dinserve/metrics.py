@@ -40,6 +40,7 @@ FAMILIES = {
     "serving_workers": Family("gauge", "Workers whose current version this is", ("version",)),
     "gpu_fallback_workers": Family("gauge", "Workers that score on the CPU because the card failed its start-up proof"),
     "refused_versions": Family("gauge", "Versions that were tried and refused, summed over workers"),
+    "held_versions": Family("gauge", "Bundles that may be meant to serve but aren't promoted, summed over workers"),
 }
 
 Series = tuple[str, ...]
@@ -52,6 +53,7 @@ class Metrics:
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
         self.counts: Counter[Series] = Counter()
+        self.gauges: dict[Series, float] = {}
         self._histograms: dict[Series, NDArray[np.float64]] = {}
         self._times: list[float] = []
         self._batches: list[float] = []
@@ -83,7 +85,7 @@ class Metrics:
             self.counts.update({("degraded_requests", label.partition(":")[0]) for label in notes.degraded})
 
     def totals(self) -> dict[Series, Any]:
-        """Of every counter and histogram since the worker started."""
+        """Of every counter and histogram since the worker started, with `gauges` as they are now."""
         times = np.array(self._times).reshape(-1, len(STAGES) + 1).T
         self.counts["requests", "ok"] += times.shape[1]
         for stage, seconds in zip((*STAGES, "total"), (*np.diff(times, axis=0), times[-1] - times[0]), strict=True):
@@ -98,7 +100,8 @@ class Metrics:
                 self.counts["unknown_ids", version, name] += 0
         self._times, self._batches = [], []
         self._replies.clear()
-        return dict(self.counts) | {series: values.tolist() for series, values in self._histograms.items()}
+        histograms = {series: values.tolist() for series, values in self._histograms.items()}
+        return {**self.counts, **self.gauges, **histograms}
 
     def start_at_zero(self, series: Iterable[Series]) -> None:
         """Prometheus can't see the first increase of a counter that appears with it."""

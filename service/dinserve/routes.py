@@ -10,9 +10,13 @@ from dinserve.errors import Conflict
 from dinserve.features import Features, Frozen
 from dinserve.request_schema import Limits
 from dinserve.service import Service
+from dinserve.version_choice import Choice
+from dinserve.version_folder import Entry, unverified_in
+from dinserve.versions import Versions
 
 OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
 ADMIN_PREFIX = "/admin/"
+State = Literal["serving", "loaded", "refused", "held back", "not loaded"]
 
 
 class ModelInfo(Frozen):
@@ -32,9 +36,15 @@ class ModelInfo(Frozen):
 
 class VersionInfo(Frozen):
     name: str
-    state: Literal["serving", "loaded", "refused", "not loaded"]
+    state: State
     model_version: str | None
     refusal: str | None
+    """Why it was refused or is held back."""
+    same_as: str | None
+    """The version that it is a link to or a copy of."""
+    model_name: str | None
+    verified_against: str | None
+    unverified: tuple[str, ...]
 
 
 class VersionList(Frozen):
@@ -44,6 +54,25 @@ class VersionList(Frozen):
 
 class Pin(Frozen):
     version: str
+
+
+def _describe(name: str, versions: Versions, choice: Choice) -> VersionInfo:
+    entry, hold, refusal = choice.entries.get(name, Entry(name)), choice.held.get(name), versions.refused.get(name)
+    state: State = "refused" if refusal else "held back" if hold else "not loaded"
+    if loaded := next((each for each in versions.loaded if each.name == name), None):
+        state = "serving" if loaded is versions.loaded[0] else "loaded"
+        entry = Entry.of(name, loaded.model.manifest)  # Its folder may hold something else by now.
+    why = refusal or hold
+    return VersionInfo(
+        name=name,
+        model_version=entry.model_version,
+        model_name=entry.model_name,
+        verified_against=entry.verified_against,
+        unverified=entry.unverified,
+        state=state,
+        refusal=why.reason if why else None,
+        same_as=hold.same_as if hold else None,
+    )
 
 
 def routes(service: Service) -> APIRouter:
@@ -67,6 +96,7 @@ def routes(service: Service) -> APIRouter:
         }
         engine = current.engine
         described |= {"device": engine.device, "gpu_failure": engine.gpu_failure, "attention": engine.paths}
+        described["unverified"] = unverified_in(current.manifest)
         return ModelInfo(**described, limits=current.limits, example=service.example_of(current))
 
     @router.get("/cache", summary="This worker's caches of rows from Redis")
@@ -81,35 +111,24 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/versions", summary="The versions in the folder, highest first, as this worker has them")
     async def list_versions() -> VersionList:
-        loaded, listed = {each.name: each for each in versions.loaded}, []
-        for name in dict.fromkeys([*versions.folder.names(), *loaded]):
-            held, refusal = loaded.get(name), versions.refused.get(name)
-            state = (
-                "serving"
-                if held is versions.loaded[0]
-                else "loaded"
-                if held
-                else "refused"
-                if refusal
-                else "not loaded"
-            )
-            model_version = held.model.manifest.model_version if held else None
-            listed.append(
-                VersionInfo(name=name, state=state, model_version=model_version, refusal=refusal and refusal.reason)
-            )
-        return VersionList(pinned=versions.folder.pinned(), versions=listed)
+        pinned = versions.folder.pinned()
+        choice = await versions.survey(pinned)
+        names = dict.fromkeys([*choice.entries, *(each.name for each in versions.loaded)])
+        return VersionList(pinned=pinned, versions=[_describe(name, versions, choice) for name in names])
 
     @router.post(f"{ADMIN_PREFIX}pin", summary="Serve this version, whatever else arrives")
     async def pin(body: Pin) -> VersionList:
         await versions.pin(body.version)
         return await list_versions()
 
-    @router.delete(f"{ADMIN_PREFIX}pin", summary="Serve the highest version again")
+    @router.delete(f"{ADMIN_PREFIX}pin", summary="Serve the newest version again")
     async def unpin() -> VersionList:
         await versions.pin(None)
         return await list_versions()
 
-    @router.post(f"{ADMIN_PREFIX}rollback", summary="Pin the next working version below the current one")
+    @router.post(
+        f"{ADMIN_PREFIX}rollback", summary="Pin the next working version below the current one that differs from it"
+    )
     async def roll_back() -> VersionList:
         await versions.roll_back()
         return await list_versions()

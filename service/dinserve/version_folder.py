@@ -2,12 +2,14 @@
 
 import json
 import os
-import re
 import secrets
 from pathlib import Path
+from stat import S_ISLNK
+from typing import NamedTuple, Self
 
-from dinserve.bundle import MANIFEST
+from dinserve.bundle import MANIFEST, Bundle, Manifest
 from dinserve.errors import BundleError
+from dinserve.version_names import natural
 
 PIN_FORMAT_VERSION = 1
 Fingerprint = dict[str, tuple[int, int, int]]
@@ -23,37 +25,72 @@ def mapped_file_was_written(before: Fingerprint, now: Fingerprint) -> bool:
     )
 
 
-def _natural(name: str) -> tuple[list[str | int], str]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))], name
+class Entry(NamedTuple):
+    """A subfolder, and what its manifest says. All but the name is empty if that can't be read."""
+
+    name: str
+    arrival: tuple[int, ...] = ()
+    """Lower for an original than for its links and copies, unless the whole folder has been copied since."""
+    model_version: str | None = None
+    model_name: str | None = None
+    verified_against: str | None = None
+    unverified: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, manifest: Manifest, arrival: tuple[int, ...] = ()) -> Self:
+        verification = manifest.verified_against, unverified_in(manifest)
+        return cls(name, arrival, manifest.model_version, manifest.name, *verification)
+
+
+def unverified_in(manifest: Manifest) -> tuple[str, ...]:
+    """A bundle of format 1 has no such list, even if nothing verified it."""
+    if manifest.unverified or manifest.verified_against:
+        return manifest.unverified
+    return ("every setting: its scores were never compared with the framework's",)
 
 
 class VersionFolder:
-    """A single bundle counts as a folder with one version, named after it."""
+    """A single bundle counts as a folder with one version, named after it. The path may be a link that moves."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.is_one_bundle = (path / MANIFEST).exists()
         self._pin = path / ".pin.json"
+        self._known: dict[str, Entry] = {}
+
+    @property
+    def is_one_bundle(self) -> bool:
+        return (self._path / MANIFEST).exists()
 
     def names(self) -> list[str]:
-        """Highest first, in natural order: v10 is above v9."""
+        """Highest first, in natural order."""
         if self.is_one_bundle:
             return [self._path.resolve().name]
         try:
-            names = [
-                each.name
-                for each in self._path.iterdir()
-                if each.is_dir() and not each.name.startswith((".", "lost+found"))
-            ]
+            names = [each.name for each in self._path.iterdir() if each.is_dir()]
         except OSError as error:
             raise BundleError(f"{self._path} is not a bundle, or a folder of bundles: {error.strerror}") from None
-        return sorted(filter(str.isprintable, names), key=_natural, reverse=True)
+        names = [each for each in names if each.isprintable() and not each.startswith((".", "lost+found"))]
+        return sorted(names, key=natural, reverse=True)
 
-    def names_below(self, name: str) -> list[str]:
-        return [each for each in self.names() if _natural(each) < _natural(name)]
+    def entries(self) -> list[Entry]:
+        """In the order of `names`. A manifest is read again only once it has changed."""
+        root = self._path.resolve().parent if self.is_one_bundle else self._path
+        self._known = known = {name: self._entry(name, root / name) for name in self.names()}
+        return list(known.values())
+
+    def _entry(self, name: str, path: Path) -> Entry:
+        try:
+            file, folder = (path / MANIFEST).stat(), path.lstat()
+            arrival = (file.st_mtime_ns, file.st_ctime_ns, S_ISLNK(folder.st_mode), folder.st_ctime_ns, file.st_ino)
+            if (known := self._known.get(name)) and known.arrival == arrival:
+                return known
+            return Entry.of(name, Bundle.open(path).manifest, arrival)
+        except (OSError, BundleError):
+            return Entry(name)
 
     def path(self, name: str) -> Path:
-        return self._path if self.is_one_bundle else self._path / name
+        """With no link in it, so that a load reads one bundle even if a link moves meanwhile."""
+        return Path(os.path.realpath(self._path if self.is_one_bundle else self._path / name))
 
     def fingerprint(self, name: str) -> Fingerprint:
         """It changes while the bundle is being copied."""

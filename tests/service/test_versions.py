@@ -18,6 +18,7 @@ from dinserve.sampling import RequestSampler
 from loadtest.drills import variant
 from loadtest.servers import DINSERVE, free_port, wait_for
 from tests.models import SHOP, assert_close, shop_request
+from tests.service.relabelled import relabelled
 
 DEMO = Bundle.open(DEMO_BUNDLE)
 ADMIN = {"Authorization": "Bearer admin-key"}
@@ -50,14 +51,14 @@ def test_the_highest_in_natural_order_wins_and_bad_ones_are_refused(add, serve, 
     table = copying.file("table/item_id")
     whole = table.read_bytes()
     table.write_bytes(whole[:1000])
-    (newer.path / MANIFEST).write_text('{"format_version": 2}')
+    (newer.path / MANIFEST).write_text('{"format_version": 99}')
     for each in (damaged, copying, newer):
         each.path.rename(tmp_path / each.path.name[1:])
     (tmp_path / "v14").mkdir()
     refused = dict.fromkeys(["v14", "v13", "v12", "v11"], "refused")
     wait_for(lambda: states(server) == refused | {"v10": "serving", "v9": "not loaded"})
     assert serves(server, tenth)
-    assert "format version 2" in server.client.get("/versions").text
+    assert "format version 99" in server.client.get("/versions").text
     assert serves(serve(tmp_path), tenth)
 
     (tmp_path / "v12" / table.name).write_bytes(whole)
@@ -159,3 +160,120 @@ def test_a_replacement_worker_that_cannot_start_leaves_the_others_serving(add, s
     assert serves(server, first)
     (tmp_path / ".pin.json").unlink()
     wait_for(lambda: server.log.count("startup complete") == 3)
+
+
+def listed(server):
+    return {each["name"]: each for each in server.client.get("/versions").json()["versions"]}
+
+
+def gauges(server):
+    return dict(re.findall(r"^dinserve_(held|refused)_versions (\d+)", server.client.get("/metrics").text, re.M))
+
+
+def test_a_stray_name_is_held_back_and_blocks_nothing(add, serve, tmp_path):
+    first, second = add("1", 1), add("2", 2)
+    server = serve(tmp_path, "--admin-key", "admin-key")
+    subprocess.run(["cp", "-r", first.path, tmp_path / "backup"], check=True)
+    (tmp_path / "logs").mkdir()
+    wait_for(lambda: "Holding back backup" in server.log)
+    assert "doesn't follow the pattern" in listed(server)["backup"]["refusal"]
+    assert listed(server)["backup"]["same_as"] == "1"
+    assert gauges(server) == {"held": "0", "refused": "0"}
+
+    dated = add("20270104", 9)
+    wait_for(lambda: gauges(server) == {"held": "1", "refused": "0"})
+    assert serves(server, second)
+    third = add("3", 3)
+    wait_for(lambda: serves(server, third))
+    assert states(server) == dict.fromkeys(["logs", "backup", "20270104"], "held back") | {
+        "3": "serving",
+        "2": "not loaded",
+        "1": "not loaded",
+    }
+    with pytest.raises(RuntimeError, match=r"can't tell which of 20270104, 3 is the newest.*Move those"):
+        serve(tmp_path)
+
+    assert server.client.post("/admin/pin", json={"version": "backup"}, headers=ADMIN).json()["pinned"] == "backup"
+    assert serves(server, first)
+    server.client.delete("/admin/pin", headers=ADMIN)
+    assert serves(server, third)
+    assert [server.log.count(f"Holding back {name}") for name in ("backup", "20270104")] == [1, 1]
+
+    server.client.post("/admin/pin", json={"version": "20270104"}, headers=ADMIN)  # The way to a new pattern
+    for name in "123":
+        (tmp_path / name).rename(tmp_path / f".{name}")
+    server.client.delete("/admin/pin", headers=ADMIN)
+    assert serves(server, dated)
+    wait_for(partial(serves, server, add("20270105", 10)))
+    assert gauges(server) == {"held": "0", "refused": "0"}
+
+
+def test_links_and_copies_are_one_version_and_a_rollback_changes_the_model(add, serve, tmp_path):
+    first, second = add("1", 1), add("2", 2)
+    (tmp_path / "latest").symlink_to("2")
+    shutil.copytree(second.path, tmp_path / "3"), shutil.copytree(first.path, tmp_path / "4")
+    server = serve(tmp_path, "--admin-key", "admin-key", "--loaded-versions", 3)
+    assert states(server) == dict.fromkeys(["latest", "4", "3"], "held back") | {"2": "serving", "1": "loaded"}
+    assert "same model version as 1, which is older than 2" in listed(server)["4"]["refusal"]
+    assert gauges(server) == {"held": "1", "refused": "0"}
+    assert serves(server, second, DEMO_REQUEST | {"model_version": "latest"})
+
+    for pinned in ("latest", "3", "2"):
+        server.client.post("/admin/pin", json={"version": pinned}, headers=ADMIN)
+        assert states(server)[pinned] == "serving"
+        assert server.client.post("/admin/rollback", headers=ADMIN).json()["pinned"] == "1"
+        assert serves(server, first)
+        if pinned == "latest":
+            assert server.log.count("Loaded model") == 2
+    assert server.client.post("/admin/rollback", headers=ADMIN).status_code == 409
+
+    server.client.post("/admin/pin", json={"version": "4"}, headers=ADMIN)  # Released again
+    assert serves(server, first)
+    assert server.client.post("/admin/rollback", headers=ADMIN).json()["pinned"] == "2"
+    server.client.post("/admin/pin", json={"version": "latest"}, headers=ADMIN)
+    repoint(tmp_path / "latest", "1")
+    wait_for(lambda: serves(server, first))
+
+
+def repoint(link, target):
+    (draft := link.with_name(".link")).symlink_to(target)
+    draft.replace(link)
+
+
+def test_a_served_link_is_followed_when_it_moves_but_not_to_another_model(serve, tmp_path):
+    first, second = relabelled(tmp_path / "b", 1, name="clicks"), relabelled(tmp_path / "a", 2, name="clicks")
+    relabelled(tmp_path / "c", 3, name="installs")
+    repoint(link := tmp_path / "current", "b")
+    server = serve(link)
+    assert serves(server, first)
+    repoint(link, "a")
+    wait_for(lambda: serves(server, second))
+    repoint(link, "c")
+    wait_for(lambda: "Holding back c" in server.log)
+    assert states(server) == {"c": "held back", "a": "serving"}
+    assert "the model installs, and the model in service is clicks" in listed(server)["c"]["refusal"]
+    in_a_folder = relabelled(tmp_path / "models" / "v1", 4, name="clicks")
+    repoint(link, "models")
+    wait_for(lambda: serves(server, in_a_folder))
+
+
+def test_what_is_unverified_is_shown_and_a_damaged_version_is_served_from_its_copy(serve, tmp_path):
+    old = relabelled(tmp_path / "v1", 1, None)
+    stored = json.loads((old.path / MANIFEST).read_text())
+    del stored["unverified"]
+    (old.path / MANIFEST).write_text(json.dumps(stored | {"format_version": 1}))
+    server = serve(tmp_path)
+    assert "never compared" in server.client.get("/model").json()["unverified"][0]
+
+    second = relabelled(tmp_path / ".v2", 2)
+    shutil.copytree(second.path, tmp_path / ".v3")
+    second.file("head").write_bytes(b"damaged")
+    for name in ("v2", "v3"):
+        (tmp_path / f".{name}").rename(tmp_path / name)
+    wait_for(lambda: states(server) == {"v3": "serving", "v2": "refused", "v1": "not loaded"})
+    wait_for(partial(serves, server, relabelled(tmp_path / "v4", 4, unverified=("maxlen is 20",))))
+    assert re.search("WARNING.*unverified.*maxlen is 20", server.log, re.IGNORECASE)
+    shown = {name: (each["verified_against"], each["unverified"]) for name, each in listed(server).items()}
+    assert shown["v4"] == ("torch", ["maxlen is 20"])
+    assert shown["v3"] == ("torch", [])
+    assert shown["v1"][0] is None and "never compared" in shown["v1"][1][0]
