@@ -134,8 +134,9 @@ class Chooser:
         elif choice.doubt:
             return
         for entry in [*filter(None, [pin]), *_in_order(places, serving, choice)]:
-            others = [each.name for each in copies.get(_content(entry), []) if each.name != entry.name]
-            choice.line.append([entry.name, *others])
+            others = [each for each in copies.get(_content(entry), []) if each.name != entry.name]
+            others = [each for each in others if entry is not pin or each.says_the_same_as(entry)]
+            choice.line.append([each.name for each in (entry, *others)])
 
     def _only_pattern(self, contenders: dict[Pattern, list[Entry]], choice: Choice) -> Pattern | None:
         """Of several, the original's will do if the same model is the newest in each."""

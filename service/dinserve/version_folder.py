@@ -35,11 +35,16 @@ class Entry(NamedTuple):
     model_name: str | None = None
     verified_against: str | None = None
     unverified: tuple[str, ...] = ()
+    is_thin: bool = False
 
     @classmethod
     def of(cls, name: str, manifest: Manifest, arrival: tuple[int, ...] = ()) -> Self:
         verification = manifest.verified_against, unverified_in(manifest)
-        return cls(name, arrival, manifest.model_version, manifest.name, *verification)
+        return cls(name, arrival, manifest.model_version, manifest.name, *verification, bool(manifest.left_out))
+
+    def says_the_same_as(self, other: Self) -> bool:
+        """One model version may be thin in one folder and full in another, or verified in only one."""
+        return self._replace(name=other.name, arrival=other.arrival) == other
 
 
 def unverified_in(manifest: Manifest) -> tuple[str, ...]:

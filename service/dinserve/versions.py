@@ -67,8 +67,8 @@ class Versions:
         """The current one first."""
         self.refused: dict[str, Refusal] = {}
         self._chooser = Chooser()
-        self._explained: set[str] = set()
-        """The names whose being held back is in the log."""
+        self._explained: set[tuple[str, str | None]] = set()
+        """The name and model version of each bundle that the log has said is held back."""
         self._retiring: list[Version] = []
         self._changing = asyncio.Lock()
 
@@ -194,10 +194,11 @@ class Versions:
         candidates = (choice.entries.keys() - choice.held.keys()).union(*choice.line)
         self.refused = {name: each for name, each in self.refused.items() if name in candidates}
         self._metrics.gauges["held_versions",] = sum(each.needs_attention for each in choice.held.values())
-        self._explained &= choice.entries.keys()
+        self._explained = {each for each in self._explained if each[0] in choice.entries}
         for name, hold in choice.held.items():
-            if name not in self._explained and choice.entries[name].model_version and (self.loaded or choice.line):
-                self._explained.add(name)
+            bundle = name, choice.entries[name].model_version
+            if bundle[1] and bundle not in self._explained and (self.loaded or choice.line):
+                self._explained.add(bundle)
                 level = logging.WARNING if hold.needs_attention else logging.INFO
                 log.log(level, "Holding back %s: %s", name, hold.reason)
 

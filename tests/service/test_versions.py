@@ -262,7 +262,7 @@ def test_what_is_unverified_is_shown_and_a_damaged_version_is_served_from_its_co
     stored = json.loads((old.path / MANIFEST).read_text())
     del stored["unverified"]
     (old.path / MANIFEST).write_text(json.dumps(stored | {"format_version": 1}))
-    server = serve(tmp_path)
+    server = serve(tmp_path, "--admin-key", "admin-key")
     assert "never compared" in server.client.get("/model").json()["unverified"][0]
 
     second = relabelled(tmp_path / ".v2", 2)
@@ -277,3 +277,7 @@ def test_what_is_unverified_is_shown_and_a_damaged_version_is_served_from_its_co
     assert shown["v4"] == ("torch", ["maxlen is 20"])
     assert shown["v3"] == ("torch", [])
     assert shown["v1"][0] is None and "never compared" in shown["v1"][1][0]
+
+    relabelled(tmp_path / "v5", 4)  # The same model version, now with a check
+    server.client.post("/admin/pin", json={"version": "v5"}, headers=ADMIN)
+    assert server.client.get("/model").json()["unverified"] == []
