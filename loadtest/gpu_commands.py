@@ -99,7 +99,8 @@ def reference_cases(index: int, pattern: str, scratch: Path) -> Iterator[str]:
 
     def export(name: str) -> Path:
         config, out = configs[name], scratch / "versions" / str(names.index(name))
-        return export_checkpoint(config.with_name(json.loads(config.read_bytes())["checkpoints"][0]), config, out).path
+        checkpoint = config.with_name(json.loads(config.read_bytes())["checkpoints"][0])
+        return export_checkpoint(checkpoint, config, out, unverified=True).path
 
     first = export(names[0])
     command = [*DINSERVE, "serve", first.parent, "--device", f"cuda:{index}", *_SHORT_WARM_UP]

@@ -28,7 +28,8 @@ _REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
 
 def reference_case(folder: Path, scratch: Path) -> Case:
     config = folder / "model.json"
-    bundle = export_checkpoint(folder / json.loads(config.read_bytes())["checkpoints"][0], config, scratch)
+    checkpoint = folder / json.loads(config.read_bytes())["checkpoints"][0]
+    bundle = export_checkpoint(checkpoint, config, scratch, unverified=True)
     model, jobs, scores = Model(bundle), [], []
     for _, body, expected in read_expected(folder / "requests.jsonl"):
         assembled, notes = without_waiting(model.prepare(model.parse(body)))

@@ -33,14 +33,16 @@ def own_state_folder(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def case_bundle(tmp_path_factory, worker_id):
-    """A reference case's bundle, exported without its scores, and so unverified."""
+    """A reference case's bundle, exported without its scores."""
 
     shared = tmp_path_factory.getbasetemp().parent if worker_id != "master" else tmp_path_factory.getbasetemp()
 
     def export(case):
         checkpoint, out = case_checkpoints(case)[0], shared / case.replace("/", "-")
         with FileLock(f"{out}.lock"):  # The workers of one run share it.
-            return out if out.exists() else export_checkpoint(checkpoint, checkpoint.with_name("model.json"), out).path
+            if not out.exists():
+                export_checkpoint(checkpoint, checkpoint.with_name("model.json"), out, unverified=True)
+            return out
 
     return export
 

@@ -55,7 +55,9 @@ def _forms(folder: Path) -> Iterator[Row]:
     din, bundle = benchmark_din(_ITEMS, _MAX_HISTORY), folder / BUNDLE
     build(folder, din)
     torch.save(din, checkpoint := folder / "model.pt")
-    export_model(din, folder / "text", encoders={"item_id": {item_name(row): row for row in range(_ITEMS)}})
+    export_model(
+        din, folder / "text", encoders={"item_id": {item_name(row): row for row in range(_ITEMS)}}, unverified=True
+    )
     export_model(din, folder / "stocked", items=models.write_items(folder / "items.csv", _ITEMS))
     for title, served, reading, interface in [
         ("/predict", bundle, "columns", interfaces.PREDICT),

@@ -48,7 +48,7 @@ def hashed(checkpoint: Path, out: Path) -> Path:
 def of_framework(name: str, max_history: int, out: Path) -> Path:
     """Its reference case, with room for a longer history."""
     checkpoint = _CASES / FRAMEWORKS[name]
-    model, vocabularies, _ = model_of(*import_checkpoint(checkpoint, checkpoint.with_name("model.json")))
+    model, vocabularies, *_ = model_of(*import_checkpoint(checkpoint, checkpoint.with_name("model.json")))
     described = model.features.model_dump()
     for history in described["histories"]:
         history["max_length"] = max_history

@@ -45,14 +45,15 @@ class _Builder:
         given, history = self._recipe.attention[unit.name], self._features.history_of(unit)
         query_width, key_width = self._features.attention_widths(unit)
         additive = set(given.terms) <= {"q", "k"}
-        attends_padding = history.attends == "padded" or history.length_from
 
         def make_layers(inputs: int) -> list[Layer]:
             places = torch.split(torch.eye(inputs), [query_width, key_width] if additive else key_width)
             terms = [
                 torch.stack([sign * places[at] for at, sign in _TERMS[term].items()]).sum(0) for term in given.terms
             ]
-            layers = self._layers(given.layers, torch.cat(terms), None if attends_padding else history.max_length)
+            layers = self._layers(
+                given.layers, torch.cat(terms), None if history.attends_padding else history.max_length
+            )
             if given.divide_by != 1:
                 if not isinstance(layers[-1].activation, nn.Identity) or isinstance(layers[-1].norm, BatchNorm):
                     raise ExportError(f"{unit.name}: divide_by needs a plain linear last layer")

@@ -26,6 +26,16 @@ class Expected(NamedTuple):
     scores: NDArray[np.float64]
 
 
+class Witness(NamedTuple):
+    """A request whose scores matched."""
+
+    body: bytes
+    telling: list[int]
+    """The candidates whose scores aren't saturated, which would match under many a wrong setting."""
+    longest_history: int | None
+    """None if a history has under two entries, which says as little about attention."""
+
+
 def probe_requests(features: Features) -> Iterator[bytes]:
     """Requests that reach each rule: empty, short and full histories, empty lists, id 0, unusual numbers."""
     sampler = RequestSampler(features)
@@ -72,12 +82,9 @@ def read_expected(path: Path) -> list[Expected]:
     return expected
 
 
-def compare(model: Model, expected: Sequence[Expected], source: str, advice: str) -> int | None:
-    """Raises unless every score matches. Returns the longest history among the requests that could tell.
-
-    Saturated scores, and histories of under two entries, match under many a wrong setting. None if all were such.
-    """
-    telling = []
+def compare(model: Model, expected: Sequence[Expected], source: str, advice: str) -> list[Witness]:
+    """Raises unless every score matches. Returns the requests that have a telling one."""
+    witnesses = []
     for label, body, wanted in expected:
         try:
             request = model.parse(body)
@@ -99,9 +106,9 @@ def compare(model: Model, expected: Sequence[Expected], source: str, advice: str
             )
         lengths = {each: len(request.columns[each.features[0].name]) for each in model.features.histories}
         attends = all(length >= min(2, history.max_length) for history, length in lengths.items())
-        if attends and np.any(np.abs(wanted[compared] - 0.5) < 0.5 - 10 * TOLERANCE):
-            telling.append(max(lengths.values(), default=0))
-    return max(telling, default=None)
+        if telling := np.flatnonzero(compared & (np.abs(wanted - 0.5) < 0.5 - 10 * TOLERANCE)).tolist():
+            witnesses.append(Witness(body, telling, max(lengths.values(), default=0) if attends else None))
+    return witnesses
 
 
 def _on_rounding(features: Features, request: Request) -> str:

@@ -1,6 +1,6 @@
 """The user's own id mappings and scalers, which move into the bundle so that callers can send raw values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,25 +48,33 @@ def with_encoders(features: Features, encoders: Mapping[str, Any], folder: Path)
                     given.get("vocabulary", 0), int | np.integer
                 )
                 encoder = _IdEncoder.model_validate(given if is_settings else {"vocabulary": given})
-                rows = _rows(encoder, folder)
+                rows, null_row = _rows(encoder, folder)
+                unknown_row = _stand_in(encoder, rows, null_row)
                 if feature.coding.through_float32 and tables[feature.table].rows > 2**24:
                     rows = {token: int(np.float32(row)) for token, row in rows.items()}
                 shared = next((other for other, known in vocabularies.items() if known == rows), name)
                 vocabularies[shared] = rows
-                for each in features.id_features:
-                    follows = each.name not in (*encoders, *changes, *features.lengths_of)
-                    if each is feature or (each.table == feature.table and each.coding.kind == "rows" and follows):
-                        changes[each.name] = {"coding": Vocabulary(name=shared)}
-                if encoder.unknown_row is not None:
-                    tables[feature.table] = tables[feature.table].model_copy(
-                        update={"unknown_row": encoder.unknown_row}
-                    )
+                for each in encoded_features(features, [name], [*encoders, *changes]):
+                    changes[each] = {"coding": Vocabulary(name=shared)}
+                if unknown_row is not None:
+                    tables[feature.table] = tables[feature.table].model_copy(update={"unknown_row": unknown_row})
             else:
                 raise ExportError("the model has no such feature that takes numbers or row numbers")
         except (ExportError, ValidationError) as error:
             cause = first_problem(error) if isinstance(error, ValidationError) else error
             raise ExportError(f"the encoder of {name}: {cause}") from None
     return _changed(features.model_copy(update={"tables": tables}), changes), vocabularies
+
+
+def encoded_features(features: Features, names: Collection[str], others: Collection[str]) -> list[str]:
+    """These, and those that follow their vocabularies by sharing a table. `others` have encoders of their own."""
+    tables = {each.table for each in features.id_features if each.name in names}
+    following = [
+        each.name
+        for each in features.id_features
+        if each.table in tables and each.coding.kind == "rows" and each.name not in (*others, *features.lengths_of)
+    ]
+    return list(dict.fromkeys([*names, *following]))
 
 
 def with_examples(features: Features, vocabularies: Mapping[str, Rows]) -> Features:
@@ -91,6 +99,24 @@ def _changed(features: Features, changes: Mapping[str, dict[str, Any]]) -> Featu
     return Features.model_validate(described)
 
 
+def is_null(value: Any) -> bool:
+    """None, NaN, or one of pandas's own."""
+    is_nan = isinstance(value, float | np.floating) and bool(np.isnan(value))
+    return value is None or is_nan or class_name(value) in ("NAType", "NaTType")
+
+
+def _stand_in(encoder: _IdEncoder, rows: Rows, null_row: int | None) -> int | None:
+    """An encoder that was fitted on a column with gaps has a trained row for them, as "nan" if it was made text."""
+    if encoder.unknown_row is None:
+        return rows.get("nan") if null_row is None else null_row
+    if null_row not in (None, encoder.unknown_row):
+        raise ExportError(
+            f"null has row {null_row} and unknown_row is {encoder.unknown_row}, but one row stands in for both null "
+            "and unknown ids: leave unknown_row out"
+        )
+    return encoder.unknown_row
+
+
 def _token(given: Any) -> str:
     """The id's text, as a request would spell it."""
     if isinstance(given, float | np.floating) and given.is_integer():
@@ -98,7 +124,8 @@ def _token(given: Any) -> str:
     return given.decode() if isinstance(given, bytes) else str(given)
 
 
-def _rows(encoder: _IdEncoder, folder: Path) -> dict[int | str, int]:
+def _rows(encoder: _IdEncoder, folder: Path) -> tuple[dict[int | str, int], int | None]:
+    """Also the row of null, if it is among the ids."""
     given = getattr(encoder.vocabulary, "classes_", encoder.vocabulary)
     if isinstance(given, str | Path):
         given = _read_vocabulary(folder / given)
@@ -113,13 +140,13 @@ def _rows(encoder: _IdEncoder, folder: Path) -> dict[int | str, int]:
         raise ExportError("a list of ids needs first_row: 1 if you added 1 to keep row 0 for padding, and otherwise 0")
     else:
         pairs = ((token, row) for row, token in enumerate(given, encoder.first_row))
-    rows: dict[int | str, int] = {}
+    rows: dict[Any, int] = {}
     for token, row in pairs:
         if not (number := _token(row).strip().removesuffix(".0")).isdecimal():
             raise ExportError(f"the row of {token!r} is {row!r}, and not a whole number")
-        if rows.setdefault(_token(token), int(number)) != int(number):
+        if rows.setdefault(None if is_null(token) else _token(token), int(number)) != int(number):
             raise ExportError(f"the id {token!r} has two rows")
-    return rows
+    return rows, rows.pop(None, None)
 
 
 class _Pairs(list[tuple[Any, Any]]):
@@ -143,7 +170,7 @@ def _read_vocabulary(path: Path) -> Any:
             )
         return lines
     table = read_table(path, ("id", "row"))
-    return _Pairs(zip(as_ids(table["id"]).fill_null(""), table["row"], strict=True))
+    return _Pairs(zip(as_ids(table["id"]), table["row"], strict=True))
 
 
 def _number_settings(feature: DenseFeature, encoder: _NumberEncoder) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
-from dinexport.checks import Expected, compare, probe_requests, read_expected
+from dinexport.checks import Expected, Witness, compare, probe_requests
+from dinexport.doubts import Doubt, refusal
+from dinexport.evidence import Evidence
 from dinexport.exactness import exact_float32
 from dinexport.folding import fold
 from dinexport.graphs import attention_graph, encoder_graph, head_graph
@@ -47,10 +49,14 @@ class Original(NamedTuple):
     may_prove_nothing: bool = False
     """Then the bundle is unverified, and not refused. That is always so for a function."""
 
-    @classmethod
-    def from_file(cls, path: Path) -> "Original":
-        advice = "Compare the config's column order, groups, maxlen, activations and softmax with the training code."
-        return cls(f"the scores in {path.name}", read_expected(path), advice)
+
+class Assurance(NamedTuple):
+    """What is known of the model's settings before any scores are compared."""
+
+    doubts: Sequence[Doubt] = ()
+    may_stay_in_doubt: bool = False
+    read_from: str | None = None
+    """What the bundle is verified against if there are no doubts, and no scores to compare."""
 
 
 class _Probes:
@@ -79,6 +85,10 @@ class _Probes:
         return probes_to_bytes(jobs, np.concatenate(job_scores, dtype=np.float32))
 
 
+def with_catalogue(features: Features, items: Items | None) -> Features:
+    return Features(**features.model_dump() | {"catalogue": items and items.catalogue})
+
+
 @exact_float32()
 def write_bundle(
     model: Din,
@@ -91,10 +101,14 @@ def write_bundle(
     negative_rate: float = 1,
     model_name: str | None = None,
     purpose: str | None = None,
+    assurance: Assurance | None = None,
 ) -> Bundle:
-    """`model` is on the CPU, and is put in evaluation mode. Without an original the bundle is unverified."""
+    """`model` is on the CPU, and is put in evaluation mode. Only stored scores can confirm what is in doubt."""
+    doubts, may_stay_in_doubt, read_from = assurance or Assurance()
+    if doubts and not may_stay_in_doubt and all(callable(each.scores) for each in originals):
+        raise refusal(doubts, model.features)
     identity = {"name": model_name, "purpose": purpose, "items_time": items and items.time}
-    features = Features(**model.eval().features.model_dump() | {"catalogue": items and items.catalogue})
+    features = with_catalogue(model.eval().features, items)
     arrays = {name: table.detach().contiguous().numpy() for name, table in model.tables.items()}
     for array in arrays.values():
         array.flags.writeable = False  # As when mapped, so that one compiled kernel serves both.
@@ -131,25 +145,41 @@ def write_bundle(
         }
         for attention, served in paths.items():
             compare(served, own, "the torch model", f"This is a fault in dinserve's {attention} path.")
-        verified = [text for each in originals if (text := _verify(list(paths.values()), probes, each))]
+        verified, witnesses = _verify(list(paths.values()), probes, originals)
+        evidence = Evidence(model, paths["onnx"], tables, witnesses)
+        if (doubts := [each for each in doubts if each.lacking(evidence)]) and not may_stay_in_doubt:
+            raise refusal(doubts, features, evidence)
+        unverified = tuple(each.setting for each in doubts)
+        if read_from and originals and not verified and not unverified:
+            unverified = ("the model's own scores, which are all 0 or 1 where they were compared",)
         if shift:  # Only now, since the framework's own scores are the raw ones.
             writer.add("calibration", Calibration([0], [shift], f"for a negative rate of {negative_rate:g}").to_bytes())
-        staged = writer.seal(features, description, " and ".join(verified) or None, **identity)
+        against = None if unverified else verified or read_from
+        staged = writer.seal(features, description, against, unverified=unverified, **identity)
         if standalone and onnx:
             compare(Model(staged), probes.scored_by(standalone.score), "the ONNX file", "This is a fault in dinserve.")
             standalone.save(onnx)
         return writer.commit()
 
 
-def _verify(paths: list[Model], probes: _Probes, original: Original) -> str | None:
-    """What the bundle may claim. A model that saturates on made-up numbers proves nothing, through no fault."""
-    expected = probes.scored_by(original.scores) if callable(original.scores) else original.scores
-    longest, *_ = [compare(served, expected, original.name, original.advice) for served in paths]
-    if callable(original.scores) or original.may_prove_nothing:
-        return None if longest is None else original.name
-    if longest is None:
-        raise ExportError(
-            f"{original.name} can't show a wrong export: no request has both a history of two or more entries and a "
-            "score between 0.0001 and 0.9999"
-        )
-    return f"{original.name}, with histories of up to {longest} entries"
+def _verify(paths: list[Model], probes: _Probes, originals: Sequence[Original]) -> tuple[str, list[Witness]]:
+    """What the bundle may claim to match, and the real requests that showed it.
+
+    A model that saturates on made-up numbers proves nothing, through no fault.
+    """
+    claims, real = [], []
+    for original in originals:
+        expected = probes.scored_by(original.scores) if callable(original.scores) else original.scores
+        witnesses, *_ = [compare(served, expected, original.name, original.advice) for served in paths]
+        real += [] if callable(original.scores) else witnesses
+        lengths = [each.longest_history for each in witnesses if each.longest_history is not None]
+        if callable(original.scores) or original.may_prove_nothing:
+            claims += [original.name] * bool(lengths)
+        elif lengths:
+            claims.append(f"{original.name}, with histories of up to {max(lengths)} entries")
+        else:
+            raise ExportError(
+                f"{original.name} can't show a wrong export: no request has both a history of two or more entries "
+                "and a score between 0.0001 and 0.9999"
+            )
+    return " and ".join(claims), real

@@ -4,13 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from dinexport.building import build
-from dinexport.encoders import with_encoders, with_examples
-from dinexport.export import Original, Vocabularies, write_bundle
+from dinexport.check_rows import read_check
+from dinexport.doubts import Doubt, doubts_about, settings_of
+from dinexport.encoders import encoded_features, with_encoders, with_examples
+from dinexport.export import Assurance, Original, Vocabularies, with_catalogue, write_bundle
 from dinexport.importers import IMPORTERS, Importer
 from dinexport.importers.source import NEEDS_CONFIG, Source
 from dinexport.items import read_items
@@ -18,6 +20,7 @@ from dinexport.json_files import read_json
 from dinexport.model import Din
 from dinexport.readers.keras import KerasModel
 from dinexport.readers.pickles import origin_of
+from dinexport.sides import with_sides
 from dinserve.bundle import NAME_PATTERN, Bundle
 from dinserve.errors import ExportError, first_problem
 from dinserve.features import Features
@@ -27,7 +30,8 @@ from dinserve.features import Features
 class Options:
     """Those of `dinserve export`."""
 
-    check: Path | None = None
+    check: Any = None
+    """Anything that `read_check` takes."""
     encoders: Path | Mapping[str, Any] | None = None
     items: Path | None = None
     item_key: str | None = None
@@ -35,6 +39,7 @@ class Options:
     onnx: Path | None = None
     negative_rate: float = 1
     name: str | None = None
+    unverified: bool = False
 
     def __post_init__(self) -> None:
         if self.name is not None and not re.fullmatch(NAME_PATTERN, self.name):
@@ -63,10 +68,15 @@ def importer_for(source: Source) -> Importer:
     return IMPORTERS[named]
 
 
-def model_of(
-    importer: Importer, source: Source, encoders: Path | Mapping[str, Any] | None = None
-) -> tuple[Din, Vocabularies, Features]:
-    """Also its vocabularies, and its features as the framework has them, before any encoders."""
+class Built(NamedTuple):
+    model: Din
+    vocabularies: Vocabularies
+    own_features: Features
+    """As the framework has them, before any encoders."""
+    doubts: list[Doubt]
+
+
+def model_of(importer: Importer, source: Source, encoders: Path | Mapping[str, Any] | None = None) -> Built:
     given, folder = encoders or {}, Path()
     if isinstance(given, Path):
         folder, given = given.parent, read_json(given, dict[str, Any])
@@ -74,7 +84,8 @@ def model_of(
         imported = importer.load(source)
         if source.raw_values and not imported.encoders:
             raise ExportError("--raw-values is for FuxiCTR and RecBole, which keep their tokens: give --encoders")
-        features, vocabularies = with_encoders(imported.recipe.features, {**imported.encoders, **given}, folder)
+        own = with_sides(imported, source.config)
+        features, vocabularies = with_encoders(own, {**imported.encoders, **given}, folder)
         vocabularies |= imported.vocabularies
         features = with_examples(features, vocabularies)
         model = build(imported.recipe.model_copy(update={"features": features}), imported.tensors)
@@ -84,7 +95,9 @@ def model_of(
         # A file can hold any structure at all in place of the framework's.
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise ExportError(f"the model isn't laid out as a {importer.TITLE} DIN is ({cause})") from error
-    return model, vocabularies, imported.recipe.features
+    on_trust = [*given, *(imported.encoders if "encoders" in imported.unsure else ())]
+    encoded = encoded_features(own, on_trust, imported.encoders)
+    return Built(model, vocabularies, own, doubts_about(model, imported, encoded))
 
 
 def export_source(
@@ -96,11 +109,25 @@ def export_source(
     live: Callable[[Features], Original] | None = None,
 ) -> Bundle:
     """`live` gives the model's own scores, given the features as the framework has them."""
-    originals = [Original.from_file(options.check)] if options.check else []
-    model, vocabularies, own_features = model_of(importer, source, options.encoders)
-    if live:
-        originals.insert(0, live(own_features))
+    model, vocabularies, own_features, doubts = model_of(importer, source, options.encoders)
+    originals = [live(own_features)] if live else []
     items = read_items(options.items, model.features, options.item_key, options.items_as_of) if options.items else None
+    if options.check is not None:
+        title, expected = read_check(options.check, with_catalogue(model.features, items))
+        advice = "Its rows must be raw, with lists unpadded."
+        if doubts:
+            advice += f" If they are, one of these isn't as in training: {settings_of(doubts)}."
+        originals.append(Original(f"the scores in {title}", expected, advice))
+    assurance = Assurance(doubts, options.unverified, "the settings in the checkpoint, with no scores compared")
     return write_bundle(
-        model, out, description, originals, vocabularies, items, options.onnx, options.negative_rate, options.name
+        model,
+        out,
+        description,
+        originals,
+        vocabularies,
+        items,
+        options.onnx,
+        options.negative_rate,
+        options.name,
+        assurance=assurance,
     )

@@ -18,7 +18,7 @@ from dinexport.importing import Options, export_source, importer_for
 from dinexport.readers import keras
 from dinexport.readers.pickles import origin_of
 from dinserve.errors import ExportError, first_problem
-from dinserve.features import Features
+from dinserve.features import Features, Keeps, Padding
 
 AnyPath = str | os.PathLike[str]
 
@@ -28,9 +28,12 @@ def export_model(
     out: AnyPath,
     *,
     maxlen: int | Mapping[str, int] | None = None,
+    padding: Padding | Mapping[str, Padding] | None = None,
+    keeps: Keeps | Mapping[str, Keeps] | None = None,
     encoders: AnyPath | Mapping[str, Any] | None = None,
     raw_values: bool = False,
-    check: AnyPath | None = None,
+    check: Any = None,
+    unverified: bool = False,
     items: AnyPath | None = None,
     item_key: str | None = None,
     items_as_of: int = 0,
@@ -42,11 +45,15 @@ def export_model(
 
     The settings are read from the model, and the bundle must reproduce the model's own scores. Otherwise this
     raises `ExportError` and writes nothing. The model and torch's random state are left as they were.
-    `maxlen` is the padded length of a torch-rechub model's lists. The other keywords are the options of
-    `dinserve export`, and `encoders` may also hold dictionaries and scikit-learn's encoders and scalers.
+
+    `maxlen` is the padded length of a torch-rechub model's lists, `padding` the side on which your code pads lists, and
+    `keeps` the part that it keeps of a long one: each for all lists, or by name. `encoders` may also hold dictionaries
+    and scikit-learn's encoders and scalers. The model can't confirm these, so where they change scores they need
+    `check` or else `unverified`. `check` is a dataframe or a dict of columns, of raw rows with the model's prediction
+    as `score`, or a file. The other keywords are the options of `dinserve export`.
     """
     try:
-        config = Config.model_validate({"maxlen": maxlen or {}})
+        config = Config.model_validate({"maxlen": maxlen or {}, "padding": padding or {}, "keeps": keeps or {}})
     except ValidationError as error:
         raise ExportError(first_problem(error)) from None
     model = unwrapped(model)
@@ -63,7 +70,7 @@ def export_model(
         return None if given is None else Path(given)
 
     own = encoders if isinstance(encoders, Mapping) else path(encoders)
-    options = Options(path(check), own, path(items), item_key, items_as_of, path(onnx), negative_rate, name)
+    options = Options(check, own, path(items), item_key, items_as_of, path(onnx), negative_rate, name, unverified)
     modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
     try:
         for module in modes:
@@ -73,7 +80,7 @@ def export_model(
     finally:
         for module, training in modes.items():
             module.training = training
-    if not manifest.verified_against:
+    if not manifest.verified_against and not unverified:
         warnings.warn(
             "The bundle is unverified: the model scores made-up requests as 0 or 1. Pass real ones as check=.",
             stacklevel=2,

@@ -75,7 +75,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from dinexport.checkpoint import export_checkpoint
 
     names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate", "name")
-    options = {name: getattr(arguments, name) for name in names}
+    options = {name: getattr(arguments, name) for name in (*names, "unverified")}
     bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
     manifest = bundle.manifest
     print(f"Wrote model {manifest.model_version} to {bundle.path}.\nIt is {manifest.verification}.")
@@ -135,7 +135,8 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", _export, "turn a checkpoint into a bundle")
     export.add_argument("checkpoint", type=Path, help="a PyTorch, Keras .h5, safetensors or npz file, or a SavedModel")
     export.add_argument("--config", type=Path, help="JSON with the framework and args, unless the checkpoint has them")
-    export.add_argument("--check", type=Path, help="requests with the framework's scores, which must be matched")
+    export.add_argument("--check", type=Path, help="a table of raw rows with the framework's score, or requests")
+    export.add_argument("--unverified", action="store_true", help="export even with settings that no check confirms")
     export.add_argument("--encoders", type=Path, help="JSON with your vocabularies and scalers, to take raw values")
     export.add_argument(
         "--raw-values", action="store_true", help="take raw values, through FuxiCTR's or RecBole's tokens"

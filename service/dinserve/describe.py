@@ -21,12 +21,16 @@ def _feature(feature: Feature) -> str:
     source = f"{_CODINGS[feature.coding.kind]} table {feature.table}"
     if isinstance(feature, MultiIdFeature):
         weights = f", weighted by {feature.weighted_by}" if feature.weighted_by else ""
-        return f"up to {feature.max_length} ids{weights}, pooled by {feature.pooling}: {source}"
+        most = f"the {feature.keeps}" if feature.keeps else "up to"
+        return f"{most} {feature.max_length} ids{weights}, pooled by {feature.pooling}: {source}"
     return f"id: {source}"
 
 
 def _history(history: History) -> str:
-    text = f"Under history, oldest first (the newest {history.max_length} are kept"
+    kept = "oldest" if history.keeps == "first" else "newest"
+    text = f"Under history, oldest first (the {kept} {history.max_length} are kept"
+    if history.padding == "left":
+        text += "; the model pads on the left"
     if history.length_from:
         text += f"; the length of {history.length_from} says how many are attended"
     return text + ")"

@@ -16,6 +16,12 @@ def assert_scores(folder, lines):
             assert_close(model.predict(json.dumps(request).encode())["scores"], scores)
 
 
+def check_file(folder, lines):
+    with (path := folder / "check.jsonl").open("w") as file:
+        file.writelines(json.dumps({"request": request, "scores": scores.tolist()}) + "\n" for request, scores in lines)
+    return path
+
+
 def export(checkpoint, out, *options):
     main(["export", *map(str, [checkpoint, "--out", out, *options])])
     return out

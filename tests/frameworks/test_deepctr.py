@@ -13,8 +13,10 @@ from dinexport import ExportError, export_model
 from dinexport.checkpoint import import_checkpoint
 from dinexport.exactness import exact_float32
 from dinexport.importing import model_of
-from tests.frameworks.scoring import assert_scores, export
+from tests.cases import ROOT
+from tests.frameworks.scoring import assert_scores, check_file, export
 from tests.model_export.test_checkpoints import assert_same
+from tests.test_manual import snippets
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
 tf = pytest.importorskip("tensorflow")
@@ -86,7 +88,8 @@ def random_din(folder, **settings):
     return din
 
 
-def scored(din, count=4):
+def scored(din, count=4, left=()):
+    """The lists in `left` are padded on that side."""
     rng, lines = np.random.default_rng(1), []
 
     def texts(prefix, size):
@@ -105,7 +108,10 @@ def scored(din, count=4):
         rows = candidates | {name: [ids] * count for name, ids in history.items()}
         rows |= {"length": [length] * count, "tags_length": sizes}
         for name, size in LISTS.items():
-            rows[name] = [ids + ["0" if name in history else 0] * (size - len(ids)) for ids in rows[name]]
+            paddings = [["0" if name in history else 0] * (size - len(ids)) for ids in rows[name]]
+            rows[name] = [
+                pad + ids if name in left else ids + pad for ids, pad in zip(rows[name], paddings, strict=True)
+            ]
         inputs = [
             np.array(rows[name]).reshape(count, *each.shape[1:])
             for name, each in zip(din.input_names, din.inputs, strict=True)
@@ -152,8 +158,22 @@ def test_a_model_that_was_loaded_again_gives_its_scores(tmp_path, file):
 def test_an_activation_may_be_a_class(tmp_path, name):
     kind = getattr(tf.keras.layers, name)
     din = random_din(tmp_path, att_activation=kind, dnn_activation=kind, dnn_hidden_units=[6, 6])
-    export_model(din, tmp_path / "live")
+    export_model(din, tmp_path / "live", unverified=name == "PReLU")
     assert_scores(tmp_path / "live", scored(din))
+
+
+def test_prelu_needs_the_padding_side_and_a_check(tmp_path):
+    din = random_din(tmp_path, att_activation=tf.keras.layers.PReLU, dnn_hidden_units=[6])
+    check = check_file(tmp_path, lines := scored(din, left=LISTS))
+    with pytest.raises(ExportError, match="padding side"):
+        export_model(din, tmp_path / "live")
+    export_model(din, tmp_path / "live", padding="left", check=check)
+    assert_scores(tmp_path / "live", lines)
+
+    (naming,) = [text for _, text in snippets(ROOT / "docs/frameworks/deepctr.md") if "setattr" in text]
+    exec(naming.replace("model.h5", str(tmp_path / "model.h5")), {"model": din})
+    (config := tmp_path / "left.json").write_text('{"padding": "left"}')
+    assert_scores(export(tmp_path / "model.h5", tmp_path / "bundle", "--config", config, "--check", check), lines)
 
 
 def test_a_transform_fn_is_refused(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dinexport import ExportError, export_model
-from tests.frameworks.scoring import assert_scores, export
+from tests.frameworks.scoring import assert_scores, check_file, export
 
 layers = pytest.importorskip("fuxictr.pytorch.layers")
 BaseModel = pytest.importorskip("fuxictr.pytorch.models").BaseModel
@@ -69,7 +69,7 @@ def raw_request(rng, length, ids, count=5):
             "item": texts("i", count), "shop": rng.integers(0, ids, count).tolist(),
             "size": rng.integers(0, ids, count).astype(float).tolist(), "price": rng.normal(50, 20, count).tolist(),
             "age": [None, *rng.uniform(0, 90, count - 1).tolist()], "image": rng.normal(size=(count, 3)).tolist(),
-            "tags": [texts("t", rng.integers(0, 4)) for _ in range(count)],
+            "tags": [texts("t", rng.integers(0, 6)) for _ in range(count)],
             "seen": [texts("i", rng.integers(0, 4)) for _ in range(count)],
         },
     }  # fmt: skip
@@ -81,7 +81,7 @@ def as_frame(request):
     return polars.LazyFrame(rows | joined, schema_overrides=dict.fromkeys(joined, polars.String))
 
 
-def fitted(folder, item=None, price=None):
+def fitted(folder, item=None, price=None, padding="pre"):
     def sequence(size, encoder, **more):
         return {"dtype": "str", "type": "sequence", "max_len": size, "feature_encoder": encoder, **more}
 
@@ -89,8 +89,8 @@ def fitted(folder, item=None, price=None):
         "price": {"dtype": "float", "type": "numeric", "normalizer": "StandardScaler", **(price or {})},
         "item": {"dtype": "str", "type": "categorical", **(item or {})},
         "shop": {"dtype": "int", "type": "categorical"},
-        "hist_shop": sequence(5, None, share_embedding="shop", padding="pre"),
-        "hist_item": sequence(5, None, share_embedding="item", padding="pre"),
+        "hist_shop": sequence(5, None, share_embedding="shop", padding=padding),
+        "hist_item": sequence(5, None, share_embedding="item", padding=padding),
         "size": {"dtype": "float", "type": "categorical", "embedding_dim": 2},
         "age": {"dtype": "float", "type": "numeric", "normalizer": "MinMaxScaler", "fill_na": 30.0},
         "tags": sequence(3, "layers.MaskedSumPooling()"),
@@ -116,7 +116,7 @@ def random_din(processor, args):
 @torch.no_grad()
 def scored(din, processor):
     rng, lines = np.random.default_rng(1), []
-    for length in range(6):
+    for length in (0, 1, 2, 3, 5, 8):
         request = raw_request(rng, length, 13)
         frame = processor.preprocess(as_frame(request)).collect().to_dict(as_series=False)
         inputs = {name: torch.tensor(np.array(each)) for name, each in processor.transform(frame).items()}
@@ -146,7 +146,14 @@ def test_raw_values_give_the_scores_of_the_processor_and_the_model(tmp_path, arg
     din.save_weights(tmp_path / "DIN.model")
     config = tmp_path / "model.json"
     config.write_text(json.dumps({"framework": "fuxictr", "feature_map": "data/feature_map.json", "args": args}))
-    assert_scores(export(tmp_path / "DIN.model", tmp_path / "bundle", "--config", config, "--raw-values"), lines)
+    options = ["--config", config, "--raw-values", "--check", check_file(tmp_path, lines)]
+    assert_scores(export(tmp_path / "DIN.model", tmp_path / "bundle", *options), lines)
+
+
+def test_by_default_a_long_list_keeps_its_first_entries(tmp_path):
+    din = random_din(processor := fitted(tmp_path, padding="post"), PAIRED)
+    export_model(din, tmp_path / "live", raw_values=True)
+    assert_scores(tmp_path / "live", scored(din, processor))
 
 
 def test_a_column_that_code_prepares_has_no_raw_values(tmp_path, monkeypatch):

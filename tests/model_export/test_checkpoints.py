@@ -341,7 +341,7 @@ def test_fuxictrs_tokens_keep_their_types_and_its_preprocessing_is_refused(tmp_p
     folder = shutil.copytree(case_folder("fuxictr/paired_dice"), tmp_path / "case")
     specs = json.loads((folder / "feature_map.json").read_text())["features"]
     columns = [{"name": name, "type": spec["type"], "dtype": "int"} for each in specs for name, spec in each.items()]
-    tokenizer = SimpleNamespace(vocab={7: 1, "__PAD__": 0, "7": 2, "__OOV__": 3})
+    tokenizer = SimpleNamespace(vocab={7: 1, "__PAD__": 0, "7": 2, "__OOV__": 3}, _splitter="^", padding="pre")
     tokenizers = {f"{column['name']}::tokenizer": tokenizer for column in columns}
     processor, path = SimpleNamespace(feature_cols=columns, processor_dict=tokenizers), folder / "feature_processor.pkl"
     with pytest.raises(ExportError, match=r"can't find .*feature_processor\.pkl"):

@@ -4,7 +4,6 @@ import shutil
 import pytest
 import torch
 
-from dinserve.bundle import Bundle
 from dinserve.cli import main
 from tests.cases import DICE, case_folder, case_lines
 
@@ -18,9 +17,9 @@ class Case:
         self.config = json.loads((self.folder / "model.json").read_text())
         self.args = self.config["args"]
 
-    def export(self, check=False):
+    def export(self, check=False, *more):
         (self.folder / "model.json").write_text(json.dumps(self.config), "utf-8-sig")
-        options = ["--config", self.folder / "model.json", "--out", self.out]
+        options = ["--config", self.folder / "model.json", "--out", self.out, *more]
         main(
             list(
                 map(str, ["export", self.checkpoint, *options, *(["--check", self.folder / "requests.jsonl"] * check)])
@@ -45,11 +44,22 @@ def case(tmp_path):
     return Case(tmp_path, DICE)
 
 
-def test_without_a_check_the_bundle_is_unverified(case, capsys):
+def test_without_a_check_a_state_dict_is_exported_only_as_unverified(case, capsys, serve):
     case.config = {"framework": "deepctr-torch", "args": case.args}
-    case.export()
-    assert "unverified" in capsys.readouterr().out
-    assert Bundle.open(case.out).manifest.verified_against is None
+    settings = [
+        "the config's column order and activations",
+        "softmax (off) over hist_item_id",
+        "the maxlen (10) of hist_item_id",
+    ]
+    assert all(each in case.refusal() for each in (*settings, "check=", "--check", "--unverified"))
+
+    case.export(False, "--unverified")
+    main(["inspect", str(case.out)])
+    assert capsys.readouterr().out.count("; ".join(settings)) == 2
+    server = serve(case.out)
+    described = server.client.get("/model").json()
+    assert (described["verified_against"], described["unverified"]) == (None, settings)
+    assert "; ".join(settings) in server.log
 
 
 def test_a_check_verifies_in_spite_of_the_empty_max_pooled_list_and_of_windows(tmp_path, capsys):
@@ -78,12 +88,15 @@ def test_a_check_catches_what_a_state_dict_cannot_reveal(case, mistake):
     assert "requests.jsonl line 1, candidate 0: the bundle scores" in case.refusal(check=True)
 
 
-def test_a_failed_check_leaves_the_bundle_that_was_there(case, case_bundle):
+@pytest.mark.parametrize(
+    ("arguments", "message"), [([False], r"softmax \(on\)"), ([True, "--unverified"], "the bundle scores")]
+)
+def test_a_wrong_softmax_leaves_the_bundle_that_was_there(case, case_bundle, arguments, message):
     shutil.copytree(case_bundle(DICE), case.out)
     before = {path.name: path.read_bytes() for path in case.out.iterdir()}
-    case.args["dnn_activation"] = "sigmoid"
-    with pytest.raises(SystemExit, match="the bundle scores"):
-        case.export(check=True)
+    case.args["att_weight_normalization"] = True
+    with pytest.raises(SystemExit, match=message):
+        case.export(*arguments)
     assert {path.name: path.read_bytes() for path in case.out.iterdir()} == before
 
 

@@ -105,7 +105,7 @@ def test_export_with_items_lets_callers_send_only_ids(tmp_path, capsys):
     rows = [*zip(*candidates.values(), strict=True), *((*each, 0) for each in zip(*history.values(), strict=True))]
     (tmp_path / "items.csv").write_text("\n".join(",".join(map(str, row)) for row in [candidates, *rows]))
     options = ["--config", case / "model.json", "--items", tmp_path / "items.csv", "--out", tmp_path / "bundle"]
-    main(list(map(str, ["export", case / "weights.pt", *options])))
+    main(list(map(str, ["export", case / "weights.pt", "--unverified", *options])))
     main(["inspect", str(tmp_path / "bundle")])
     printed = capsys.readouterr().out
     assert "cate_id, price for 7 values of item_id" in printed

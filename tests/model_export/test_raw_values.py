@@ -39,12 +39,13 @@ def test_a_live_model_takes_raw_values_in_the_bundle_and_in_one_onnx_file(tmp_pa
     table = pandas.DataFrame({"time": 1.7e9 + np.array([0, 40, 90.0]), "price": [3, 80, 9.0]})
     scaler = StandardScaler().fit(table)
     encoders = {"item": {"vocabulary": labels, "first_row": 1, "unknown_row": 29}, "time": scaler, "price": scaler}
-    export_model(din, tmp_path / "bundle", encoders=encoders, onnx=tmp_path / "model.onnx")
 
     numbers = scaler.transform(table)
     rows = {"item": [1, 4, 29], "hist_item": [[3, 29, 0, 0, 0]] * 3, "length": [2] * 3}
     expected = din.predict({k: np.array(v) for k, v in rows.items()} | {"time": numbers[:, 0], "price": numbers[:, 1]})
     candidates = {"item": ["0104", "商品", 104]} | table.to_dict("list")
+    check = table.assign(item=["0104", "商品", "104"], hist_item=[["b", "z"]] * 3, score=expected)
+    export_model(din, tmp_path / "bundle", encoders=encoders, check=check, onnx=tmp_path / "model.onnx")
     reply = predict(Bundle.open(tmp_path / "bundle"), {"history": {"hist_item": ["b", "z"]}, "candidates": candidates})
     assert_close(reply["scores"], expected[:, 0])
     assert reply["unknown"] == {"item": [104], "hist_item": ["z"]}
@@ -94,6 +95,7 @@ def test_each_kind_of_vocabulary_file_gives_the_same_rows(tmp_path, name, text, 
         ({"item_id": {"a": 200}}, "rows 0 to 199"),
         ({"item_id": {"a": 1.5}}, "not a whole number"),
         ({"item_id": {"vocabulary": {"a": 1}, "unknown_row": 200}}, "no row 200"),
+        ({"item_id": {"vocabulary": ["a", None], "first_row": 1, "unknown_row": 0}}, "null has row 2"),
         ({"item": {"a": 1}}, "no such feature"),
         ({"price": {"mean": 3}}, "price: mean"),
         ({"price": {"divide": 0}}, "greater than 0"),
@@ -145,9 +147,9 @@ def test_a_live_torch_rechub_model_and_its_pickle(tmp_path):
     others = [SequenceFeature("tags", 16, pooling="mean"), SparseFeature("user", 20, 12)]
     din = RechubDin(others, [history], targets, {}, {"dims": [7, 5], "activation": "leakyrelu"})
     randomize(din)
-    export_model(din, tmp_path / "bundle", maxlen={"seen": 7, "tags": 3})
+    export_model(din, tmp_path / "bundle", maxlen={"seen": 7, "tags": 3}, unverified=True)
     manifest = Bundle.open(tmp_path / "bundle").manifest
-    assert manifest.verified_against == "the live torch-rechub model"
+    assert manifest.unverified == ("the maxlen (7) of seen", "the maxlen (3) of tags")
 
     torch.save(din, tmp_path / "whole.pt")
     (tmp_path / "model.json").write_text('{"maxlen": {"seen": 7, "tags": 3}}')

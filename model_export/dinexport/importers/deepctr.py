@@ -21,7 +21,7 @@ from dinexport.importers.deepctr_columns import (
     pooled_feature,
 )
 from dinexport.importers.keras_graph import Net, Wiring, coding, read_wiring
-from dinexport.importers.source import Imported, Source, agreed
+from dinexport.importers.source import FROM_CONFIG, SIDES, Imported, Source, agreed
 from dinexport.model import Batch
 from dinexport.padding import padded
 from dinexport.readers.keras import KerasModel
@@ -205,7 +205,7 @@ def load(source: Source) -> Imported:
             raise ExportError(
                 f'{each.coding.name} has the token "0", so the model took the padding of {each.name} for an id'
             )
-    return Imported(recipe, Tensors(model.weights), vocabularies)
+    return Imported(recipe, Tensors(model.weights), SIDES if own or graph else FROM_CONFIG, vocabularies=vocabularies)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:
@@ -217,7 +217,8 @@ def live_scores(model: Any, features: Features, batch: Batch, request: Request) 
         values = known[name].numpy() if name in known else np.zeros(shape)
         if isinstance(feature, IdFeature) and feature.coding.kind != "rows":
             column = [request.columns[name]] if feature in features.history_features else request.columns[name]
-            ids = padded(column, shape[1]) if name in batch.lengths else [[each] for each in column]
+            side = features.padding_of.get(name)
+            ids = padded(column, shape[1], side) if side else [[each] for each in column]
             values = np.broadcast_to(np.array(ids, object), shape)
         inputs.append(values.astype(str if expected.dtype.name == "string" else expected.dtype.name).reshape(shape))
     return torch.from_numpy(np.array(model.predict_on_batch(inputs)))

@@ -17,7 +17,7 @@ from dinexport.importers.deepctr_columns import (
     history_of,
     pooled_feature,
 )
-from dinexport.importers.source import Imported, Source, agreed
+from dinexport.importers.source import FROM_CONFIG, SIDES, Imported, Source, agreed
 from dinexport.importers.torch_modules import (
     batch_norm,
     check_unaltered,
@@ -145,7 +145,7 @@ def describes_itself(content: Any) -> bool:
 def load(source: Source) -> Imported:
     own = _recipe(_args_of(source.content)) if describes_itself(source.content) else None
     recipe = agreed(own, source.configured(Args, _recipe))
-    return Imported(recipe, source.tensors(recipe))
+    return Imported(recipe, source.tensors(recipe), SIDES if own else FROM_CONFIG)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

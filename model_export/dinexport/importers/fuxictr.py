@@ -7,8 +7,8 @@ import torch
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from dinexport.importers.fuxictr_encoders import read_encoders
-from dinexport.importers.source import Imported, Source
+from dinexport.importers.fuxictr_encoders import Cut, read_cuts, read_encoders, read_processor
+from dinexport.importers.source import SIDES, Config, Imported, Setting, Source
 from dinexport.importers.torch_modules import batch_norm, linear, torch_activation, unwrapped
 from dinexport.json_files import read_json
 from dinexport.model import Batch
@@ -23,6 +23,8 @@ TITLE = "FuxiCTR"
 _DICE_EPS = 1e-9
 _EMBEDDINGS = "embedding_layer.embedding_layers"
 _POOLINGS: dict[str, Any] = {"layers.MaskedAveragePooling()": "mean_of_nonzero", "layers.MaskedSumPooling()": "sum"}
+_OVERRIDES: dict[str, Setting] = {"max_len": "maxlen", "feature_encoder": "pooling"}
+"""What the feature map fixes, unless the config's `feature_specs` change it."""
 
 Activations = str | list[str | None] | None
 Fields = str | list[str | list[str]]
@@ -120,7 +122,16 @@ def _pooling(name: str, spec: Spec) -> Any:
     raise ExportError(f"{name} has the feature_encoder {spec.feature_encoder!r}, which can't be reproduced")
 
 
-def _recipe(args: Args, specs: dict[str, Spec]) -> Recipe:
+def _history_cut(keys: tuple[str, ...], cuts: dict[str, Cut], config: Config) -> dict[str, Any]:
+    """Without its tokenizers, a history is taken to be cut where it is padded, by default at its end."""
+    if not cuts:
+        return {"keeps": "last" if config.side("padding", keys) == "left" else "first"}
+    if len({cuts[name].padding for name in keys}) > 1:
+        raise ExportError(f"{', '.join(keys)} differ in padding, so their entries didn't line up in training")
+    return cuts[keys[0]].sides
+
+
+def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut], config: Config) -> Recipe:
     owners, width = _owners(specs), args.embedding_dim
     targets, sequences = _tuples(args.din_target_field), _tuples(args.din_sequence_field)
     if len(targets) != len(sequences):
@@ -138,8 +149,9 @@ def _recipe(args: Args, specs: dict[str, Spec]) -> Recipe:
             raise ExportError(f"{', '.join(keys)} differ in max_len")
         attributes = dict(zip(keys, query, strict=False))
         features = tuple(IdFeature(name=name, table=owners[name], attribute=attributes.get(name)) for name in keys)
+        sides = _history_cut(keys, cuts, config)
         histories.append(
-            History(name=keys[0], features=features, max_length=specs[keys[0]].max_len, masked_by=keys[:1])
+            History(name=keys[0], features=features, max_length=specs[keys[0]].max_len, masked_by=keys[:1], **sides)
         )
         units.append(
             Attention(name=f"attention to {keys[0]}", history=keys[0], query=query, softmax=args.din_use_softmax)
@@ -150,9 +162,8 @@ def _recipe(args: Args, specs: dict[str, Spec]) -> Recipe:
     for name, owner in owners.items():
         spec = specs[name]
         if pooling := _pooling(name, spec):
-            inputs.append(
-                MultiIdFeature(name=name, table=owner, max_length=spec.max_len, pooling=pooling, pools="padded")
-            )
+            rules = {"pooling": pooling, "pools": "padded"} | (cuts[name].sides if cuts else {})
+            inputs.append(MultiIdFeature(name=name, table=owner, max_length=spec.max_len, **rules))
         elif spec.type == "categorical":
             inputs.append(IdFeature(name=name, table=owner))
         elif spec.type == "numeric":
@@ -171,7 +182,13 @@ def _recipe(args: Args, specs: dict[str, Spec]) -> Recipe:
     }
     attention = (args.attention_hidden_units, args.attention_hidden_activations, args.attention_dropout, False)
     return Recipe(
-        features=Features(tables=tables, inputs=tuple(inputs), histories=tuple(histories), attention=tuple(units)),
+        features=Features(
+            tables=tables,
+            inputs=tuple(inputs),
+            histories=tuple(histories),
+            attention=tuple(units),
+            separators={name: cut.separator for name, cut in cuts.items()},
+        ),
         tables={name: f"{_EMBEDDINGS}.{name}.weight" for name in tables},
         attention={
             unit.name: UnitRecipe(
@@ -245,19 +262,31 @@ def describes_itself(content: Any) -> bool:
 
 
 def load(source: Source) -> Imported:
+    unsure = set[Setting]()
     if describes_itself(model := source.content):
         args, folder = _args_of(model), Path(model.feature_map.data_dir)
         specs = {name: Spec.model_validate(spec) for name, spec in model.feature_map.features.items()}
     else:
         args, path = source.required_args(Args), source.locate(source.config.feature_map, "the feature map")
         folder, specs = path.parent, _specs(path, args)
-    recipe = _recipe(args, specs)
+        unsure.add("layout")
+        for key, setting in _OVERRIDES.items():
+            if any(key in each for each in args.feature_specs or ()):
+                unsure.add(setting)
+    processor = read_processor(folder)
+    cuts = read_cuts(processor, [name for name, spec in specs.items() if spec.type == "sequence"], folder)
+    if not cuts:
+        unsure |= SIDES
+    if not processor:  # Only it says whether code prepared a column.
+        unsure.add("encoders")
+    recipe = _recipe(args, specs, cuts, source.config)
     tensors = source.tensors(recipe)
     _drop_repeats(tensors, _owners(specs))
     for name, table in recipe.features.tables.items():
         if specs[name].pretrained_emb:
             _join_pretrained(tensors, name, specs[name], table)
-    return Imported(recipe, tensors, encoders=read_encoders(folder, recipe.features) if source.raw_values else {})
+    encoders = read_encoders(folder, recipe.features, processor) if source.raw_values else {}
+    return Imported(recipe, tensors, unsure, cuts_lists=True, encoders=encoders)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

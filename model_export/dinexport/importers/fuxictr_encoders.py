@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt
 
@@ -13,23 +14,54 @@ from dinserve.errors import ExportError
 from dinserve.features import Features
 
 _FLOAT = re.compile(r"-?\d+\.\d+")
+_PROCESSOR = "feature_processor.pkl"
+_SIDES = {"pre": {"padding": "left", "keeps": "last"}, "post": {"padding": "right", "keeps": "first"}}
 
 
-def read_encoders(folder: Path, features: Features) -> dict[str, Any]:
+class Cut(NamedTuple):
+    """How a sequence's tokenizer makes a list of a cell. It cuts on the side that it pads."""
+
+    separator: str
+    padding: str
+
+    @property
+    def sides(self) -> dict[str, Any]:
+        return _SIDES[self.padding]
+
+
+def read_processor(folder: Path) -> Any:
+    """None if the data set has none."""
+    return read_pickle(path) if (path := folder / _PROCESSOR).exists() else None
+
+
+def _tokenizer(processor: Any, name: str, folder: Path) -> Any:
+    if tokenizer := processor.processor_dict.get(f"{name}::tokenizer"):
+        return tokenizer
+    raise ExportError(f"{folder / _PROCESSOR} has no vocabulary for {name}")
+
+
+def read_cuts(processor: Any, sequences: Iterable[str], folder: Path) -> dict[str, Cut]:
+    """Empty unless the processor is there, and it was the processor that encoded the data."""
+    if not processor or not getattr(processor, "rebuild_dataset", True):
+        return {}
+    tokenizers = {name: _tokenizer(processor, name, folder) for name in sequences}
+    return {name: Cut(each._splitter or " ", each.padding) for name, each in tokenizers.items()}
+
+
+def read_encoders(folder: Path, features: Features, processor: Any = None) -> dict[str, Any]:
     """The processor's pickle says more than feature_vocab.json, which is enough if there are only ids."""
     numeric = [each.name for each in features.inputs if each.kind == "dense" and each.width == 1]
-    if not (path := folder / "feature_processor.pkl").exists() and not numeric:
+    if not processor and not numeric:
         return _from_json(folder / "feature_vocab.json", features)
-    if not path.exists():
-        raise ExportError(f"can't find {path}, which says how {numeric[0]} is normalised")
-    processor, encoders = read_pickle(path), dict[str, Any]()
+    if not processor:
+        raise ExportError(f"can't find {folder / _PROCESSOR}, which says how {numeric[0]} is normalised")
+    encoders: dict[str, Any] = {}
     columns = {column["name"]: column for column in processor.feature_cols}
     for name in features.by_name:
         if (step := columns[name].get("preprocess")) and not step.startswith("copy_from("):
             raise ExportError(f"{name} has the preprocess {step!r}, which is code and can't be reproduced")
     for name in (each.name for each in features.id_features):
-        if not (tokenizer := processor.processor_dict.get(f"{name}::tokenizer")):
-            raise ExportError(f"{path} has no vocabulary for {name}")
+        tokenizer = _tokenizer(processor, name, folder)
         # A sequence is text, so in a shared vocabulary its "7" has another row than an int column's 7.
         kind, is_sequence = columns[name]["dtype"], columns[name]["type"] == "sequence"
         is_text = is_sequence or getattr(kind, "origin", kind) in ("str", "builtins.str")
@@ -45,7 +77,7 @@ def read_encoders(folder: Path, features: Features) -> dict[str, Any]:
 def _from_json(path: Path, features: Features) -> dict[str, Any]:
     def check_distinct(pairs: list[tuple[str, Any]]) -> None:
         if len(dict(pairs)) < len(pairs):
-            raise ExportError(f"{path} has an id both as a number and as text: put feature_processor.pkl beside it")
+            raise ExportError(f"{path} has an id both as a number and as text: put {_PROCESSOR} beside it")
 
     vocabularies = read_json(path, dict[str, dict[str, NonNegativeInt]])
     json.loads(path.read_bytes(), object_pairs_hook=check_distinct)

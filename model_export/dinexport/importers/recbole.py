@@ -71,9 +71,10 @@ def _item_vectors(layer: Any, tensors: Tensors) -> Table:
 
 def _recipe(settings: dict[str, Any], table: Table) -> Recipe:
     item, sizes = settings["ITEM_ID_FIELD"], list(enumerate(settings["mlp_hidden_size"]))
+    listed = item + settings["LIST_SUFFIX"]
     history = History(
         name="history",
-        features=(IdFeature(name=item + settings["LIST_SUFFIX"], table=item, attribute=item),),
+        features=(IdFeature(name=listed, table=item, attribute=item),),
         max_length=settings["MAX_ITEM_LIST_LENGTH"],
         length_name=settings["ITEM_LIST_LENGTH_FIELD"],
     )
@@ -89,6 +90,7 @@ def _recipe(settings: dict[str, Any], table: Table) -> Recipe:
             inputs=(IdFeature(name=item, table=item),),
             histories=(history,),
             attention=(Attention(name=_UNIT, history=history.name, query=(item,)),),
+            separators={listed: settings["seq_separator"]},
         ),
         tables={item: _VECTORS},
         attention={_UNIT: UnitRecipe(layers=(*attention, linear("attention.dense")), divide_by=table.width**0.5)},
@@ -132,7 +134,7 @@ def load(source: Source) -> Imported:
     if source.raw_values:
         tokens = np.asarray(layer.dataset.field2id_token[settings["ITEM_ID_FIELD"]]).tolist()
         encoders[settings["ITEM_ID_FIELD"]] = {"vocabulary": tokens[1:], "first_row": 1}
-    return Imported(recipe, tensors, encoders=encoders)
+    return Imported(recipe, tensors, unsure=(), cuts_lists=True, encoders=encoders)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

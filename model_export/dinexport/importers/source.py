@@ -1,17 +1,25 @@
 """What an importer is given, and what it returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from dinexport.recipe import Recipe
 from dinexport.tensors import Tensors
 from dinserve.errors import ExportError, field_path, first_problem
+from dinserve.features import Keeps, Padding
 
 NEEDS_CONFIG = "the checkpoint has only weights, so it needs --config with the framework and the model's args"
 Args = TypeVar("Args", bound=BaseModel)
+
+Setting = Literal["layout", "pooling", "masks", "maxlen", "padding", "keeps", "encoders"]
+"""Kinds of things that decide a score. The layout is the columns' order, softmax, and activations without weights."""
+SIDES: frozenset[Setting] = frozenset(["padding", "keeps"])
+"""Open wherever it is the user's code that pads and cuts the lists."""
+FROM_CONFIG: frozenset[Setting] = SIDES | frozenset(["layout", "pooling", "maxlen"])
+"""What weights alone don't reveal."""
 
 
 class Config(BaseModel):
@@ -20,10 +28,20 @@ class Config(BaseModel):
     framework: str | None = None
     args: dict[str, Any] | None = None
     maxlen: PositiveInt | dict[str, PositiveInt] = {}
+    padding: Padding | dict[str, Padding] = {}
+    keeps: Keeps | dict[str, Keeps] = {}
     feature_map: Path = Path("feature_map.json")
     state_key: str | None = None
     keras_graph: dict[str, Any] | None = None
     """Where the whole file is Keras's own JSON."""
+
+    def side(self, setting: str, names: Sequence[str]) -> Any:
+        """The `padding` or `keeps` of these lists, which are read together. None if it isn't given."""
+        if isinstance(given := getattr(self, setting), str):
+            return given
+        if len(sides := {given[name] for name in names if name in given}) > 1:
+            raise ExportError(f"{', '.join(names)} are one history, and differ in {setting}")
+        return next(iter(sides), None)
 
 
 class Source(NamedTuple):
@@ -64,6 +82,10 @@ class Source(NamedTuple):
 class Imported(NamedTuple):
     recipe: Recipe
     tensors: Tensors
+    unsure: Collection[Setting]
+    """What neither the model nor its framework's rules fix, and so rests on the user's word or our guess."""
+    cuts_lists: bool = False
+    """The framework itself cuts a long list, so a score depends on which part it keeps."""
     vocabularies: Mapping[str, Mapping[int | str, int]] = {}
     """For the features that have one in the framework itself."""
     encoders: Mapping[str, Any] = {}

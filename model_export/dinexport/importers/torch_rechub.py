@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from dinexport.importers.source import Imported, Source, agreed
+from dinexport.importers.source import FROM_CONFIG, SIDES, Imported, Source, agreed
 from dinexport.importers.torch_modules import (
     batch_norm,
     check_unaltered,
@@ -177,7 +177,7 @@ def load(source: Source) -> Imported:
 
     own = recipe_of(_args_of(source.content)) if describes_itself(source.content) else None
     recipe = agreed(own, source.configured(Args, recipe_of))
-    return Imported(recipe, source.tensors(recipe))
+    return Imported(recipe, source.tensors(recipe), {*SIDES, "maxlen"} if own else FROM_CONFIG)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

@@ -15,6 +15,8 @@ from torch import Tensor
 from dinserve.errors import ExportError
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
+_WRAPPER = re.compile(r"/activation(_\d+)?(?=/p_re_lu)")
+"""Keras puts a layer that is named by a string, such as "PReLU", inside an Activation."""
 
 
 class KerasModel(NamedTuple):
@@ -35,7 +37,7 @@ def parse_graph(text: str | bytes) -> dict[str, Any]:
 
 def renumbered(weights: Iterable[tuple[str, NDArray[Any]]]) -> dict[str, Tensor]:
     """Keras numbers layers (dnn_2, dice_7) across a whole process. Here each counts from 0 among its siblings."""
-    paths = {tuple(name.removesuffix(":0").split("/")): array for name, array in weights}
+    paths = {tuple(_WRAPPER.sub("", name).removesuffix(":0").split("/")): array for name, array in weights}
     siblings: dict[tuple[tuple[str, ...], str], set[int]] = defaultdict(set)
 
     def steps(path: tuple[str, ...]) -> Iterable[tuple[tuple[tuple[str, ...], str], int]]:

@@ -1,0 +1,163 @@
+"""The settings that change a model's scores and rest on the user's word or our guess, and what confirms each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dinexport.activations import PositionalPReLU
+from dinexport.evidence import Evidence
+from dinexport.importers.source import Imported
+from dinexport.model import Din
+from dinexport.sides import IdList, lists_of, names_of
+from dinserve.dense import scaled
+from dinserve.errors import ExportError
+from dinserve.features import DenseFeature, Features, History, IdFeature, MultiIdFeature, Scaling
+
+
+class Doubt(NamedTuple):
+    setting: str
+    lacking: Callable[[Evidence], str | None]
+    """The rows that a check still needs before its matching scores confirm the setting."""
+
+
+def _doubt(setting: str, rows: str, reached: Callable[[Evidence], bool]) -> Doubt:
+    return Doubt(setting, lambda evidence: None if reached(evidence) else rows)
+
+
+def doubts_about(model: Din, imported: Imported, encoded: Collection[str]) -> list[Doubt]:
+    """`encoded` are the features that go through an encoder which isn't known to be training's."""
+    features, unsure, doubts = model.features, imported.unsure, list[Doubt]()
+    if "layout" in unsure:
+        doubts.append(Doubt("the config's column order and activations", _lacking_for_order))
+    for listed in lists_of(features):
+        doubts += _about_list(model, imported, listed)
+    for name in encoded:
+        doubts += _about_encoder(features, name)
+    return doubts
+
+
+def _lacking_for_order(evidence: Evidence) -> str | None:
+    """Two columns that always have the same vector could be in either order."""
+    features, alike = evidence.features, defaultdict[object, list[str]](list)
+    for each in features.by_name.values():
+        if isinstance(each, IdFeature | DenseFeature) and (values := list(evidence.values(each.name))):
+            source = (each.table, each.coding) if isinstance(each, IdFeature) else each.scaling
+            alike[source, hash(str(values))].append(each.name)
+    if not alike:
+        return "any row"
+    return next((f"rows where {one} and {others[0]} differ" for one, *others in alike.values() if others), None)
+
+
+def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doubt]:
+    features, unsure, longest = model.features, imported.unsure, listed.max_length
+    name, is_history = names_of(listed)[0], isinstance(listed, History)
+    units = [each for each in features.attention if is_history and each.history == listed.name]
+    by_position = any(_has_slopes_by_position(model, each.name) for each in units)
+
+    def with_ids(setting: str, fewest: int, most: int = longest) -> Doubt:
+        count = f"{fewest} or more" if most == longest else f"{fewest} to {most}"
+        return _doubt(
+            setting,
+            f"a row whose {name} has {count} known ids",
+            lambda evidence: any(fewest <= real and length <= most for length, real in evidence.sizes(name)),
+        )
+
+    if "layout" in unsure and units:
+        state = "on" if units[0].softmax else "off"
+        yield with_ids(f"softmax ({state}) over {name}", min(2, longest))
+    if "pooling" in unsure and isinstance(listed, MultiIdFeature):
+        yield with_ids(f"the pooling ({listed.pooling}) of {name}", min(2, longest))
+    if longest > 1 and "masks" in unsure:
+        yield with_ids(f"whether the padding of {name} counts", 1, longest - 1)
+    # Code that masks by a length expects its padding on the right, so only the other side needs proof.
+    if longest > 1 and "padding" in unsure and (by_position or (listed.padding == "left" and _reads_length(listed))):
+        yield with_ids(f"the padding side ({listed.padding}) of {name}", 1, longest - 1)
+    # Slopes by position have the length in their shape. A longer list with no `keeps` is refused, and not cut.
+    if "maxlen" in unsure and not by_position and (listed.keeps or _padding_adds(model, listed)):
+        yield _doubt(
+            f"the maxlen ({longest}) of {name}",
+            f"a row whose {name} has {longest} ids or more",
+            lambda evidence: (
+                any(length == longest for length, _ in evidence.sizes(name))
+                or (_reads_all(listed) and evidence.moves_with_more_padding(names_of(listed)))
+            ),
+        )
+    # Where the framework never sees a longer history, keeping the newest is the server's own rule.
+    if "keeps" in unsure and listed.keeps and (imported.cuts_lists or not is_history or listed.keeps == "first"):
+        yield _doubt(
+            f"the cut of a long {name} (it keeps the {listed.keeps} ids)",
+            f"a row whose {name} has over {longest} ids",
+            lambda evidence: evidence.shows_cut(name, longest),
+        )
+
+
+def _has_slopes_by_position(model: Din, unit: str) -> bool:
+    slopes = [each.weight for each in model.units[unit].modules() if isinstance(each, PositionalPReLU)]
+    return any(bool((each != each[0]).any()) for each in slopes)
+
+
+def _reads_all(listed: IdList) -> bool:
+    if isinstance(listed, History):
+        return listed.attends == "padded" and not listed.masked_by and not listed.length_from
+    return listed.pools == "padded"
+
+
+def _reads_length(listed: IdList) -> bool:
+    if isinstance(listed, History):
+        return not listed.masked_by and not _reads_all(listed)
+    return listed.pools == "sent"
+
+
+def _padding_adds(model: Din, listed: IdList) -> bool:
+    """Whether a pooled vector depends on how much padding there is."""
+    if not isinstance(listed, MultiIdFeature) or listed.pools != "padded":
+        return False
+    return listed.pooling == "mean" or bool(model.tables[listed.table][0].any())
+
+
+def _about_encoder(features: Features, name: str) -> Iterator[Doubt]:
+    """The stand-ins for null and unknown values aren't in doubt, since a reply says where it used one."""
+    if isinstance(feature := features.by_name[name], IdFeature):
+        yield _doubt(
+            f"the vocabulary of {name}",
+            f"a row whose {name} has an id from it",
+            lambda evidence: any(real for _, real in evidence.sizes(name)),
+        )
+    elif isinstance(feature, DenseFeature) and (scaling := feature.scaling):
+        yield from _about_scaling(name, scaling)
+
+
+def _about_scaling(name: str, scaling: Scaling) -> Iterator[Doubt]:
+    low, high = scaling.clip or (-np.inf, np.inf)
+
+    def tells(evidence: Evidence) -> bool:
+        """0, the mean and a clipped value come out the same under other settings too."""
+        if not (known := [each for each in evidence.values(name) if each is not None]):
+            return False
+        raw = np.array(known, np.float64).reshape(len(known), -1)
+        numbers = scaled(scaling, raw)
+        return bool(((raw != 0) & (numbers != 0) & (low < numbers) & (numbers < high)).any(axis=0).all())
+
+    yield _doubt(f"the scaling of {name}", f"a row whose {name} isn't null, 0 or clipped", tells)
+
+
+def refusal(doubts: Sequence[Doubt], features: Features, evidence: Evidence | None = None) -> ExportError:
+    """Without evidence, there was no check."""
+    if evidence:
+        lacks = "; ".join(f"{each.setting}, without {each.lacking(evidence)}" for each in doubts)
+        problem = f"the check's scores match, but it can't confirm {lacks}. Add such rows, with unsaturated scores"
+    else:
+        columns = ", ".join(each.name for each in (*features.sent_inputs, *features.history_features))
+        problem = (
+            f"these settings change scores, and the model can't confirm them: {settings_of(doubts)}. "
+            f"Give a check: a few hundred real rows with the columns {columns}, as a caller would send them and with "
+            'lists unpadded, and the framework\'s prediction as "score". That is check=rows.assign(score=predictions) '
+            "in Python, or --check rows.parquet"
+        )
+    return ExportError(f"nothing was written: {problem}. Or export with --unverified (unverified=True)")
+
+
+def settings_of(doubts: Sequence[Doubt]) -> str:
+    return "; ".join(each.setting for each in doubts)
