@@ -1,10 +1,10 @@
 """The settings that change a model's scores and rest on the user's word or our guess, and what confirms each."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dinexport.activations import PositionalPReLU
 from dinexport.evidence import Evidence
@@ -33,21 +33,27 @@ def doubts_about(model: Din, imported: Imported, encoded: Collection[str]) -> li
         doubts.append(Doubt("the config's column order and activations", _lacking_for_order))
     for listed in lists_of(features):
         doubts += _about_list(model, imported, listed)
-    for name in encoded:
+    if "encoders" in unsure:
+        encoded = [*encoded, *(each.name for each in features.inputs if isinstance(each, DenseFeature))]
+    for name in dict.fromkeys(encoded):
         doubts += _about_encoder(features, name)
     return doubts
 
 
 def _lacking_for_order(evidence: Evidence) -> str | None:
     """Two columns that always have the same vector could be in either order."""
-    features, alike = evidence.features, defaultdict[object, list[str]](list)
-    for each in features.by_name.values():
-        if isinstance(each, IdFeature | DenseFeature) and (values := list(evidence.values(each.name))):
-            source = (each.table, each.coding) if isinstance(each, IdFeature) else each.scaling
-            alike[source, hash(str(values))].append(each.name)
-    if not alike:
-        return "any row"
-    return next((f"rows where {one} and {others[0]} differ" for one, *others in alike.values() if others), None)
+    owners: dict[tuple[object, int], str] = {}
+    for each in evidence.features.by_name.values():
+        if isinstance(each, IdFeature):
+            marks: list[tuple[object, int]] = [((each.table, each.coding), hash(str(list(evidence.values(each.name)))))]
+        elif isinstance(each, DenseFeature):
+            marks = [(each.scaling, hash(column.tobytes())) for column in evidence.numbers(each).T]
+        else:
+            continue
+        for mark in marks:
+            if (other := owners.setdefault(mark, each.name)) != each.name:
+                return f"rows where {other} and {each.name} differ"
+    return None if evidence.has_rows else "any row"
 
 
 def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doubt]:
@@ -126,21 +132,17 @@ def _about_encoder(features: Features, name: str) -> Iterator[Doubt]:
             lambda evidence: any(real for _, real in evidence.sizes(name)),
         )
     elif isinstance(feature, DenseFeature) and (scaling := feature.scaling):
-        yield from _about_scaling(name, scaling)
+        yield _doubt(
+            f"the scaling of {name}",
+            f"a row whose {name} isn't null, 0 or clipped",
+            lambda evidence: _shows_scaling(scaling, evidence.numbers(feature)),
+        )
 
 
-def _about_scaling(name: str, scaling: Scaling) -> Iterator[Doubt]:
-    low, high = scaling.clip or (-np.inf, np.inf)
-
-    def tells(evidence: Evidence) -> bool:
-        """0, the mean and a clipped value come out the same under other settings too."""
-        if not (known := [each for each in evidence.values(name) if each is not None]):
-            return False
-        raw = np.array(known, np.float64).reshape(len(known), -1)
-        numbers = scaled(scaling, raw)
-        return bool(((raw != 0) & (numbers != 0) & (low < numbers) & (numbers < high)).any(axis=0).all())
-
-    yield _doubt(f"the scaling of {name}", f"a row whose {name} isn't null, 0 or clipped", tells)
+def _shows_scaling(scaling: Scaling, raw: NDArray[np.float64]) -> bool:
+    """0, the mean and a clipped value come out the same under other settings too."""
+    numbers, (low, high) = scaled(scaling, raw), scaling.clip or (-np.inf, np.inf)
+    return bool(((raw != 0) & (numbers != 0) & (low < numbers) & (numbers < high)).any(axis=0).all())
 
 
 def refusal(doubts: Sequence[Doubt], features: Features, evidence: Evidence | None = None) -> ExportError:

@@ -5,14 +5,16 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from dinexport.checks import Witness
 from dinexport.model import Batch, Din
 from dinexport.padding import padded_batch
 from dinexport.sides import lists_of, names_of
-from dinserve.features import Features, IdFeature
+from dinserve.features import DenseFeature, Features, IdFeature
 from dinserve.model import Model, without_waiting
 from dinserve.probes import TOLERANCE
 from dinserve.request import Request, RequestParser
@@ -23,12 +25,17 @@ _MOST_RESCORED = 200
 
 class Evidence:
     def __init__(self, model: Din, served: Model, tables: Tables, witnesses: Sequence[Witness]) -> None:
-        self.features = served.features
+        self.features, self.has_rows = served.features, bool(witnesses)
         self._model, self._served, self._tables, self._witnesses = model, served, tables, witnesses
 
     def values(self, name: str) -> Iterator[Any]:
         """A feature's value in each row, as the model got it. A history counts once for its request."""
         return self._values(name, self._completed)
+
+    def numbers(self, feature: DenseFeature) -> NDArray[np.float64]:
+        """[rows, width], raw, with NaN for null."""
+        vectors = [np.broadcast_to(np.array(each, np.float64), feature.width) for each in self.values(feature.name)]
+        return np.array(vectors).reshape(-1, feature.width)
 
     def sizes(self, name: str) -> Iterator[tuple[int, int]]:
         """For each row, how many ids the feature has, and how many of them bring a vector of their own."""

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import runpy
 import shutil
 from types import SimpleNamespace
 
@@ -142,6 +143,20 @@ def test_null_has_the_row_that_a_label_encoder_gave_the_gaps(tmp_path):
     export_model(din, tmp_path, encoders={"item": {"vocabulary": labels, "first_row": 1}}, check=check)
     request = {"history": {"hist_item": [1, 2]}, "candidates": {"item": [3, None, 1, 2]}}
     assert_close(predict(Bundle.open(tmp_path), request)["scores"], scores)
+
+
+def test_all_that_a_hand_written_config_says_is_in_doubt(tmp_path):
+    example = ROOT / "examples" / "hand_written"
+    torch.save(runpy.run_path(example / "model.py")["MyDin"]().state_dict(), tmp_path / "weights.pt")
+    config = json.loads((example / "model.json").read_text())
+    config["args"]["features"]["inputs"][2]["scaling"] = {"divide": [100]}
+    assert in_doubt(tmp_path / "weights.pt", written(tmp_path / "model.json", config)) == [
+        "the config's column order and activations",
+        "softmax (on) over clicked",
+        "whether the padding of clicked counts",
+        "the maxlen (20) of clicked",
+        "the scaling of price",
+    ]
 
 
 def rechub_din(padding_idx=None):

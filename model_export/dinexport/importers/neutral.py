@@ -19,7 +19,7 @@ def load(source: Source) -> Imported:
     recipe = source.required_args(Recipe)
     if recipe.features.catalogue or any(each.coding.kind == "vocabulary" for each in recipe.features.id_features):
         raise ExportError("give vocabularies with --encoders and a catalogue with --items, and not in the config")
-    return Imported(recipe, source.tensors(recipe), {*FROM_CONFIG, "masks"})
+    return Imported(recipe, source.tensors(recipe), {*FROM_CONFIG, "masks", "encoders"})
 
 
 def live_scores(*_: Any) -> Tensor:
