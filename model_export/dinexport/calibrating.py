@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dinexport.evaluation import evaluate, summary
 from dinexport.scoring import NO_LIMITS, scored
+from dinexport.terminal import logging_to_the_terminal
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
 from dinserve.calibration import Calibration
@@ -55,6 +56,7 @@ def fit(logits: NDArray[np.float64], labels: NDArray[Any]) -> Calibration:
     return Calibration(knots.tolist(), (at_knots - knots).tolist(), f"on {len(labels):,} labelled rows")
 
 
+@logging_to_the_terminal()
 def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None) -> Bundle:
     """It is fitted to the raw scores, and so replaces any calibration that the bundle has."""
     if out.exists() and out.samefile(bundle.path):

@@ -1,5 +1,9 @@
 """A table's columns as ids, numbers and lists, whether their cells are text or have types."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
 import polars as pl
 
 from dinserve.errors import TableError
@@ -8,11 +12,27 @@ _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
 _EXACT_IN_FLOAT = 2**53
 
 
+_Read = TypeVar("_Read")
+
+
+class CellError(TableError):
+    def __init__(self, found: str, row: int, expected: str) -> None:
+        super().__init__(f"{found} in row {row + 1}: expected {expected}")
+        self.found, self.row, self.expected = found, row, expected
+
+
 def refuse(cells: pl.Series, wrong: pl.Series, expected: str) -> None:
     if wrong.any():
-        raise TableError(
-            f"{cells.name} is {cells.filter(wrong)[0]!r:.80} in row {wrong.arg_true()[0] + 1}: expected {expected}"
-        )
+        raise CellError(f"{cells.name} is {cells.filter(wrong)[0]!r:.80}", wrong.arg_true()[0], expected)
+
+
+@contextmanager
+def taken_from_rows(counts: pl.Series) -> Iterator[None]:
+    """For reading values of which each row gave so many. An error names the row, and not the value's place."""
+    try:
+        yield
+    except CellError as error:
+        raise CellError(error.found, (counts.cum_sum() > error.row).arg_true()[0], error.expected) from None
 
 
 def plain_text() -> pl.Expr:
@@ -68,13 +88,21 @@ def as_lists(cells: pl.Series, separator: str, *others: str) -> pl.Series:
     try:
         return text.set(~is_json, "[]").str.json_decode(pl.List(pl.String)).zip_with(is_json, parts)
     except pl.exceptions.PolarsError:
-        raise TableError(f"{cells.name} has a cell in brackets that isn't a JSON array") from None
+        refuse(text, is_json & text.str.json_path_match("$").is_null(), "a JSON array, since it is in brackets")
+        raise
 
 
 def flattened(lists: pl.Series) -> tuple[pl.Series, pl.Series]:
     """All the lists' values, and each list's length."""
     lengths = lists.list.len().fill_null(0)
     return lists.filter(lengths > 0).explode(), lengths
+
+
+def read_listed(lists: pl.Series, read: Callable[[pl.Series], _Read]) -> tuple[_Read, pl.Series]:
+    """As `flattened`, with the values as `read` gives them."""
+    values, lengths = flattened(lists)
+    with taken_from_rows(lengths):
+        return read(values), lengths
 
 
 def as_flags(cells: pl.Series) -> pl.Series:

@@ -10,10 +10,10 @@ from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
 from dinexport.request_values import request_values
-from dinexport.table_file import about, read_table
+from dinexport.table_file import about, parts_of, read_table
 from dinserve.catalogue import Entry, storable
 from dinserve.errors import ExportError, TableError
-from dinserve.features import Catalogue, Feature, Features, IdFeature
+from dinserve.features import Catalogue, Features, IdFeature
 from dinserve.request_schema import value_schema
 
 _YEAR_2000 = 946_684_800
@@ -27,9 +27,11 @@ class Items(NamedTuple):
 
 
 def written_at(path: Path) -> datetime:
-    """Reproducible builds date every file in 1970 or 1980, and then the file's arrival here is the best there is."""
-    status = path.stat()
-    return datetime.fromtimestamp(status.st_mtime if status.st_mtime > _YEAR_2000 else status.st_ctime, UTC)
+    """Of the newest part. Reproducible builds date files in 1970 or 1980, and then their arrival here counts."""
+    parts = map(Path.stat, parts_of(path))
+    return datetime.fromtimestamp(
+        max(each.st_mtime if each.st_mtime > _YEAR_2000 else each.st_ctime for each in parts), UTC
+    )
 
 
 def read_items(path: Path, features: Features, key: str | None, as_of_update: int) -> Items:
@@ -52,7 +54,7 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
             f"expected {key or 'an item id'} and more of {', '.join(each.name for each in features.sent_inputs)}"
         )
     attributes = tuple(each.name for each in features.sent_inputs if each.name in columns and each.name != key)
-    values = {name: _values(path, features.by_name[name], cells) for name, cells in columns.items()}
+    values = {name: _values(path, features, cells) for name, cells in columns.items()}
 
     entries: dict[int | str, Entry] = {}
     for id_, *entry in zip(values[key], *(values[name] for name in attributes), strict=True):
@@ -66,10 +68,11 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
     return Items(Catalogue(key=key, attributes=attributes, as_of_update=as_of_update), entries, time)
 
 
-def _values(path: Path, feature: Feature, cells: pl.Series) -> list[Any]:
+def _values(path: Path, features: Features, cells: pl.Series) -> list[Any]:
+    feature = features.by_name[cells.name]
     try:
         with about(path):
-            parsed = request_values(feature, cells)
+            parsed = request_values(features, cells.name, cells)
         values = SchemaValidator(core_schema.list_schema(value_schema(feature), fail_fast=True)).validate_python(parsed)
     except ValidationError as error:
         problem = error.errors()[0]

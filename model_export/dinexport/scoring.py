@@ -1,9 +1,12 @@
 """`dinserve score`: scoring a file through the serving engine."""
 
 import json
+import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +15,21 @@ import polars as pl
 from tqdm import tqdm
 
 from dinexport.cells import as_flags, as_ids, refuse
+from dinexport.columns import plain
 from dinexport.evaluation import evaluate, summary
-from dinexport.table_file import about, plain, read_table
+from dinexport.table_file import about, format_of, parts_of, read_every_row
 from dinexport.table_requests import columns_for, table_requests
+from dinexport.terminal import logging_to_the_terminal
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, RequestError, TableError
 from dinserve.features import Features
+from dinserve.json_lines import read_json_lines
 from dinserve.model import Model
+from dinserve.outputs import replacing
 from dinserve.request_log import read_request_log
 from dinserve.request_schema import Limits
+
+log = logging.getLogger(__name__)
 
 NO_LIMITS = Limits(max_candidates=10**9, max_history=10**9)
 
@@ -31,12 +40,21 @@ class _Question(NamedTuple):
     labels: Any = None
     groups: list[Any] | None = None
     """Like `labels`, one for each candidate."""
-    empty_rows: int = 0
-    """Of a table. They stand in place of a request."""
+    rows: range = range(0)
+    """Of a table. Empty ones have no request."""
+
+
+def is_request_log(path: Path) -> bool:
+    """Its lines have a whole request, where a table's have cells."""
+    parts = (each for each in parts_of(path) if format_of(each) == "JSON Lines")
+    firsts = (next(read_json_lines(each, TableError, skip_unfinished=True), ("", None))[1] for each in parts)
+    return any(isinstance(each, dict) and isinstance(each.get("request"), dict) for each in firsts)
 
 
 def _from_log(path: Path) -> Iterator[_Question]:
-    for number, record in enumerate(read_request_log(path), 1):
+    """Of a folder, only the files that a server wrote are read, since others may be copies of them."""
+    sources = [path] if path.is_dir() and next(read_request_log(path), None) else parts_of(path)
+    for number, record in enumerate((each for source in sources for each in read_request_log(source)), 1):
         labels, group = record.get("labels"), record.get("group", f"request {number}")
         if labels is not None and (not isinstance(labels, list) or any(each not in (0, 1) for each in labels)):
             raise DinserveError(f"{path} record {number}: expected labels to be a list of 0 and 1")
@@ -55,16 +73,28 @@ def _from_table(path: Path, features: Features, label: str | None, group: str | 
     taken = {plain(each.name) for each in features.sent_inputs}
     label, group = label or "label" * ("label" not in taken), group or "group" * ("group" not in taken)
     with about(path):
-        table = read_table(path, required, [*optional, *filter(None, (label, group))], keep_empty=True)
+        table, unread = read_every_row(path, required, [*optional, *filter(None, (label, group))])
+        if unread:
+            log.warning("Columns that the model doesn't use: %s", ", ".join(unread))
+        if supplied := [name for name in optional if name not in table]:
+            log.warning("Taken from the catalogue, since they have no column: %s", ", ".join(supplied))
         labels = _labels(table[label]) if label in table else None
         groups = as_ids(table[group]).to_list() if group in table else None
         for rows, request in table_requests(table, features):
             part = slice(rows.start, rows.stop)
-            if request is None:
-                yield _Question("", None, empty_rows=len(rows))
-            else:
-                place = f"the rows from {rows.start + 1}"
-                yield _Question(place, request, labels and labels[part], groups and groups[part])
+            place = f"the rows from {rows.start + 1}"
+            yield _Question(place, request, labels and labels[part], groups and groups[part], rows)
+
+
+def _reply(model: Model, path: Path, question: _Question) -> Any:
+    if question.rows and question.request is None:
+        return {"scores": np.full(len(question.rows), np.nan, np.float32)}
+    try:
+        return model.predict(json.dumps(question.request).encode())
+    except RequestError as error:
+        if question.rows and (cell := re.match(r"candidates\.(.+?)\[(\d+)\](.*)", str(error))):
+            raise TableError(f"{path}, row {question.rows.start + int(cell[2]) + 1}: {cell[1]}{cell[3]}") from None
+        raise TableError(f"{path}, {question.place}: {error}") from None
 
 
 def scored(
@@ -74,18 +104,11 @@ def scored(
 
     A table's row with nothing to score gets NaN, so that the rows after it stay in their places.
     """
-    is_log = path.is_dir() or path.suffix.lower() in (".jsonl", ".ndjson")
+    is_log = is_request_log(path)
     questions = _from_log(path) if is_log else _from_table(path, model.features, label, group)
     scores, notes, labels, groups = [], Counter[str](), list[Any](), list[Any]()
     for question in tqdm(questions, unit=" requests", leave=False, disable=None):
-        try:
-            reply: Any = (
-                {"scores": np.full(question.empty_rows, np.nan, np.float32)}
-                if question.empty_rows
-                else model.predict(json.dumps(question.request).encode())
-            )
-        except RequestError as error:
-            raise TableError(f"{path}, {question.place}: {error}") from None
+        reply = _reply(model, path, question)
         scores.append(reply["scores"])
         if question.labels is not None and len(question.labels) != len(scores[-1]):
             raise TableError(
@@ -105,16 +128,19 @@ def scored(
     ), notes
 
 
+@logging_to_the_terminal()
 def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, group: str | None) -> None:
-    if out and out.exists() and out.samefile(path):
+    if out and out.exists() and any(map(out.samefile, parts_of(path))):
         raise DinserveError("--out is the file to be scored")
     frame, notes = scored(Model(bundle, limits=NO_LIMITS), path, label, group)
     labelled = frame.drop_nulls("label")
     written = frame.drop("group", *["label"] * labelled.is_empty())
-    if out and out.suffix.lower() in (".parquet", ".pq"):
-        written.write_parquet(out)
+    if out:
+        (written.write_parquet if format_of(out) == "Parquet" else written.write_csv)(content := BytesIO())
+        with replacing(out) as file:
+            file.write(content.getbuffer())
     else:
-        written.write_csv(out or sys.stdout)
+        print(written.write_csv(), end="", flush=True)
     empty = int(frame["score"].is_nan().sum())
     lines = [f"Scored {len(frame) - empty:,} candidates with model {bundle.manifest.model_version}."]
     if empty:

@@ -1,40 +1,72 @@
-"""Reading a CSV or Parquet file, with every CSV cell as its exact text."""
+"""Reading a table: a CSV, Parquet or JSON Lines file, or a folder or glob of such parts."""
 
 import csv
-import gzip
+import json
+import logging
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Literal, NamedTuple
+from urllib.parse import unquote
 
 import polars as pl
 
 from dinexport.cells import plain_text
-from dinserve.errors import TableError
+from dinexport.columns import places_of, plain
+from dinexport.csv_file import read_csv
+from dinserve.errors import TableError, first_line
+from dinserve.json_lines import read_json_lines
 
-_SEPARATORS = (",", ";", "\t", "|", "::")
-_UNIT_SEPARATOR = "\x1f"  # Stands in for "::", since CSV readers take one character.
-_MOST_TITLE_LINES = 100
+log = logging.getLogger(__name__)
 
 
-def plain(name: str) -> str:
-    """The same for every way of spelling a column's name."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+class Table(NamedTuple):
+    rows: pl.DataFrame
+    unread: list[str]
+    """The names of its other columns."""
+
+
+def format_of(path: Path) -> Literal["Parquet", "JSON Lines", "CSV"]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return (
+        "Parquet"
+        if suffix in (".parquet", ".pq")
+        else "JSON Lines"
+        if suffix in (".jsonl", ".ndjson", ".json")
+        else "CSV"
+    )
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The file itself, or those of a folder or glob in order, without empty ones and those named like `_SUCCESS`."""
+    if path.exists() and not path.is_dir():
+        return [path]
+    base = next(each for each in (path, *path.parents) if each.is_dir())
+
+    def files(found: Iterator[Path]) -> Iterator[Path]:
+        for each in found:
+            if not any(name.startswith((".", "_")) for name in each.relative_to(base).parts):
+                yield from files(each.iterdir()) if each.is_dir() else [each] * bool(each.stat().st_size)
+
+    pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", str(path.relative_to(base)))
+    if not (parts := set(files(base.iterdir() if base == path else base.glob(pattern)))):
+        raise TableError(f"{path} has no files with rows" if base == path else f"No such file or directory: {path}")
+    return sorted(parts, key=lambda each: (re.sub(r"\d+", lambda number: number[0].zfill(30), str(each)), each))
 
 
 @contextmanager
 def about(path: Path) -> Iterator[None]:
-    """Makes errors in cells name their file."""
+    """Makes errors name their file."""
     try:
         yield
     except TableError as error:
         raise TableError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
-    except pl.exceptions.PolarsError as error:  # A column has a type such as a duration.
-        raise TableError(f"{path}: {str(error).splitlines()[0][:200]}") from None
+    except UnicodeError as error:
+        raise TableError(f"can't read {path}: save it as UTF-8 ({error})") from None
+    except (pl.exceptions.PolarsError, csv.Error) as error:
+        raise TableError(f"can't read {path}: {first_line(error)[:200]}") from None
 
 
 def read_table(
@@ -44,126 +76,91 @@ def read_table(
     *,
     header: Sequence[str] | None = None,
     others: bool = False,
-    keep_empty: bool = False,
 ) -> pl.DataFrame:
+    """As `read_every_row`, without the rows that have nothing in these columns."""
+    rows, unread = read_every_row(path, required, optional, header=header, others=others)
+    kept = rows.filter(pl.any_horizontal(pl.all().is_not_null())) if rows.width else rows
+    if unread and len(kept) < len(rows):
+        log.warning("%s: skipped %d rows with nothing in %s", path, len(rows) - len(kept), ", ".join(rows.columns))
+    return kept
+
+
+def read_every_row(
+    path: Path,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    *,
+    header: Sequence[str] | None = None,
+    others: bool = False,
+) -> Table:
     """The named columns, under these names however the file spells them, and the rest too if `others`.
 
-    A CSV starts at the first line with the most such names, or has no such line if `header` gives it.
-    Its cells are trimmed, and its empty rows are dropped, or with `keep_empty` only its blank lines.
-    Empty text is null.
+    `header` names the columns of a CSV that has no line for that. Empty text is null.
     """
-    wanted = dict.fromkeys((*required, *optional))
-    path.stat()
-    try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            names = list(pl.read_parquet_schema(path))
-            chosen = _choose(path, names, wanted, required, others)
-            frame = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-            frame = frame.select(pl.nth(at).alias(name) for name, at in chosen.items())
-            return frame.with_columns(plain_text()).collect()
-        skipped, separator, names = _layout(path, list(map(plain, wanted)), header)
-        chosen = _choose(path, names, wanted, required, others)
-        return _read_csv(path, skipped, separator, len(names), chosen, keep_empty)
-    except UnicodeDecodeError:
-        raise TableError(f"can't read {path}: save it as UTF-8") from None
-    except (pl.exceptions.PolarsError, csv.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise TableError(f"can't read {path}: {str(error).splitlines()[0][:200]}") from None
+    wanted, parts = dict.fromkeys((*required, *optional)), parts_of(path)
+    names, frames = dict[str, None](), list[pl.DataFrame]()
 
+    def choose(found: Sequence[str]) -> dict[str, int]:
+        names.update(dict.fromkeys(found))
+        return places_of(wanted, found, others)
 
-def _choose(
-    path: Path, names: Sequence[str], wanted: Collection[str], required: Collection[str], others: bool
-) -> dict[str, int]:
-    """Each name's column. Several spellings of a name share one."""
-    spellings, chosen = defaultdict[str, list[str]](list), dict[str, int]()
-    for name in wanted:
-        spellings[plain(name)].append(name)
-    for at, name in enumerate(names):
-        for ours in filter(None, spellings.get(plain(name), [name.strip()] * others)):
-            if chosen.setdefault(ours, at) != at:
-                raise TableError(f"{path} has more than one column that may be {ours}")
-    if missing := [name for name in required if name not in chosen]:
-        raise TableError(f"{path} has no column {missing[0]}. It has {', '.join(names)[:500]}")
-    return chosen
-
-
-@contextmanager
-def _opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, mode, **options) as file:
-        yield file
-
-
-@contextmanager
-def _lines(path: Path) -> Iterator[IO[str]]:
-    with _opened(path, "rt", encoding="utf-8-sig", newline="\n") as file:
-        yield file
-
-
-def _rows(lines: Any, separator: str) -> Any:
-    csv.field_size_limit(2**30)
-    if separator == "::":  # Such files quote nothing.
-        lines = (line.replace("::", _UNIT_SEPARATOR) for line in lines)
-        return csv.reader(lines, delimiter=_UNIT_SEPARATOR, quoting=csv.QUOTE_NONE)
-    return csv.reader(lines, delimiter=separator)
-
-
-def _layout(path: Path, wanted: Collection[str], header: Sequence[str] | None) -> tuple[int, str, list[str]]:
-    """How many lines come before the rows, the separator, and the columns' names."""
-    with _lines(path) as file:
-        splits: list[tuple[int, str, list[str]]] = [
-            (number, separator, next(_rows([line], separator), []))
-            for number, line in enumerate(islice(file, _MOST_TITLE_LINES))
-            for separator in _SEPARATORS
-        ]
-    if header:
-        for number, separator, cells in splits:
-            filled = sum(bool(each.strip()) for each in cells)  # A spreadsheet pads a title with empty cells.
-            if len(cells) == len(header) and filled > (len(header) > 2):
-                return number + (list(map(plain, cells)) == list(map(plain, header))), separator, list(header)
-        raise TableError(f"{path} has no line of {len(header)} cells, as the config's header has")
-
-    def matches(split: tuple[int, str, list[str]]) -> tuple[int, bool]:
-        """A name that is alone on its line may be a title, so any other line beats it."""
-        return len({plain(cell) for cell in split[2]}.intersection(wanted)), len(split[2]) > 1
-
-    if not splits or not matches(best := max(splits, key=matches))[0]:
-        raise TableError(f"{path} has no header line with any of {', '.join(wanted)[:500]}")
-    return best[0] + 1, best[1], best[2]
-
-
-def _read_csv(
-    path: Path, skipped: int, separator: str, width: int, chosen: dict[str, int], keep_empty: bool
-) -> pl.DataFrame:
-    blank_lines = []
-    with _lines(path) as file:  # Polars would fill a short row with nulls, and so hide a lost cell or a cut file.
-        reader = _rows(islice(file, skipped, None), separator)
-        for number, row in enumerate(reader):
-            if len(row) == width:
-                continue
-            if not any(map(str.strip, row)):
-                blank_lines += [number] * (len(row) < 2 <= width)
-            elif len(row) < width or any(row[width:]):
+    for part in parts:
+        with about(part):
+            if (kind := format_of(part)) != format_of(parts[0]):
                 raise TableError(
-                    f"{path} has {width} cells in its header, and {len(row)} in line {skipped + reader.line_num}"
+                    f"{part} would be read as {kind}, and {parts[0]} is {format_of(parts[0])}: give a glob"
                 )
-    source: Path | bytes = path
-    if separator == "::" or not skipped:
-        with _opened(path, "rb") as raw:
-            source = raw.read().removeprefix(b"\xef\xbb\xbf")
-        source = source.replace(b"::", _UNIT_SEPARATOR.encode()) if separator == "::" else source
-    frame = pl.scan_csv(
-        source,
-        has_header=False,
-        skip_lines=skipped,
-        separator=_UNIT_SEPARATOR if separator == "::" else separator,
-        quote_char=None if separator == "::" else '"',
-        schema=dict.fromkeys(map(str, range(width)), pl.String),
-        truncate_ragged_lines=True,
-        missing_columns="insert",
-        extra_columns="ignore",
-        raise_if_empty=False,
-        glob=False,
+            if kind == "CSV":
+                frame = read_csv(part, wanted, header, choose)
+            else:
+                scan = (
+                    _json_cells(part)
+                    if kind == "JSON Lines"
+                    else pl.scan_parquet(part, glob=False, hive_partitioning=False)
+                )
+                chosen = choose(scan.collect_schema().names())
+                frame = (
+                    scan.select(pl.nth(at).alias(name) for name, at in chosen.items())
+                    .with_columns(plain_text())
+                    .collect()
+                )
+            given = _partition(part) if part != path else {}
+            chosen = places_of(wanted, list(given), others=False)
+            values = list(given.values())
+            frames.append(
+                frame.with_columns(
+                    pl.lit(values[at], pl.String).alias(name) for name, at in chosen.items() if name not in frame
+                )
+            )
+    with about(path):
+        rows = pl.concat(frames, how="diagonal_relaxed", rechunk=len(frames) > 1)
+    for part, frame in zip(parts, frames, strict=True):
+        if kind != "JSON Lines" and (lost := [name for name in rows.columns if name not in frame]):
+            raise TableError(f"{part} has no column {lost[0]}, which other parts have")
+    if missing := [name for name in required if name not in rows]:
+        raise TableError(f"{path} has no column {missing[0]}. It has {', '.join(names)[:500] or 'none'}")
+    read = {"", *map(plain, rows.columns)}
+    return Table(rows, [name.strip() for name in names if plain(name) not in read])
+
+
+def _partition(part: Path) -> dict[str, str | None]:
+    """The columns that Spark and Hive keep in folders' names, as in `day=2026-01-04/part-0.parquet`."""
+    pairs = [map(unquote, each.split("=", 1)) for each in part.parent.parts if "=" in each]
+    return {name: None if value in ("", "__HIVE_DEFAULT_PARTITION__") else value for name, value in pairs}
+
+
+def _json_cells(path: Path) -> pl.LazyFrame:
+    """As text, like a CSV's. Polars would make floats of long ids, and a column of each of a map's keys."""
+    columns, count = defaultdict[str, list[str | None]](list), 0
+    for label, row in read_json_lines(path, TableError):
+        if not isinstance(row, dict):
+            raise TableError(f"{label}: expected one object on each line, and found {json.dumps(row):.80}")
+        for name, value in row.items():
+            if len(cells := columns[name]) < count:
+                cells += [None] * (count - len(cells))
+            missing = value is None or value != value
+            cells.append(None if missing else str(value) if type(value) in (str, int, float) else json.dumps(value))
+        count += 1
+    return pl.LazyFrame(
+        pl.Series(name, cells + [None] * (count - len(cells)), pl.String) for name, cells in columns.items()
     )
-    cells = frame.select(pl.nth(at).str.strip_chars().replace("", None).alias(name) for name, at in chosen.items())
-    kept = ~pl.int_range(pl.len()).is_in(blank_lines) if keep_empty else pl.any_horizontal(pl.all().is_not_null())
-    return cells.filter(kept).collect(engine="streaming")

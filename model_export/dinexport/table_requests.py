@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from dinexport.cells import plain_text, refuse
+from dinexport.cells import plain_text, refuse, taken_from_rows
 from dinexport.request_values import list_values, request_values
 from dinexport.times import SECOND, as_times
 from dinserve.errors import TableError
-from dinserve.features import Feature, Features
+from dinserve.features import Features
 
 _ROWS_AT_ONCE = 5000
 
@@ -37,11 +37,12 @@ def table_requests(table: pl.DataFrame, features: Features) -> Iterator[TableReq
     if missing := [name for name in columns_for(features)[0] if name not in table]:
         raise TableError(f"the table has no column {missing[0]}. It has {', '.join(table.columns)[:500]}")
     table = table.with_columns(plain_text())
-    lists = {each.name: each for each in features.history_features}
+    lists = [each.name for each in features.history_features]
     times = [each.times.name for each in features.histories if each.times]
     empty = table.select(pl.all_horizontal(pl.all().is_null())).to_series().to_list()
-    columns = {each.name: request_values(each, table[each.name]) for each in features.sent_inputs if each.name in table}
-    histories = {name: _histories(lists.get(name), table[name]) for name in (*lists, *times) if name in table}
+    sent = [each.name for each in features.sent_inputs]
+    columns = {name: request_values(features, name, table[name]) for name in sent if name in table}
+    histories = {name: _histories(features, table[name]) for name in (*lists, *times) if name in table}
     now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if times else [None] * len(table)
 
     def context(row: int) -> tuple[Any, ...]:
@@ -59,11 +60,13 @@ def _nows(cells: pl.Series, empty: pl.Series) -> list[Any]:
     refuse(cells, cells.is_null() & ~empty, "a time")
     if empty.all():
         return cells.to_list()
-    return (as_times(cells.fill_null(strategy="forward").fill_null(strategy="backward")) / SECOND).to_list()
+    filled = cells.fill_null(strategy="forward").fill_null(strategy="backward")
+    return (as_times(filled, unix_expected=True) / SECOND).to_list()
 
 
-def _histories(feature: Feature | None, cells: pl.Series) -> list[Any]:
+def _histories(features: Features, cells: pl.Series) -> list[Any]:
     """A cell that repeats the one above shares its list, and isn't parsed again."""
     is_new = cells.ne_missing(cells.shift()) | (pl.int_range(len(cells), eager=True) == 0)
-    lists = list_values(feature, cells.filter(is_new))
+    with taken_from_rows(is_new):
+        lists = list_values(features, cells.name, cells.filter(is_new))
     return [lists[number - 1] for number in is_new.cum_sum()]

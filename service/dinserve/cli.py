@@ -1,6 +1,7 @@
 """The `dinserve` command. Each subcommand imports what it needs, so that none pays for another."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -54,6 +55,11 @@ def _train(arguments: argparse.Namespace) -> None:
     from dinexport.training.run import train
 
     train(arguments.config, arguments.out, arguments.data, arguments.seed)
+
+
+def _utf8(argument: str) -> str:
+    """An ASCII locale leaves an argument's other bytes undecoded."""
+    return argument.encode(errors="surrogateescape").decode()
 
 
 def _score(arguments: argparse.Namespace) -> None:
@@ -161,15 +167,19 @@ def _parser() -> argparse.ArgumentParser:
 
     score = command("score", _score, "score a file offline, with metrics if it has labels")
     score.add_argument("bundle", type=Path)
-    score.add_argument("file", type=Path, help="CSV or Parquet with a row for each candidate, or a request log")
+    score.add_argument(
+        "file", type=Path, help="a table with a row for each candidate, or a request log: a file, folder or quoted glob"
+    )
     score.add_argument("--out", type=Path, help="a CSV or Parquet file for the scores (default: standard output)")
-    score.add_argument("--label", help="a table's column of clicks (default: label, if there is one)")
-    score.add_argument("--group", help="a table's column of users, for GAUC (default: group, if there is one)")
+    score.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label, if there is one)")
+    score.add_argument(
+        "--group", type=_utf8, help="a table's column of users, for GAUC (default: group, if there is one)"
+    )
 
     calibrate = command("calibrate", _calibrate, "fit a monotone correction of the scores, and write a new version")
     calibrate.add_argument("bundle", type=Path)
     calibrate.add_argument("file", type=Path, help="labelled rows, as `score` takes them")
-    calibrate.add_argument("--label", help="a table's column of clicks (default: label)")
+    calibrate.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label)")
     calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
 
     serve = command("serve", _serve, "serve a bundle, or the highest in a folder of them")
@@ -204,6 +214,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Ids and names are UTF-8, whatever the locale.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)

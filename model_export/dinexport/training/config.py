@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from dinexport.table_file import plain
+from dinexport.columns import plain
 from dinserve.bundle import ModelName
 from dinserve.errors import TrainingError, first_problem
 from dinserve.features import Frozen

@@ -9,7 +9,17 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.cells import as_ids, as_labels, as_lists, as_numbers, flattened, refuse, without_null_words
+from dinexport.cells import (
+    as_ids,
+    as_labels,
+    as_lists,
+    as_numbers,
+    flattened,
+    read_listed,
+    refuse,
+    taken_from_rows,
+    without_null_words,
+)
 from dinexport.table_file import about, read_table
 from dinexport.times import as_times
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, SideTable
@@ -86,7 +96,7 @@ def _parsed(feature: Column, cells: pl.Series) -> pl.Series:
     else:
         lists = as_lists(cells, feature.separator).list.head(feature.max_length)
         if (values := lists.head(0).explode()).dtype.is_float() or values.dtype.is_nested():
-            as_ids(flattened(lists)[0])  # It refuses those that can't be ids.
+            read_listed(lists, as_ids)  # It refuses those that can't be ids.
             lists = lists.list.eval(pl.element().fill_nan(None).cast(pl.Int128))
         ids = lists.list.eval(pl.element().cast(pl.String))
         longest = ids.list.eval(pl.element().str.len_chars()).list.max()
@@ -122,12 +132,14 @@ class _Reader:
         with about(path := self._folder / given.file):
             required = (user, time, *([item] if needs_item else []))
             table = read_table(path, required, self._sources.values(), header=given.header)
+            counts = pl.ones(len(table), pl.UInt32, eager=True)
             if needs_item and given.item_separator:
-                lists = as_lists(table[item], given.item_separator)
-                table = table.with_columns(lists.alias(item)).filter(lists.list.len() > 0).explode(item)
-            own = {_USER: _user_ids(table[user]), _TIME: as_times(table[time], given.time_format)}
+                counts = (lists := as_lists(table[item], given.item_separator)).list.len().fill_null(0)
+                table = table.with_columns(lists.alias(item)).filter(counts > 0).explode(item)
             table = table.with_columns(pl.col(item).alias(names.item)) if needs_item else table
-            frame = pl.DataFrame(own | self._features(table, list(self._sources)))
+            with taken_from_rows(counts):
+                own = {_USER: _user_ids(table[user]), _TIME: as_times(table[time], given.time_format)}
+                frame = pl.DataFrame(own | self._features(table, list(self._sources)))
             return frame.with_columns(pl.lit(-1, pl.Int8).alias(_LABEL), pl.lit(given.action).alias(_ACTION))
 
     def side_table(self, given: SideTable | None, key: str, names: list[str]) -> pl.DataFrame:
@@ -138,6 +150,8 @@ class _Reader:
         with about(path := self._folder / given.file):
             table = read_table(path, [key], [self._sources[name] for name in names], header=given.header)
             frame = pl.DataFrame({_ITEM: as_ids(table[key])} | self._features(table, names))
+        if nameless := frame[_ITEM].null_count():
+            log.warning("%s: skipped %d rows with no %s", path, nameless, key)
         frame = frame.drop_nulls(_ITEM).unique(maintain_order=True)
         if len(repeated := frame.filter(frame[_ITEM].is_duplicated())):
             raise TrainingError(f"{path} has different rows for {key} {repeated[_ITEM][0]}")
@@ -207,10 +221,10 @@ def read_vectors(given: SideTable, key: str, folder: Path) -> tuple[pl.Series, F
         if others.width > 1:
             vectors = np.column_stack([as_numbers(each).to_numpy() for each in others])
         else:
-            numbers, lengths = flattened(as_lists(others.to_series(), *"|, "))
+            numbers, lengths = read_listed(as_lists(others.to_series(), *"|, "), as_numbers)
             if lengths.n_unique() > 1:
                 raise TableError(f"its vectors have from {lengths.min()!r} to {lengths.max()!r} numbers")
-            vectors = as_numbers(numbers).to_numpy().reshape(len(ids), -1)
+            vectors = numbers.to_numpy().reshape(len(ids), -1)
         if not vectors.size or not (np.abs(vectors) < np.finfo(np.float32).max).all():
             raise TableError("a vector has an empty cell, or a number too large for float32")
         return ids, vectors.astype(np.float32)

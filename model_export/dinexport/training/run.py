@@ -2,9 +2,6 @@
 
 import json
 import logging
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from dinexport.checks import Expected
+from dinexport.columns import plain
 from dinexport.evaluation import summary
 from dinexport.exactness import exact_float32
 from dinexport.export import Original, write_bundle
 from dinexport.items import written_at
-from dinexport.table_file import plain
+from dinexport.terminal import logging_to_the_terminal
 from dinexport.training.config import read_config
 from dinexport.training.designing import prepare
 from dinexport.training.figures import figures
@@ -35,18 +33,7 @@ REPORT_FORMAT_VERSION = 1
 _SAMPLED_ROWS = 500
 
 
-@contextmanager
-def _logging_to_the_terminal() -> Iterator[None]:
-    logger, handler = logging.getLogger("dinexport"), logging.StreamHandler(sys.stderr)
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-
-
-@_logging_to_the_terminal()
+@logging_to_the_terminal()
 @exact_float32()
 def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0) -> dict[str, Any]:
     """Returns the report."""

@@ -28,7 +28,7 @@ def moment_text(time: int) -> str:
 def _moment(name: str, given: Moment, time_format: str | None) -> int:
     cells = pl.Series(f"split.{name}", [given])
     try:
-        return int(as_times(cells, None if isinstance(given, date) else time_format)[0])
+        return int(as_times(cells, None if isinstance(given, date) else time_format, unix_expected=True)[0])
     except TableError as error:
         raise TrainingError(f"{error}. A TOML date such as 2022-05-04, with no quotes, always works") from None
 

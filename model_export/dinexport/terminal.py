@@ -1,0 +1,22 @@
+"""Showing a command's progress and notes."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def logging_to_the_terminal() -> Iterator[None]:
+    loggers, handler = (
+        list(map(logging.getLogger, ("dinexport", "dinserve.json_lines"))),
+        logging.StreamHandler(sys.stderr),
+    )
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
