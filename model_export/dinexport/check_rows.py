@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from dinexport.table_file import read_table
 from dinexport.table_requests import columns_for, table_requests
 from dinserve.errors import ExportError, TableError
 from dinserve.features import Features
+
+_REQUEST, _OPENING_BYTES = re.compile(rb'"request"\s*:\s*\{'), 2**20
 
 
 def read_check(given: Any, features: Features) -> tuple[str, list[Expected]]:
@@ -43,11 +46,8 @@ def _holds_requests(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        first = next((line for line in file if line.strip(b"\xef\xbb\xbf \t\r\n")), None)
-    try:
-        return first is None or "request" in dict(json.loads(first))
-    except (ValueError, TypeError, RecursionError):
-        return False
+        start = file.read(_OPENING_BYTES)
+    return not start or bool(_REQUEST.search(start))
 
 
 def _table(given: Any, features: Features, score: str) -> pl.DataFrame:
