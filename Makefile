@@ -10,7 +10,9 @@ demo: $(VENV)/.serving
 	$(BIN)/dinserve demo
 
 demo-model: $(VENV)/.developing
-	$(BIN)/dinserve train examples/demo/din.toml --out build/demo
+	mkdir -p build
+	printf 'extends = "../examples/demo/din.toml"\nname = "dinserve-demo"\n' > build/demo.toml
+	$(BIN)/dinserve train build/demo.toml --data examples/demo --out build/demo
 	rm -r service/dinserve/demo_bundle
 	cp -r build/demo/bundle service/dinserve/demo_bundle
 

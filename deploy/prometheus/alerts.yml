@@ -86,6 +86,14 @@ groups:
         annotations:
           summary: A model version was refused. GET /versions says why.
 
+      - alert: DinserveVersionHeldBack
+        expr: max by (job) (dinserve_held_versions) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A bundle isn't being promoted. GET /versions says why.
+
       - alert: DinserveGpuFailed
         expr: max by (job) (dinserve_gpu_fallback_workers) > 0
         for: 10m

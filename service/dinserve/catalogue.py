@@ -6,11 +6,12 @@ vocabulary from each item's id to where its line starts.
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import orjson
 
+from dinserve.arrays import Ints
 from dinserve.bundle import Bundle
 from dinserve.kernels.rows import json_array
 from dinserve.vocabulary import Id, VocabularyArray, build_vocabulary, find_rows
@@ -33,11 +34,27 @@ def build_catalogue(entries: Mapping[int | str, Entry]) -> tuple[bytes, Vocabula
 
 
 class CatalogueFiles:
-    def __init__(self, bundle: Bundle) -> None:
-        self._lines = np.frombuffer(bundle.map("catalogue"), np.uint8)
-        self._index = bundle.vocabulary("catalogue_index")
+    def __init__(self, lines: Any, index: Any) -> None:
+        """Each is its file's content."""
+        self._lines, self._index = np.frombuffer(lines, np.uint8), np.frombuffer(index, np.uint64).reshape(3, -1)
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        return cls(bundle.map("catalogue"), bundle.map("catalogue_index"))
 
     def entries(self, ids: Sequence[Id]) -> list[Entry | None]:
         """None for null and for an item that isn't there."""
-        entries: list[Entry | None] = orjson.loads(json_array(self._lines, find_rows(self._index, ids)).data)
+        return self._starting_at(find_rows(self._index, ids))
+
+    def shared_with(self, other: Self, most: int) -> tuple[list[tuple[Entry | None, Entry | None]], float]:
+        """A random sample of the items that both have, and their share of the smaller catalogue."""
+        _, *places = np.intersect1d(self._index[0], other._index[0], return_indices=True)
+        both = (
+            each._starting_at(each._index[2, own[:most]].astype(np.int64))
+            for each, own in zip((self, other), places, strict=True)
+        )
+        return list(zip(*both, strict=True)), len(places[0]) / min(self._index.shape[1], other._index.shape[1])
+
+    def _starting_at(self, starts: Ints) -> list[Entry | None]:
+        entries: list[Entry | None] = orjson.loads(json_array(self._lines, starts).data)
         return entries

@@ -182,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label)")
     calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
 
-    serve = command("serve", _serve, "serve a bundle, or the highest in a folder of them")
+    serve = command("serve", _serve, "serve a bundle, or the newest in a folder of them")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
     _add_settings(serve)
 

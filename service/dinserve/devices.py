@@ -21,12 +21,9 @@ def _gpu_engine(bundle: Bundle, settings: Settings) -> Engine:
         raise DeviceError(f"{' and '.join(missing)} isn't installed: install dinserve with its [gpu] extra")
     if not cuda.onnx_runtime_has_cuda():
         raise DeviceError("this ONNX Runtime has no CUDA provider: install onnxruntime-gpu, and not onnxruntime")
-    try:
+    try:  # Torch raises either error if one of CUDA's libraries is absent or doesn't match.
         from dinserve.gpu.serving import open_card
-    except (
-        ImportError,
-        OSError,
-    ) as error:  # Torch raises either if one of CUDA's libraries is absent or doesn't match.
+    except (ImportError, OSError) as error:
         raise GpuFailure(f"the GPU libraries don't load: {first_line(error)}") from None
     return open_card(bundle, settings, index)
 

@@ -68,6 +68,7 @@ class Model:
         all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
         notes.id_counts = tuple(map(len, all_ids.values()))
         patches = overlay.take_rows(all_ids) if overlay else None
+        notes.last_update = overlay.last_update if overlay else None
         stale = source.may_lack_updates or overlay is not source.overlay
         rows = await source.rows(all_ids)
         if overlay and patches:

@@ -53,12 +53,14 @@ class Overlay:
         self._attributes = features.catalogue.attributes if features.catalogue else ()
         self._values = {name: SchemaValidator(value_schema(features.by_name[name])) for name in self._attributes}
         self._ids = {feature.name: SchemaValidator(id_schema(feature)) for feature in features.id_features}
+        self.last_update = 0
         self._items: dict[Id, _Item] = {}
         spaces: dict[tuple[str, str, str], dict[Id, bytes | None]] = {}
         self._rows = {each.name: (each, spaces.setdefault(_id_space(each), {})) for each in features.id_features}
 
-    def apply(self, update: Mapping[str, Any]) -> None:
+    def apply(self, update: Mapping[str, Any], number: int) -> None:
         """Items may have been written for another version: what this one can't read becomes null."""
+        self.last_update = number
         if catalogue := self._features.catalogue:
             for text, changes in update.get("items", {}).items():
                 if (key := self._key(catalogue.key, text)) is not None:

@@ -52,12 +52,16 @@ class RequestLog:
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
-    def offer(self, request_id: bytes, body: bytes | dict[str, Any], reply: dict[str, Any]) -> None:
+    def offer(
+        self, request_id: bytes, body: bytes | dict[str, Any], reply: dict[str, Any], last_update: int | None
+    ) -> None:
         if random.random() < self._rate and self._offered_bytes - self._taken_bytes < _MAX_QUEUED_BYTES:
             body = body if isinstance(body, bytes) else orjson.dumps(body)
             self._offered_bytes += len(body)
             record = {"format_version": FORMAT_VERSION, "time": time.time(), "request_id": request_id.decode()}
             record |= {key: each for key, each in reply.items() if key != "attention"}
+            if last_update is not None:
+                record["last_update"] = last_update
             self._queue.put((record, body))
 
     def close(self) -> None:

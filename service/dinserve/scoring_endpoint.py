@@ -66,11 +66,11 @@ class ScoringEndpoint:
             for reply, notes, request in parts:
                 self._service.metrics.scored(reply["model_version"], reply["scores"], notes)
                 if self._request_log:
-                    self._request_log.offer(request_id, request, reply)
+                    self._request_log.offer(request_id, request, reply, notes.last_update)
             if self._settings.access_log:
-                self._log(
-                    request_id, times[0], 200, "ok", model_version=parts[0].reply["model_version"] if parts else ""
-                )
+                version = parts[0].reply["model_version"] if parts else ""
+                last_update = parts[0].notes.last_update if parts else None
+                self._log(request_id, times[0], 200, "ok", model_version=version, last_update=last_update)
             headers += own_headers
         except (Exception, asyncio.CancelledError) as cause:
             status, refusal = protocol.refusal(self._refuse(cause, request_id, times[0]))
@@ -100,7 +100,7 @@ class ScoringEndpoint:
             self._log(request_id, arrived, error.status, error.code)
         return error
 
-    def _log(self, request_id: bytes, arrived: float, status: int, code: str, **more: str) -> None:
+    def _log(self, request_id: bytes, arrived: float, status: int, code: str, **more: object) -> None:
         milliseconds = round(1000 * (time.monotonic() - arrived), 3)
         fields = {"request_id": request_id.decode(), "status": status, "code": code, "milliseconds": milliseconds}
         log.info("Request %s: %d %s", fields["request_id"], status, code, extra=fields | more)

@@ -32,6 +32,7 @@ class _Supervisor(Multiprocess):
 
     def keep_subprocess_alive(self) -> None:
         for index, worker in enumerate(self.processes):
+            worker.child_conn.close()  # While our copy is open, a ping to a worker that ends waits out its timeout.
             if self.should_exit.is_set() or worker.is_alive(self.config.timeout_worker_healthcheck):
                 continue
             worker.kill()

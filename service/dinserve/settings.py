@@ -20,7 +20,7 @@ _MOST_WORKERS, _MOST_WORKERS_ON_A_CARD = 16, 4  # By default. Each has its own c
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DINSERVE_", env_ignore_empty=True, frozen=True)
 
-    bundle: Path = Field(description="a bundle, or a folder of bundles of which the highest name is served")
+    bundle: Path = Field(description="a bundle, or a folder of bundles of which the newest is served")
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
     workers: int = Field(0, ge=0, description="server processes, which share the tables; 0 is one for each usable core")

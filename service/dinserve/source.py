@@ -22,7 +22,7 @@ class Source:
         self._features = manifest.features
         self._tables = Tables.open(bundle)
         has_catalogue = manifest.features.catalogue and "catalogue" not in manifest.left_out
-        self._catalogue = CatalogueFiles(bundle) if has_catalogue else None
+        self._catalogue = CatalogueFiles.of(bundle) if has_catalogue else None
 
     @property
     def overlay(self) -> Overlay | None:

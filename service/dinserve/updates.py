@@ -1,11 +1,11 @@
 """Live updates: changing the catalogue and embedding rows of running servers."""
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import orjson
 from pydantic import ValidationError
 from pydantic_core import CoreSchema, SchemaValidator
 from pydantic_core import core_schema as schema
@@ -16,21 +16,24 @@ from dinserve.errors import RemoteError, UpdateError, field_path
 from dinserve.features import DenseFeature, Features, IdFeature
 from dinserve.json_lines import read_json_lines
 from dinserve.remote.connection import check_url, connected
+from dinserve.remote.editions import latest_edition
 from dinserve.remote.layout import DEFAULT_PREFIX, Keys
-from dinserve.remote.stream import Streams, count_changes
+from dinserve.remote.lineage import Answer, enrol
+from dinserve.remote.log_file import opened_log
+from dinserve.remote.log_places import LogPlaces
+from dinserve.remote.stream import Streams
 from dinserve.remote.update_log import UpdateLog
-from dinserve.remote.versions import list_versions
+from dinserve.remote.versions import Lineage, list_versions
 from dinserve.request_schema import id_schema, value_schema
 
 __all__ = ["UpdateError", "Updater"]
 
 MAX_CHANGES_PER_UPDATE = 10_000
-MAX_CHANGES_PER_VERSION = 1_000_000  # Each worker holds them in memory, and replays them when it starts.
+MAX_CHANGES_PER_VERSION = 1_000_000  # Distinct ones. Each worker holds them in memory.
 
 
-def update_log_for(bundle: Bundle, prefix: str, given: str | os.PathLike[str] | None) -> UpdateLog:
-    """By default it lies beside the bundle, where the next version's bundle will find it too."""
-    return UpdateLog(Path(given or bundle.path.resolve().parent / f"{prefix}-updates.sqlite"))
+def _count_changes(update: dict[str, Any]) -> int:
+    return len(update.get("items", ())) + sum(map(len, update.get("rows", {}).values()))
 
 
 def _update_schema(features: Features) -> CoreSchema:
@@ -63,7 +66,7 @@ def _update_schema(features: Features) -> CoreSchema:
 class Updater:
     """Sends updates to every server that follows this Redis, and records them in the durable log first.
 
-    `bundle` may be full or thin. Rows go only to its model version; items go to every version.
+    `bundle` may be full or thin. Items go to every version of its model, and rows to those with its weights.
     """
 
     def __init__(
@@ -74,9 +77,9 @@ class Updater:
         update_log: str | os.PathLike[str] | None = None,
         redis_prefix: str = DEFAULT_PREFIX,
     ) -> None:
-        opened = Bundle.open(Path(bundle))
+        self._bundle = opened = Bundle.open(Path(bundle))
         self._manifest, self._url, self._keys = opened.manifest, check_url(redis_url), Keys(redis_prefix)
-        self._log = update_log_for(opened, redis_prefix, update_log)
+        self._places = LogPlaces(opened.path, self._url, self._keys, update_log)
         self._validator = SchemaValidator(_update_schema(opened.manifest.features))
 
     def update(
@@ -95,7 +98,13 @@ class Updater:
 
     def update_from_file(self, path: str | os.PathLike[str]) -> int:
         """Makes an update of each JSON line, or none if any is invalid. Returns the last one's number."""
-        return self._send([self._checked(update, label) for label, update in read_json_lines(Path(path), UpdateError)])
+        if not (lines := list(read_json_lines(Path(path), UpdateError))):
+            raise UpdateError("there are no updates")
+        return self._send([self._checked(update, label) for label, update in lines])
+
+    def catch_up(self) -> int:
+        """Gives Redis whatever it lacks of the log, as every update does. Returns the number of the model's last."""
+        return self._send([])
 
     def _checked(self, given: Any, label: str) -> dict[str, Any]:
         features = self._manifest.features
@@ -110,7 +119,7 @@ class Updater:
             )
             path = field_path(*(str(step) for step in problem["loc"] if step != "[key]"))
             raise UpdateError(f"{label}: {path}: {message}" if path else f"{label}: {message}") from None
-        if not 0 < count_changes(update) <= MAX_CHANGES_PER_UPDATE:
+        if not 0 < _count_changes(update) <= MAX_CHANGES_PER_UPDATE:
             raise UpdateError(f"{label}: expected 1 to {MAX_CHANGES_PER_UPDATE} items and rows")
         for ids in (update.get("items", {}), *update.get("rows", {}).values()):
             if None in ids:
@@ -122,41 +131,68 @@ class Updater:
         return update
 
     def _send(self, updates: list[dict[str, Any]]) -> int:
-        if not updates:
-            raise UpdateError("there are no updates")
-        own_version, number = self._manifest.model_version, 0
-
-        def record() -> int:
-            return self._log.append(own_version, [orjson.dumps(storable(each)).decode() for each in updates])
-
+        version, path, number = self._manifest.model_version, None, None
         try:
             with connected(self._url) as client:
-                streams = Streams(client, self._keys, self._log)
-                lasts = {
-                    version: streams.last_entry(version)
-                    for version in {own_version, *list_versions(client, self._keys)}
-                }
-                so_far = last.changes if (last := lasts[own_version]) else 0
-                if so_far + sum(map(count_changes, updates)) > MAX_CHANGES_PER_VERSION:
-                    raise UpdateError(
-                        f"over the limit of {MAX_CHANGES_PER_VERSION} changed items and rows for one version: "
-                        "export the current items with --items-as-of, and publish that"
-                    )
-                if not last:
-                    raise RemoteError(f"Redis doesn't hold model {own_version}")
-                number = record()
-                # Listed again: a publish that completes from now on reads this update from the log itself.
-                complete = {version for version, each in list_versions(client, self._keys).items() if each.complete}
-                if missed := [version for version in sorted({own_version} | complete) if not streams.deliver(version)]:
-                    raise RemoteError(f"Redis doesn't hold model {', '.join(missed)}")
+                path = self._places.find(client)
+                if not path.exists():  # No stray second log may be started.
+                    with opened_log(path) as empty:
+                        self._check_against_redis(client, empty)
+                with opened_log(path, create=True) as log:
+                    with log.locked():
+                        self._check_against_redis(client, log)
+                        recorded = self._record(log, updates)
+                    number = recorded
+                    self._places.leave_address(path, client)
+                    with log.locked():
+                        streams = Streams(client, self._keys, log)
+                        complete = {name for name, each in list_versions(client, self._keys).items() if each.complete}
+                        if missed := [each for each in sorted({version} | complete) if not streams.deliver(each)]:
+                            raise RemoteError(f"Redis doesn't hold model {', '.join(missed)}: run dinserve publish")
         except RemoteError as error:
-            if not self._log.path.exists():  # Only Redis could show that this isn't a stray second log.
-                raise UpdateError(f"nothing was recorded, as there is no {self._log.path} yet. {error}") from None
+            if not updates:
+                raise UpdateError(str(error)) from None
+            with opened_log(path := path or self._places.find()) as log, log.locked():
+                if not log.lineage(version):
+                    raise UpdateError(
+                        f"nothing was recorded, as {path} doesn't know model {version}: publish it first. {error}"
+                    ) from None
+                number = number or self._record(log, updates)
             raise UpdateError(
-                f"update {number or record()} is recorded in {self._log.path} but hasn't reached every server. "
+                f"update {number} is recorded in {path} but hasn't reached every server. "
                 f"The next update or publish delivers it. {error}"
             ) from None
         return number
+
+    def _check_against_redis(self, client: Any, log: UpdateLog) -> None:
+        streams = Streams(client, self._keys, log)
+        streams.adopt(list_versions(client, self._keys))
+        streams.check_witnesses()
+        if not log.lineage(self._manifest.model_version):
+            raise RemoteError(f"Redis doesn't hold model {self._manifest.model_version}")
+
+    def _lineage(self, log: UpdateLog) -> Lineage:
+        """The log may know the version only from Redis or from format 1, and then learns the rest from the bundle."""
+        lineage, manifest = log.lineage(self._manifest.model_version), self._manifest
+        assert lineage
+        has_catalogue = manifest.features.catalogue and not manifest.left_out
+        if not lineage.signature or (has_catalogue and not latest_edition(log, lineage.model)):
+            lineage, _ = enrol(log, self._bundle, Answer())
+        return lineage
+
+    def _record(self, log: UpdateLog, updates: list[dict[str, Any]]) -> int:
+        lineage = self._lineage(log)
+        before = log.current_changes(lineage.model)
+        for update in updates:
+            log.record(lineage, storable(update), time.time())
+        may_be_over = log.current_changes(lineage.model) > max(before, MAX_CHANGES_PER_VERSION)
+        if may_be_over and log.distinct_changes(lineage) > MAX_CHANGES_PER_VERSION:
+            raise UpdateError(
+                f"over the limit of {MAX_CHANGES_PER_VERSION} different items and rows for one version, so nothing was "
+                "recorded: publish a version whose items file has the current values, and name that one"
+            )
+        log.compact(lineage.model)
+        return log.last_number(lineage.model)
 
 
 def _plain(value: Any) -> Any:

@@ -35,6 +35,12 @@ def check_url(url: str) -> str:
     )
 
 
+def address_of(url: str) -> str:
+    """The same for each user and password."""
+    options = redis.ConnectionPool.from_url(url).connection_kwargs
+    return f"{options.get('path') or options.get('host')}:{options.get('port', 6379)}/{options.get('db', 0)}"
+
+
 @contextmanager
 def connected(url: str) -> Iterator[Any]:
     """A client for commands that an operator runs. Its failures become RemoteError."""

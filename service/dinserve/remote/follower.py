@@ -6,6 +6,7 @@ import logging
 import time
 
 import orjson
+from redis.exceptions import ResponseError
 
 from dinserve.bundle import Manifest
 from dinserve.errors import RemoteError
@@ -13,13 +14,20 @@ from dinserve.overlay import Overlay
 from dinserve.remote.connection import FAILURES, Link
 from dinserve.remote.health import Health, finishes_within
 from dinserve.remote.layout import Keys
-from dinserve.remote.stream import StreamEntry, read_from
+from dinserve.remote.stream import Reading, StreamEntry, read_from
 from dinserve.remote.versions import Published
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _TRUSTED_SECONDS = 1.0
+_LOST = "Redis has lost live updates: run dinserve publish with the update log"
+_BEAR_WITNESS = """
+local seen = redis.call('HGET', KEYS[1], ARGV[1]) or '0'
+if tonumber(string.match(seen, '%d+')) < tonumber(ARGV[2]) then
+    redis.call('HSET', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3])
+end
+"""
 
 
 class Follower:
@@ -37,6 +45,10 @@ class Follower:
     @property
     def is_current(self) -> bool:
         return not (self.fault or self._health.fault) and time.monotonic() - self._confirmed_at < _TRUSTED_SECONDS
+
+    @property
+    def has_read_the_stream(self) -> bool:
+        return self._last is not None
 
     async def run(self) -> None:
         while True:
@@ -78,30 +90,61 @@ class Follower:
             asking.cancel()
         if prompt:
             self._health.report(None)
-        published = stored and Published.read(stored)
+        published = stored and Published.read(self._manifest.model_version, stored)
+        if not published:
+            await self._bear_witness()
         if not published or not published.complete:
             raise RemoteError(f"Redis doesn't hold model {self._manifest.model_version}: run dinserve publish")
         left_out = [role.removeprefix("table/") for role in self._manifest.left_out if role.startswith("table/")]
         if lacking := [name for name in left_out if name not in published.tables]:
             raise RemoteError(f"this bundle needs table {lacking[0]} in Redis: publish with a lower --min-rows")
+        if self.published and published.lineage.choice not in (None, self.published.lineage.choice):
+            self._last = None  # An operator has said that it takes other updates.
         self.published = published
 
     async def _catch_up(self) -> None:
         """Each read starts at the last entry applied, which proves that the stream is still the one followed."""
-        overlay, last, key = self.overlay, self._last, self._keys.updates(self._manifest.model_version)
+        assert self.published
+        seen = await self._link.client.hget(self._keys.seen, self.published.lineage.model)
+        overlay, last = self.overlay if self._last else Overlay(self._manifest.features), self._last
         while True:
             asked_at = time.monotonic()
-            entries, at_end = await read_from(self._link.client, key, last.id if last else "-")
-            if not entries:
-                raise RemoteError("Redis has lost live updates: run dinserve publish with the update log")
-            if last and entries[0].token != last.token:  # Refilled from another log, which is now the truth.
+            entries, at_end, doubt = await self._read(last.id if last else "-")
+            if not entries or (last and entries[0][:2] != last[:2]):
+                if not last or not await self._was_rewritten():
+                    await self._bear_witness()
+                    raise RemoteError(_LOST)
                 overlay, last = Overlay(self._manifest.features), None
                 continue
             for entry in entries[1:]:
-                overlay.apply(orjson.loads(entry.body))
+                overlay.apply(orjson.loads(entry.body), entry.number)
             last = entries[-1]
             if overlay is self.overlay or at_end:
                 self.overlay, self._last = overlay, last
             if at_end:
+                if doubt or (seen and last.number < int(seen.split()[0])):
+                    raise RemoteError(doubt or _LOST)
                 self._confirmed_at = asked_at
                 return
+
+    async def _read(self, start: str) -> Reading:
+        return await read_from(self._link.client, self._keys, self._manifest.model_version, start)
+
+    async def _was_rewritten(self) -> bool:
+        """Whether the stream still holds the last update applied, if only as a part of the state at its horizon."""
+        if not self._last or not self._last.number:
+            return True
+        entries = (await self._read(str(self._last.number))).entries
+        if entries and entries[0].number == self._last.number:
+            return entries[0].update_token == self._last.update_token
+        return (
+            bool(entries)
+            and orjson.loads((await self._read("-")).entries[0].body).get("horizon", 0) > self._last.number
+        )
+
+    async def _bear_witness(self) -> None:
+        """Tells workers that start later, and commands, of the last update that this one had."""
+        if self.published and self._last and self._last.number:
+            arguments = self.published.lineage.model, self._last.number, self._last.update_token
+            with contextlib.suppress(ResponseError):  # A replica takes no writes.
+                await self._link.client.eval(_BEAR_WITNESS, 1, self._keys.seen, *arguments)

@@ -19,7 +19,6 @@ from dinserve.bundle import Bundle, Manifest
 from dinserve.errors import RemoteError
 from dinserve.features import IdFeature
 
-FORMAT_VERSION = 1
 DEFAULT_PREFIX = "dinserve"
 MIN_ROWS = 1000  # Tables with more rows go to Redis by default.
 CATALOGUE = "catalogue"
@@ -43,6 +42,15 @@ class Keys:
         """A hash from each model version to its `Published` record, which names its format version."""
         return f"{self.prefix}:versions"
 
+    @property
+    def seen(self) -> str:
+        """A hash from a model to the number and token of an update that a server has, and found Redis to lack."""
+        return f"{self.prefix}:seen"
+
+    @property
+    def update_log(self) -> str:
+        return f"{self.prefix}:log"
+
     def of_version(self, version: str) -> str:
         return f"{self.prefix}:{version}:"
 
@@ -54,9 +62,13 @@ class Keys:
         """The braces keep a stream and its draft in one Cluster slot."""
         return f"{self.of_version(version)}{{{version}}}updates{suffix}"
 
+    def vouched(self, version: str) -> str:
+        """The run of Redis in which a command last found the version's stream complete."""
+        return self.updates(version, "-run")
+
     def hot(self, store: "Store") -> str:
         """Only a hint for warming caches, and so shared by all versions."""
-        return f"{self.prefix}:hot{FORMAT_VERSION}:{store.name}"
+        return f"{self.prefix}:hot1:{store.name}"
 
 
 class Store(ABC):

@@ -9,30 +9,38 @@ from tqdm import tqdm
 
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
-from dinserve.errors import BundleError, RemoteError
+from dinserve.errors import RemoteError, UpdateError
+from dinserve.remote.editions import Outcome
 from dinserve.remote.layout import Keys, Store, stores_of
-from dinserve.remote.stream import StreamEntry, Streams
+from dinserve.remote.lineage import Answer, enrol
+from dinserve.remote.stream import Streams
 from dinserve.remote.update_log import UpdateLog
-from dinserve.remote.versions import Published, list_versions
+from dinserve.remote.versions import Lineage, Published, list_versions
 
 _BATCH = 1000  # Pages. Redis serves nobody else while it takes a batch.
 
 
-def publish(bundle: Bundle, client: Any, keys: Keys, log: UpdateLog, tables: Collection[str]) -> StreamEntry:
-    """Returns the last update. Rerunning it completes or repairs the version, and disturbs no server."""
-    manifest, version = bundle.manifest, bundle.manifest.model_version
-    if manifest.left_out:
-        raise BundleError(f"{bundle.path} is a thin bundle: publish the full one")
-    streams, published = Streams(client, keys, log), list_versions(client, keys)
-    as_of = manifest.features.catalogue.as_of_update if manifest.features.catalogue else 0
-    # With the wrong log, the new version would lack the ads that the others have.
-    streams.check_log_reaches(as_of)
-    for other in published:
-        streams.last_entry(other)
+def publish(
+    bundle: Bundle, client: Any, keys: Keys, log: UpdateLog, tables: Collection[str], answer: Answer
+) -> tuple[Lineage, Outcome]:
+    """Rerunning it completes or repairs the version, and disturbs no server."""
+    manifest, version, streams = bundle.manifest, bundle.manifest.model_version, Streams(client, keys, log)
+    with log.locked():  # With the wrong log, the new version would lack the ads that the others have.
+        streams.adopt(published := list_versions(client, keys))
+        streams.check_witnesses(forget=answer.new_model)
+        lineage, outcome = enrol(log, bundle, answer)
+        if lineage.as_of_update > log.last_number():
+            raise UpdateError(
+                f"the catalogue is as of update {lineage.as_of_update}, which isn't in {log.path}: "
+                "name the log that holds it with --update-log"
+            )
 
     before = published.get(version)
     tables = sorted({*tables, *(before.tables if before else ())})  # Thin bundles in use need the earlier ones.
-    record = Published(complete=False, time=datetime.now(UTC), description=manifest.description, tables=tuple(tables))
+    time = datetime.now(UTC)
+    record = Published(
+        complete=False, time=time, description=manifest.description, tables=tuple(tables), lineage=lineage
+    )
     client.hsetnx(keys.versions, version, record.model_dump_json())
     stores = list(dict.fromkeys(stores_of(manifest, tables).values()))
     with tqdm(desc="Publishing", total=sum(each.page_count for each in stores), unit=" pages", disable=None) as bar:
@@ -40,12 +48,15 @@ def publish(bundle: Bundle, client: Any, keys: Keys, log: UpdateLog, tables: Col
             _write(client, keys.pages(version, store), store, bundle, bar)
     for store in stores:
         _check_kept(client, keys.pages(version, store), store)
-    streams.create(version, as_of)
-    streams.deliver(version)  # Servers trust the stream from the next line on, and updaters deliver to it.
-    client.hset(keys.versions, version, record.model_copy(update={"complete": True}).model_dump_json())
-    if not (last := streams.deliver(version)):
-        raise RemoteError("Redis lost the version's updates during the publish: run it again")
-    return last
+    with log.locked():  # So no update falls between the stream and the record, from which on updaters deliver to it.
+        if not streams.deliver(version, create=True):
+            raise RemoteError("Redis lost the version's updates during the publish: run it again")
+        client.hset(keys.versions, version, record.model_copy(update={"complete": True}).model_dump_json())
+        if answer.new_model:
+            streams.check_witnesses(forget=True)
+        for other in published.keys() - {version}:
+            streams.deliver(other)
+    return lineage, outcome
 
 
 def _write(client: Any, key_format: bytes, store: Store, bundle: Bundle, bar: "tqdm[Any]") -> None:

@@ -88,7 +88,7 @@ class RedisSource(Source):
 
     async def _join(self) -> None:
         """Learns which tables are published, and warms their caches."""
-        if self._follower.fault or not self._follower.published:
+        if not self._follower.has_read_the_stream or not self._follower.published:
             return
         own = {name for name in self._features.tables if name in self._tables}
         tables = set(self._features.tables) - own

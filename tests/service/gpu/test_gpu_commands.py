@@ -60,7 +60,7 @@ def test_auto_gives_way_to_the_cpu_if_the_card_fails_its_proof(serve, case_bundl
 
 
 def test_an_explicit_card_that_fails_its_proof_stops_the_start(case_bundle):
-    command = [*DINSERVE, "serve", case_bundle(DICE), "--port", str(free_port()), "--device", "cuda"]
+    command = [*DINSERVE, "serve", case_bundle(DICE), "--port", str(free_port()), "--device", "cuda", "--workers", "2"]
     env = stand_in_card.environment(miscalculates=True)
     ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert ended.returncode != 0

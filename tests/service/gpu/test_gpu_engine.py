@@ -40,6 +40,7 @@ from dinserve.settings import Settings
 from dinserve.updates import Updater
 from tests.cases import CASES, DICE, case_lines, comparable_lines
 from tests.models import SHOP, assert_close, assert_weights_give_the_interest, attributes_of, by_ids, jobs_of, spelt_out
+from tests.service.remote.days import calibrated
 from tests.service.test_kernel import ACTIVATIONS, random_job, run_kernel, units
 
 CPU = torch.device("cpu")
@@ -204,7 +205,7 @@ def test_a_retired_version_gives_its_memory_back(shop, hardware, tmp_path):
         async with app.router.lifespan_context(app):
             held, first = hardware.in_use, weakref.ref(app.service.model.engine)
             assert table_budget(card(), settings) == budget
-            shutil.copytree(shop.bundle.path, tmp_path / "versions" / "2")
+            calibrated(shop.bundle, tmp_path / "versions" / "2")
             async with asyncio.timeout(120):
                 while first():
                     await asyncio.sleep(0.05)
@@ -241,6 +242,15 @@ def test_running_out_of_memory_splits_the_batch(shop):
     assert_close(engine.run(jobs), model.engine.run(jobs))
     with pytest.raises(Unavailable, match="even one candidate"):
         engine.run(shop_jobs(model, (2, 2000)))
+    assert engine.fault is None
+
+
+def test_a_card_that_is_full_is_not_lost(shop):
+    engine = GpuEngine(shop.bundle.network(), card(), "onnx")
+    for lane in (engine._lanes.get(), engine._lanes.get()):
+        lane._memory_limit = 1
+        engine._lanes.put(lane)
+    engine.check_device()
     assert engine.fault is None
 
 
@@ -307,3 +317,6 @@ def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bu
 
     asyncio.run(scenario())
     assert engine.fault.startswith("the GPU has failed")
+    engine.fault = None  # A request may also be the first to find out.
+    with pytest.raises(Unavailable, match="the GPU has failed"):
+        engine.run([engine._blank_job(1, 1)])

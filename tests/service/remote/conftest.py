@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dinserve.cli import main
 from dinserve.model import Model
 from dinserve.updates import Updater
 from tests.models import BRANDS, by_ids, spelt_out
+from tests.service.remote.days import Worker
 
 
 @dataclass
@@ -80,3 +82,10 @@ def traffic(from_files):
             request["candidates"]["brand"] = [draw.choice([*BRANDS, "new", None]) for _ in items]
         requests.append(request)
     return [(request, from_files(request)) for request in requests]
+
+
+@pytest.fixture
+def worker(redis_server):
+    """Starts a `Worker` for a bundle, for the length of the test."""
+    with ExitStack() as stack:
+        yield lambda bundle, url=redis_server.url: stack.enter_context(closing(Worker(bundle, url)))

@@ -72,8 +72,8 @@ def test_versions_are_listed_and_removed_without_touching_others(deploy, redis_s
 
 def test_a_newer_format_is_refused(deployment, redis_server):
     version = deployment.publish().bundle.manifest.model_version
-    redis_server.client.hset("dinserve:versions", version, json.dumps({"format_version": 2}))
-    assert "format version 2" in deployment.serve().client.get("/readyz").text
+    redis_server.client.hset("dinserve:versions", version, json.dumps({"format_version": 3}))
+    assert "format version 3" in deployment.serve().client.get("/readyz").text
 
 
 def test_a_refill_without_a_table_that_a_thin_bundle_needs_is_named(deployment, redis_server, tmp_path):

@@ -156,13 +156,13 @@ def test_a_redis_that_went_back_in_time_is_not_believed(deployment, redis_server
     wait_for(lambda: predict(server, by_ids([90001])) == expected, 5)
     redis_server.kill()
     redis_server.start()
-    wait_for(lambda: "lost live updates" in server.log, 5)
+    wait_for(lambda: "Redis has lost live updates" in server.log, 5)
     assert predict(server, by_ids([90001])) == expected | {"degraded": {"stale:updates": [0]}}
     deployment.updater.update(items={1: {"price": 1}})
     wait_for(lambda: predict(server, by_ids([90001])) == expected, 5)
 
 
-def test_a_replica_drops_updates_when_redis_is_refilled_from_another_log(
+def test_a_log_that_lacks_what_a_server_has_is_refused_until_the_operator_starts_afresh(
     deployment, redis_server, stocked_shop, from_files
 ):
     server = deployment.publish().serve()
@@ -170,7 +170,12 @@ def test_a_replica_drops_updates_when_redis_is_refilled_from_another_log(
     wait_for(lambda: "unknown" not in predict(server, by_ids([90001])), 5)
     redis_server.client.flushall()
     deployment.log.unlink()
-    deployment.publish().updater.update(**like(stocked_shop, 8, 90002))
+    wait_for(lambda: redis_server.client.exists("dinserve:seen"), 5)
+    with pytest.raises(SystemExit, match="a server has an update 1 that isn't in"):
+        deployment.publish()
+    deployment.publish("--new-model")
+    wait_for(lambda: predict(server, by_ids([90001])) == from_files(by_ids([90001])), 5)
+    deployment.publish("--new-model").updater.update(**like(stocked_shop, 8, 90002))
     wait_for(lambda: predict(server, by_ids([90001, 90002])) == from_files(by_ids([90001, 8])), 5)
 
 
@@ -218,16 +223,16 @@ def test_a_catalogue_as_of_an_update_is_not_overridden_by_older_ones(deploy, red
 def test_the_wrong_log_is_refused_before_anything_is_lost(deploy, redis_server, next_shop, tmp_path):
     deployment = deploy(redis_server.url).publish()
     deployment.updater.update(items={1: None})
-    other = tmp_path / "other.sqlite"
+    other, stray = tmp_path / "other.sqlite", tmp_path / "stray.sqlite"
     with pytest.raises(SystemExit, match="Redis has an update 1 that isn't in"):
         deploy(redis_server.url, next_shop.bundle).publish("--update-log", other)
     with pytest.raises(UpdateError, match="Redis has an update 1 that isn't in"):
-        Updater(deployment.thin, deployment.url, update_log=other).update(items={2: None})
-    assert not other.exists()
+        Updater(deployment.thin, deployment.url, update_log=stray).update(items={2: None})
+    assert not stray.exists()
 
     with closing(sqlite3.connect(deployment.log)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(SystemExit, match="format version 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(SystemExit, match="format version 3"):
         deployment.publish()
 
 
@@ -280,4 +285,5 @@ def test_past_the_limit_for_a_version_updates_are_refused(deployment, monkeypatc
     updater.update(items={1: None, 2: None})
     with pytest.raises(UpdateError, match="limit of 3"):
         updater.update(items={3: None, 4: None})
-    assert updater.update(items={3: None}) == 2
+    assert updater.update(items={3: {"price": 1, "cate_id": 2}}) == 2
+    assert [updater.update(items={3: {"price": price}, 1: {"price": price}}) for price in range(3)] == [3, 4, 5]

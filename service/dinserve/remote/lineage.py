@@ -1,0 +1,137 @@
+"""Deciding which model a bundle is a version of, among those that a Redis and its update log know."""
+
+import secrets
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from dinserve.bundle import Bundle, model_version
+from dinserve.errors import UpdateError
+from dinserve.remote.editions import Outcome, has_the_same_items, latest_edition, take_edition
+from dinserve.remote.update_log import UpdateLog
+from dinserve.remote.versions import Lineage
+
+
+class Answer(NamedTuple):
+    """What the operator says."""
+
+    continues: str | None = None
+    """A version, or a model."""
+    new_model: bool = False
+
+
+class _Verdict(NamedTuple):
+    is_same: bool | None
+    """None if that can't be told."""
+    doubt: str = ""
+
+
+def enrol(log: UpdateLog, bundle: Bundle, answer: Answer) -> tuple[Lineage, Outcome]:
+    """Notes the bundle in the log, and lets its items file overtake what it has changed."""
+    _identify_original(log, bundle)
+    manifest, versions = bundle.manifest, log.versions()
+    version, known = manifest.model_version, versions.get(manifest.model_version)
+    model = _answered(versions, version, manifest.model, answer) or (known.model if known else _deduced(log, bundle))
+    lineage = Lineage.of(manifest, model)
+    if known and known.model == model:  # The same files may have been exported again, or long before.
+        kept = {"items_time": max(known.items_time, lineage.items_time), "choice": known.choice}
+        lineage = lineage.model_copy(update=kept)
+        log.identify_rows(model, version, lineage.weights)
+    elif any(answer):
+        lineage = lineage.model_copy(update={"choice": secrets.token_hex(4)})
+    outcome = take_edition(log, lineage, bundle)
+    if known:
+        is_revised = (known.model, known.weights) != (model, lineage.weights)
+        is_revised |= log.was_overtaken(model, known.items_time, lineage.items_time)
+        lineage = lineage.model_copy(update={"revision": known.revision + is_revised})
+        for other, each in versions.items():  # They gain the rows that this version had to itself.
+            if not known.signature and (each.model, each.weights) == (model, lineage.weights):
+                log.note_version(other, each.model_copy(update={"revision": each.revision + 1}))
+    log.note_version(version, lineage)
+    return lineage, outcome
+
+
+def _identify_original(log: UpdateLog, bundle: Bundle) -> None:
+    """A version from format 1 is known only by its digest. A calibrated copy has all that is needed to describe it."""
+    manifest = bundle.manifest
+    files = {role: each for role, each in manifest.files.items() if role != "calibration"}
+    version = model_version(bundle.stored_features, files, manifest.name)
+    if version != manifest.model_version and (known := log.lineage(version)) and not known.signature:
+        original = manifest.model_copy(update={"files": files, "model_version": version})
+        enrol(log, replace(bundle, manifest=original), Answer())
+
+
+def _new_model(versions: dict[str, Lineage], version: str, wanted: str) -> str:
+    return f"{wanted}-{version}" if any(each.model == wanted for each in versions.values()) else wanted
+
+
+def _answered(versions: dict[str, Lineage], version: str, own_name: str, answer: Answer) -> str | None:
+    if answer.continues:
+        for other, each in reversed(versions.items()):
+            if answer.continues in (other, each.model, each.name):
+                return each.model
+        raise UpdateError(
+            f"--continues is {answer.continues!r}: expected one of the versions {', '.join(list(versions)[-5:])}"
+            if versions
+            else "--continues names a version, and none has been published"
+        )
+    if not answer.new_model:
+        return None
+    if known := versions.get(version):  # So that the same command can be run again
+        first = next(other for other, each in versions.items() if each.model == known.model)
+        if first == version and known.signature:
+            return known.model
+    return _new_model(versions, version, own_name)
+
+
+def _deduced(log: UpdateLog, bundle: Bundle) -> str:
+    manifest, versions = bundle.manifest, log.versions()
+    own, by_model = Lineage.of(manifest, ""), defaultdict[str, dict[str, Lineage]](dict)
+    for version, each in versions.items():
+        by_model[each.model][version] = each
+    verdicts = {model: _verdict(log, bundle, own, list(each.values())) for model, each in by_model.items()}
+    same = [model for model, each in verdicts.items() if each.is_same]
+    if len(same) == 1 or (same and own.name):
+        return same[-1]
+    doubts = dict.fromkeys(same, "it resembles more than one")
+    doubts = doubts or {model: each.doubt for model, each in verdicts.items() if each.is_same is None}
+    if not doubts:
+        return _new_model(versions, manifest.model_version, manifest.model)
+    latest = {model: list(by_model[model])[-1] for model in doubts}
+    choices = "".join(f"\n  --continues {latest[model]}  ({model}: {doubt})" for model, doubt in doubts.items())
+    raise UpdateError(
+        f"can't tell whether {bundle.path} is a new version of a model that was published before, and should share its "
+        f"live updates. Nothing was published. Run the command again with one of:{choices}\n  --new-model\n"
+        "A model that is given a name when it is trained or exported is recognised by that."
+    )
+
+
+def _verdict(log: UpdateLog, bundle: Bundle, own: Lineage, others: list[Lineage]) -> _Verdict:
+    model, names = others[0].model, {each.name for each in others} - {None}
+    uncompared = (
+        "the update log lacks its catalogue: publish its latest full bundle first, so that the two are compared"
+    )
+    if own.name and names:
+        if own.name in names and own.attributes and not latest_edition(log, model) and log.standing_item_changes(model):
+            return _Verdict(None, uncompared)
+        return _Verdict(own.name in names)
+    if not (known := [each for each in others if each.signature]):
+        return _Verdict(None, f"it is from release 0.1.0, and {uncompared}")
+    one_is_named = bool(own.name or names)
+    if not one_is_named and any(each.weights == own.weights for each in known):
+        return _Verdict(True)
+    if not any(each.item_key == own.item_key and {*each.attributes} & {*own.attributes} for each in known):
+        # No item update of one could mean anything to the other.
+        return _Verdict(not one_is_named and not own.attributes and known[-1].signature == own.signature)
+    if (same_items := has_the_same_items(log, model, bundle, own.attributes)) is None:
+        return _Verdict(None, uncompared)
+    if one_is_named:
+        is_at_stake = same_items and log.last_number(model)
+        return _Verdict(None if is_at_stake else False, "it has the same items, and only one of the two has a name")
+    if not same_items:
+        return _Verdict(None, "its catalogue has other items, or other values for them")
+    if all(each.signature != own.signature for each in known):
+        return _Verdict(None, "it has the same items, and other features")
+    if own.purpose and (purposes := {each.purpose for each in known} - {None}) and own.purpose not in purposes:
+        return _Verdict(None, "it has the same items, and its config has another label or description")
+    return _Verdict(True)

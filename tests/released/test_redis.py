@@ -1,0 +1,54 @@
+"""What release 0.1.0 stored in Redis and in its update log."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from dinserve.bundle import Bundle
+from dinserve.updates import Updater
+from loadtest.servers import wait_for
+from tests.models import assert_close
+from tests.released.test_files import EXPECTED, SAMPLES, assert_replies
+from tests.service.remote.days import dinserve
+
+
+@pytest.fixture
+def stored(tmp_path, redis_server, monkeypatch):
+    """The samples, with Redis started from its snapshot."""
+    shutil.copy(SAMPLES / "dump.rdb", redis_server.client.config_get("dir")["dir"])
+    redis_server.kill()
+    redis_server.start()
+    monkeypatch.setenv("DINSERVE_REDIS_URL", redis_server.url)
+    monkeypatch.setenv("DINSERVE_REDIS_TIMEOUT_MS", "2000")
+    return shutil.copytree(SAMPLES, tmp_path / "stored")
+
+
+def test_a_snapshot_and_a_thin_bundle_serve_and_the_log_goes_on(stored, serve, redis_server):
+    def scores():
+        reply = client.post("/predict", json=EXPECTED["requests"][0]).json()
+        return None if "stale:updates" in reply.get("degraded", {}) else reply["scores"]
+
+    client = serve(stored / "thin").client
+    assert_replies(client, "updated")
+    before, updater = scores(), Updater(stored / "models" / "v1", redis_server.url)
+    assert updater.update(items={3: {"price": 9}}) == 4
+    wait_for(lambda: scores() not in (None, before), 5)
+    updater.update(items={3: {"price": 1}})
+    wait_for(lambda: scores() == before, 5)
+    assert_replies(client, "updated")
+
+
+def test_the_log_refills_redis_and_a_calibration_gets_its_rows(stored, serve, redis_server, tmp_path):
+    redis_server.client.flushall()
+    with pytest.raises(SystemExit, match=r"from release 0\.1\.0.*publish its latest full bundle first"):
+        dinserve("publish", stored / "fb-palm", "--update-log", stored / "models" / "dinserve-updates.sqlite")
+    dinserve("publish", stored / "models" / "v2")
+    dinserve("publish", stored / "models" / "v1", "--min-rows", 0, "--thin", tmp_path / "thin")
+    assert Bundle.open(tmp_path / "thin").manifest.model_version == EXPECTED["updated"][0]["model_version"]
+    assert_replies(serve(stored / "thin").client, "updated")
+
+    reply = serve(stored / "models" / "v2").client.post("/predict", json=EXPECTED["requests"][0]).json()
+    raw = np.array(EXPECTED["updated"][0]["scores"])
+    logits = Bundle.open(stored / "models" / "v2").calibration()(np.log(raw / (1 - raw)))
+    assert_close(reply["scores"], 1 / (1 + np.exp(-logits)))

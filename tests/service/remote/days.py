@@ -1,0 +1,91 @@
+"""What a team does from day to day, made quick: versions derived from one export, and workers in this process."""
+
+import asyncio
+import json
+import time
+from datetime import UTC, datetime
+
+import numpy as np
+
+from dinserve.bundle_writer import BundleWriter
+from dinserve.calibration import Calibration
+from dinserve.catalogue import build_catalogue, storable
+from dinserve.cli import main
+from dinserve.model import Model
+from dinserve.remote.source import RedisSource
+from dinserve.settings import Settings
+from tests.models import attributes_of, by_ids, spelt_out
+
+ATTRIBUTES = list(attributes_of(1))
+
+
+def dinserve(*arguments):
+    main(list(map(str, arguments)))
+
+
+def items_file(shift=0, count=40):
+    """Another `shift` is another shop, whose items have the same ids."""
+    return {item: attributes_of(item + shift) for item in range(1, count + 1)}
+
+
+def retrained(bundle, out, items, seed, **identity):
+    """Each seed has weights of its own. The items file is taken to have been written just now."""
+    identity, manifest = {"items_time": datetime.now(UTC)} | identity, bundle.manifest
+    entries = {item: storable([values[name] for name in ATTRIBUTES]) for item, values in items.items()}
+    with BundleWriter(out) as writer:
+        for role in (each for each in manifest.files if not each.startswith("catalogue")):
+            is_scaled = role in ("table/item", "special_rows/item")
+            data = bundle.read(role)
+            writer.add(role, np.frombuffer(data, np.float32) * np.float32(1 + seed / 20) if is_scaled else data)
+        for role, data in zip(("catalogue", "catalogue_index"), build_catalogue(entries), strict=True):
+            writer.add(role, data)
+        writer.seal(manifest.features, "a shop", None, **identity)
+        written = writer.commit()
+    time.sleep(0.03)  # What follows is later, by the clock of files too.
+    return written
+
+
+def calibrated(bundle, out, shift=0.3):
+    with BundleWriter(out) as writer:
+        for role in (each for each in bundle.manifest.files if each != "calibration"):
+            writer.add(role, bundle.read(role))
+        writer.add("calibration", Calibration([0], [shift], "by hand").to_bytes())
+        writer.seal_like(bundle)
+        return writer.commit()
+
+
+def scores_with(bundle, ids, items, twins=None):
+    """From the bundle's own files, told every attribute. `twins` gives the ids whose rows stand for others."""
+    nulls, twins = dict.fromkeys(ATTRIBUTES), twins or {}
+    columns = {name: [(nulls | items.get(id_, {}))[name] for id_ in ids] for name in ATTRIBUTES}
+    request = spelt_out([1] * len(ids), [], item_id=[twins.get(id_, id_) for id_ in ids], **columns)
+    model = Model(bundle)
+    model._filler.wanted = lambda _: {}  # A null stays one.
+    return model.predict(json.dumps(request).encode())["scores"]
+
+
+class Worker:
+    """A server's model and its link to Redis. It looks at Redis when it is asked something, and not in between."""
+
+    def __init__(self, bundle, url):
+        self.bundle, self._runner = bundle, asyncio.Runner()
+        self._source = RedisSource(bundle, Settings(bundle=bundle.path, redis_timeout_ms=5000, cache_rows=50), url)
+        self._model = Model(bundle, source=self._source)
+
+    def predict(self, ids):
+        async def look_and_score():
+            await self._source._follower.poll()
+            if not self._source._joined:
+                await self._source._join()
+            assembled, notes = await self._model.prepare(request)
+            return self._model.reply(request, assembled, notes, [self._model.engine.run(assembled.jobs)])
+
+        request = self._model.parse(json.dumps(by_ids(ids, [])).encode())
+        return self._runner.run(look_and_score())
+
+    def is_stale(self):
+        return "stale:updates" in self.predict([1]).get("degraded", {})
+
+    def close(self):
+        self._runner.run(self._source.stop())
+        self._runner.close()

@@ -1,0 +1,273 @@
+"""Live updates across calibrations, retrainings, other models and Redis's failures, under the default settings."""
+
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from dinserve import updates
+from dinserve.bundle import Bundle
+from dinserve.demo import DEMO_BUNDLE
+from dinserve.model import Model
+from dinserve.remote import update_log
+from dinserve.updates import Updater
+from loadtest.redis_servers import RedisServer
+from loadtest.servers import wait_for
+from tests.models import assert_close
+from tests.released.test_files import SAMPLES
+from tests.service.remote.days import dinserve, items_file, retrained, scores_with
+
+ITEMS = items_file()
+
+
+@pytest.fixture(autouse=True)
+def url(redis_server, monkeypatch):
+    monkeypatch.setenv("DINSERVE_REDIS_URL", redis_server.url)
+    return redis_server.url
+
+
+@pytest.fixture
+def version(stocked_shop, tmp_path):
+    """Makes a bundle in a folder of its own."""
+
+    def make(name, items=ITEMS, seed=0, **identity):
+        return retrained(stocked_shop.bundle, tmp_path / name / "bundle", items, seed, **identity)
+
+    return make
+
+
+@pytest.fixture
+def first(version, url):
+    """Published, and then item 1 was repriced at 60."""
+    dinserve("publish", (bundle := version("first")).path)
+    Updater(bundle.path, url).update(items={1: {"price": 60}})
+    return bundle
+
+
+def priced(items, **prices):
+    return items | {int(key[1:]): items[int(key[1:])] | {"price": price} for key, price in prices.items()}
+
+
+def assert_serves(worker, items):
+    reply = worker.predict([1, 2])
+    assert "degraded" not in reply
+    assert_close(reply["scores"], scores_with(worker.bundle, [1, 2], items), 1e-6)
+
+
+def test_a_team_trains_updates_calibrates_and_retrains(tmp_path, url, serve, capsys):
+    def request(items, user=5, **columns):
+        return {
+            "user": {"user": user, "liked": {}},
+            "history": {"hist_item": [1]},
+            "candidates": {"item": items} | columns,
+        }
+
+    def published(bundle, name):
+        dinserve("publish", bundle)
+        (tmp_path / "models" / name).symlink_to(bundle)
+        return Bundle.open(bundle)
+
+    def served_by(bundle):
+        def ask():
+            return server.client.post("/predict", json=request([900, 3, 7])).json()
+
+        wait_for(lambda: ask()["model_version"] == bundle.manifest.model_version)
+        return ask()
+
+    def from_files(bundle, body):
+        return Model(bundle).predict(json.dumps(body).encode())["scores"]
+
+    for name in ("din.toml", "log.csv.gz", "items.csv"):
+        shutil.copy(SAMPLES / name, tmp_path)
+    (tmp_path / "models").mkdir()
+    items = pl.read_csv(tmp_path / "items.csv")
+    dinserve("train", tmp_path / "din.toml", "--out", tmp_path / "monday")
+    v1 = published(tmp_path / "monday" / "bundle", "v1")
+    model, twin = Model(v1), items.row(6, named=True)
+    row = model.source._tables.look_up(model.features.by_name["item"], [6]).vectors[0].tolist()
+    new_ad = {"kind": twin["kind"], "price": twin["price"], "tags": twin["tags"].split("|")}
+    changes = {
+        "items": {900: new_ad, 3: {"price": 2.5}, 7: {"price": 3.5}},
+        "rows": {"item": {900: row}, "user": {5: None}},
+    }
+    (tmp_path / "changes.jsonl").write_text(json.dumps(changes))
+    dinserve("update", v1.path, tmp_path / "changes.jsonl")
+    server = serve(tmp_path / "models", "--redis-timeout-ms", 2000)
+
+    dinserve("calibrate", v1.path, tmp_path / "monday" / "test_sample.jsonl", "--out", tmp_path / "copy" / "calibrated")
+    reply = served_by(v2 := published(tmp_path / "copy" / "calibrated", "v2"))
+    assert_close(reply["scores"], from_files(v2, request([6, 3, 7], "nobody", price=[None, 2.5, 3.5])))
+    assert (reply["unknown"], v2.manifest.weights_digest) == ({"user": [5]}, v1.manifest.weights_digest)
+
+    items.with_columns(price=pl.col("price") + (pl.col("item") == 3)).write_csv(tmp_path / "items.csv")
+    dinserve("train", tmp_path / "din.toml", "--out", tmp_path / "tuesday")
+    reply = served_by(v3 := published(tmp_path / "tuesday" / "bundle", "v3"))
+    columns = {"kind": [new_ad["kind"], None, None], "tags": [new_ad["tags"], None, None]}
+    assert_close(reply["scores"], from_files(v3, request([900, 3, 7], price=[new_ad["price"], None, 3.5], **columns)))
+    assert "Updated values that its items file replaces: 1." in capsys.readouterr().out
+
+
+def test_the_latest_change_wins_day_after_day(first, version, worker, url):
+    old = worker(first)
+    dinserve("publish", (second := version("second", priced(ITEMS, _1=5), 1)).path)
+    assert_serves(worker(second), priced(ITEMS, _1=5))
+    assert_serves(old, priced(ITEMS, _1=60))
+    dinserve("publish", (third := version("third", ITEMS, 2)).path)  # The file is as it was before the update.
+    assert_serves(worker(third), ITEMS)
+
+    fourth = version("fourth", priced(ITEMS, _2=7), 3)
+    Updater(first.path, url).update(items={2: {"price": 8}})  # While it trains
+    dinserve("publish", fourth.path)
+    dinserve("publish", (fifth := version("fifth", priced(ITEMS, _2=7), 4)).path)
+    for each in (fourth, fifth):
+        assert_serves(worker(each), priced(ITEMS, _2=8))
+
+    assert_serves(old, priced(ITEMS, _1=60, _2=8))
+    again = version("again")  # The very first version, from a file that has gone back to what it said
+    assert again.manifest.model_version == first.manifest.model_version
+    dinserve("publish", again.path)
+    assert_serves(old, ITEMS)
+
+
+def test_repricing_goes_on_for_ever(version, worker, url, redis_server, monkeypatch):
+    monkeypatch.setattr(updates, "MAX_CHANGES_PER_VERSION", 40)
+    monkeypatch.setattr(update_log, "KEPT_REPLACED_CHANGES", 100)
+    dinserve("publish", (bundle := version("first")).path)
+    updater, prompt, idle = Updater(bundle.path, url), worker(bundle), worker(bundle)
+    for price in range(60):
+        updater.update(items={item: {"price": price / 100} for item in ITEMS})
+        for each in (prompt, *[idle] * (price == 0)):
+            assert_serves(each, priced(ITEMS, _1=price / 100, _2=price / 100))
+    for each in (idle, worker(bundle)):
+        assert_serves(each, priced(ITEMS, _1=0.59, _2=0.59))
+    (stream,) = redis_server.client.keys("*updates")
+    with closing(sqlite3.connect(bundle.path.with_name("dinserve-updates.sqlite"))) as log:
+        assert log.execute("SELECT count(*) FROM changes").fetchone()[0] < 300
+    assert redis_server.client.xlen(stream) < 15
+
+
+@pytest.mark.parametrize("left", ["Redis", "the link beside the bundle", "the user's link"])
+def test_any_one_place_finds_the_log(version, worker, url, redis_server, tmp_path, left):
+    bundle = version("models")
+    dinserve("publish", bundle.path, "--thin", tmp_path / "thin" / "v1")
+    Updater(tmp_path / "thin" / "v1", url).update(items={1: {"price": 60}})
+    if left != "Redis":
+        redis_server.client.flushall()
+    if left != "the user's link":
+        shutil.rmtree(os.environ["XDG_STATE_HOME"])
+    if left != "the link beside the bundle":
+        bundle = version("tomorrow", seed=1)
+    dinserve("publish", bundle.path)
+    assert_serves(worker(bundle), priced(ITEMS, _1=60))
+
+
+def test_a_log_that_has_gone_or_a_second_one_is_named(first, version, tmp_path, redis_server):
+    dinserve("publish", (second := version("second", seed=1)).path)
+    log, link = (each.path.with_name("dinserve-updates.sqlite") for each in (first, second))
+    shutil.copy(log, (third := version("third", seed=2)).path.parent)
+    with pytest.raises(SystemExit, match="has other updates"):
+        dinserve("publish", third.path)
+    log.rename(tmp_path / "moved.sqlite")
+    redis_server.client.flushall()
+    with pytest.raises(SystemExit, match=f"{link} leads to the update log .* which isn't there"):
+        dinserve("publish", second.path)
+
+
+@pytest.mark.parametrize(
+    ("other", "doubt"),
+    [
+        ({"items": items_file(107)}, "its catalogue has other items"),
+        ({"items": {item + 1000: each for item, each in ITEMS.items()}}, "its catalogue has other items"),
+        ({"name": "cvr"}, "only one of the two has a name"),
+    ],
+)
+def test_publish_asks_where_it_cannot_tell(first, stocked_shop, tmp_path, worker, url, redis_server, other, doubt):
+    items, keys = other.get("items", ITEMS), set(redis_server.client.keys())
+    bundle = retrained(stocked_shop.bundle, tmp_path / "other", items, 1, name=other.get("name"))
+    with pytest.raises(SystemExit, match=rf"(?s)can't tell.*--continues {first.manifest.model_version} .*{doubt}"):
+        dinserve("publish", bundle.path)
+    assert set(redis_server.client.keys()) == keys
+    if 1 in items:
+        dinserve("publish", bundle.path, "--new-model")
+        assert_serves(running := worker(bundle), items)
+        Updater(first.path, url).update(items={2: {"price": 9}})
+        Updater(bundle.path, url).update(items={1: {"price": 4}})
+        assert_serves(running, priced(items, _1=4))
+        assert_serves(worker(first), priced(ITEMS, _1=60, _2=9))
+        dinserve("publish", bundle.path, "--continues", first.manifest.model_version)  # A change of mind
+        assert running.predict([2])["scores"] == scores_with(bundle, [2], priced(items, _2=9))
+
+
+def test_names_settle_it_and_labels_raise_a_doubt(stocked_shop, tmp_path, worker, url):
+    def published(folder, items, seed, **identity):
+        dinserve("publish", (bundle := retrained(stocked_shop.bundle, tmp_path / folder, items, seed, **identity)).path)
+        return bundle
+
+    ctr, cvr = published("a", ITEMS, 0, name="ctr"), published("b", ITEMS, 0, name="cvr")
+    Updater(ctr.path, url).update(items={90001: ITEMS[1], 2: {"price": 9}})
+    assert_serves(worker(cvr), ITEMS)
+    later = published("c", items_file(107), 1, name="ctr")
+    assert worker(later).predict([90001])["scores"] == scores_with(later, [90001], {90001: ITEMS[1]})
+    published("d", items_file(212), 2, purpose="clicks")
+    with pytest.raises(SystemExit, match="another label or description"):
+        published("e", items_file(212), 3, purpose="purchases")
+
+
+def test_a_users_model_takes_nothing_from_the_demo(version, worker, url, tmp_path, monkeypatch):
+    """As under compose, where both have one log."""
+    monkeypatch.setenv("DINSERVE_UPDATE_LOG", str(tmp_path / "updates.sqlite"))
+    dinserve("publish", DEMO_BUNDLE)
+    (tmp_path / "new.jsonl").write_text('{"items": {"1": {"price": 60}}}')
+    dinserve("update", DEMO_BUNDLE, tmp_path / "new.jsonl")
+    dinserve("publish", (own := version("own")).path)
+    assert_serves(worker(own), ITEMS)
+
+
+def test_a_replica_that_has_lost_its_primary_is_stale(first, worker, redis_server):
+    redis_server.client.config_set("repl-diskless-sync-delay", 0)
+    with RedisServer("--replicaof", "127.0.0.1", redis_server.port) as replica:
+        following = worker(first, replica.url)
+        wait_for(lambda: not following.is_stale())
+        assert_serves(following, priced(ITEMS, _1=60))
+        redis_server.kill()
+        wait_for(following.is_stale, 5)
+        replica.client.replicaof("NO", "ONE")
+        assert following.is_stale()
+        dinserve("update", first.path, "--redis-url", replica.url)
+        assert_serves(following, priced(ITEMS, _1=60))
+
+
+def test_redis_itself_shows_that_it_came_back_from_a_snapshot(first, worker, url, redis_server, tmp_path):
+    dinserve("publish", first.path, "--thin", tmp_path / "thin")
+    redis_server.client.save()
+    Updater(first.path, url).update(items={2: {"price": 9}})
+    redis_server.kill()
+    redis_server.start()
+    assert (started := worker(Bundle.open(tmp_path / "thin"))).is_stale()
+    dinserve("update", first.path)
+    assert not started.is_stale()
+    assert_serves(worker(first), priced(ITEMS, _1=60, _2=9))
+
+
+def test_a_worker_that_knows_better_tells_those_that_start(first, worker, version):
+    """With an append-only file, a restart alone proves nothing."""
+    with RedisServer("--appendonly", "yes") as redis:
+        dinserve("publish", first.path, "--redis-url", redis.url)
+        dinserve("publish", (second := version("second", seed=1)).path, "--redis-url", redis.url)
+        folder = Path(redis.client.config_get("dir")["dir"]) / "appendonlydir"
+        backup = shutil.copytree(folder, first.path.with_name("backup"))
+        Updater(first.path, redis.url).update(items={2: {"price": 9}})
+        redis.kill()
+        redis.start()
+        assert_serves(knowing := worker(first, redis.url), priced(ITEMS, _1=60, _2=9))
+        redis.kill()
+        shutil.copytree(backup, folder, dirs_exist_ok=True)
+        redis.start()
+        assert [each.is_stale() for each in (knowing, worker(first, redis.url), worker(second, redis.url))] == [
+            True
+        ] * 3
