@@ -183,7 +183,8 @@ def assert_weights_give_the_interest(bundle, model, request):
         keys = np.hstack([tables.look_up(each, request["history"][each.name]).vectors for each in history.features])
         if history.encoder_outputs:
             encoded = jobs[0].histories[described.history]
-            keys[len(keys) - len(encoded) :] = encoded[:, : keys.shape[1]]
+            order = (parsed.orders or {}).get(history.name, range(len(keys)))
+            keys[order[len(keys) - len(encoded) :]] = encoded[:, : keys.shape[1]]
         padding = np.concatenate([tables.special[each.table][0] for each in history.features])
         interest = own["weights"] @ keys + own["padding"][:, None] * padding
         np.testing.assert_allclose(interest, inputs[:, features.columns[unit.name]], atol=1e-5, rtol=1e-5)

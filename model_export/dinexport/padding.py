@@ -48,6 +48,6 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
         for each in history.features:
             add_lists(each, [request.columns[each.name]], history.max_length)
         if history.times:
-            known = ages(history.times, request, Notes(features, request))[:, 0].tolist()
+            known = ages(history.times, request)[:, 0].tolist()
             add_padded(history.times.name, [known], history.max_length, torch.float32)
     return batch

@@ -9,11 +9,14 @@ import numpy as np
 from dinserve.arrays import Floats, Ints
 from dinserve.dense import ages, dense_values
 from dinserve.deriving import check_same_length, lengths_by_candidate
+from dinserve.errors import InvalidRequest
 from dinserve.features import Features, History, IdFeature, MultiIdFeature
 from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION, Job
 from dinserve.notes import Notes
+from dinserve.oddities import oddity_checks
 from dinserve.pooling import list_lengths, pooled_rows
 from dinserve.request import Request
+from dinserve.sent_padding import NO_ID, SentPadding
 from dinserve.tables import Rows
 from dinserve.vocabulary import Id
 
@@ -40,35 +43,61 @@ class _HistoryRules:
         self._extras[:, POSITION] = np.arange(history.max_length)
         units = [unit for unit in features.attention if unit.history == history.name]
         self._softmax_interests = [features.columns[unit.name] for unit in units if unit.softmax]
+        self._attends_what_was_sent = not history.masked_by and not history.attends_padding
+        counts_entries = history.times or not set(self._names).isdisjoint(features.lengths_of.values())
+        self._hides_padding = not counts_entries and (
+            self._names[0] in history.masked_by or history.attends == "padded" or history.length_from
+        )
 
-    def attended(
-        self, request: Request, rows: Mapping[str, Rows], notes: Notes, length: int | None, inputs: Floats
-    ) -> Floats:
+    def judge_padding(self, request: Request, padding: SentPadding, rows: Mapping[str, Rows], notes: Notes) -> None:
+        """It is refused if it can't be a real id, flagged if it can, and let be if the model takes it for padding."""
+        history, name = self.history, self._names[0]
+        ids = request.columns[name]
+        if padding.filler not in ids:  # It was cut off.
+            return
+        place = ids.index(padding.filler)
+        if (
+            self._hides_padding
+            and rows[name].numbers[place] == 0
+            and request.sent_lengths[history.name] <= history.max_length
+            and (padding.side == history.padding or padding.entries == len(ids) or history.attends == "padded")
+        ):
+            return
+        if padding.entries > 1 and padding.filler in NO_ID and place in rows[name].absent:
+            message = f"padded on the {padding.side} with {padding.entries} of {padding.filler!r}, which is no id"
+            raise InvalidRequest(f"{message} of this model; expected only the real entries", f"history.{name}")
+        notes.degrade_all(f"padded:{name}")
+
+    def attended(self, request: Request, rows: Mapping[str, Rows], length: int | None, inputs: Floats) -> Floats:
         """The entries to attend among the first `length` positions. With none, writes the interests."""
         history = self.history
         parts = [rows[name].vectors for name in self._names]
         sent = len(parts[0])
         if history.times:
-            parts.append(ages(history.times, request, notes))
-        first = history.first_position(sent)
+            parts.append(ages(history.times, request))
+        first = 0 if self._attends_what_was_sent else history.first_position(sent)
         entries = everything = np.concatenate((*parts, self._extras[first : first + sent]), axis=1)
-        if length is None:
-            length = sent if history.attends == "sent" and not history.masked_by else history.max_length
-        reached = max(length - first, 0)
-        if history.masked_by:
-            real = np.logical_and.reduce([rows[name].numbers[:reached] != 0 for name in history.masked_by])
-            entries = entries[:reached][real]
-        else:
-            if reached < sent:
-                entries = entries[:reached]
-            if paddings := min(length, history.max_length) - len(entries):
-                padding = np.r_[self._padding, self._no_age, self._extras[0 if first else sent]].astype(np.float32)
-                padding[COUNT] = paddings
-                entries = np.vstack((entries, padding))
+        if length is not None or not self._attends_what_was_sent:
+            entries = self._masked(everything, rows, first, length)
         if not len(entries):
             total = everything[:, : len(self._padding)].sum(axis=0) + self._padding * (history.max_length - sent)
             for columns in self._softmax_interests:
                 inputs[:, columns] = total / history.max_length
+        return entries
+
+    def _masked(self, entries: Floats, rows: Mapping[str, Rows], first: int, length: int | None) -> Floats:
+        """Those of the entries, which start at position `first`, that are attended, and the padding that is."""
+        history, sent = self.history, len(entries)
+        if length is None:
+            length = sent if history.attends == "sent" and not history.masked_by else history.max_length
+        entries = entries[: max(length - first, 0)]
+        if history.masked_by:
+            real = np.logical_and.reduce([rows[name].numbers[: len(entries)] != 0 for name in history.masked_by])
+            entries = entries[real]
+        elif paddings := min(length, history.max_length) - len(entries):
+            padding = np.r_[self._padding, self._no_age, self._extras[0 if first else sent]].astype(np.float32)
+            padding[COUNT] = paddings
+            entries = np.vstack((entries, padding))
         return entries
 
 
@@ -81,6 +110,7 @@ class Assembler:
         self._histories = [_HistoryRules(history, features, padding) for history in features.histories]
         self._length_features = [each.length_from for each in features.histories if each.length_from]
         self._maps = [each.name for each in features.inputs if each.kind == "map"]
+        self._oddity_checks = oddity_checks(features)
         self._max_pooled = [
             (each.name, span) for each in features.id_features for span in features.tables[each.table].max_pooled
         ]
@@ -97,8 +127,14 @@ class Assembler:
             notes.degrade("empty", name, set(empty).difference(rows[name].absent))
         for name in self._maps:
             notes.degrade("null", name, [place for place, each in enumerate(request.columns[name]) if each is None])
-        for name in request.null_lists:
-            notes.degrade_all(f"null:{name}")
+        for label in request.doubts:
+            notes.degrade_all(label)
+        for check in self._oddity_checks:
+            check.note(request, notes)
+        if request.padded:
+            for rules in self._histories:
+                if padding := request.padded.get(rules.history.name):
+                    rules.judge_padding(request, padding, rows, notes)
 
         inputs = np.zeros((request.count, self._features.input_width), np.float32)
         for each, columns in self._inputs:
@@ -109,12 +145,12 @@ class Assembler:
             elif isinstance(each, MultiIdFeature):
                 inputs[:, columns] = pooled_rows(each, request, rows[each.name], self._padding[each.table], notes)
         if self._length_features:
-            return self._split_by_length(request, rows, notes, inputs)
+            return self._split_by_length(request, rows, inputs)
         return Assembled(
-            [Job(inputs, tuple([rules.attended(request, rows, notes, None, inputs) for rules in self._histories]))]
+            [Job(inputs, tuple([rules.attended(request, rows, None, inputs) for rules in self._histories]))]
         )
 
-    def _split_by_length(self, request: Request, rows: Mapping[str, Rows], notes: Notes, inputs: Floats) -> Assembled:
+    def _split_by_length(self, request: Request, rows: Mapping[str, Rows], inputs: Floats) -> Assembled:
         """Where a candidate's own list says how much history it attends, equal lengths make one job."""
         lengths = [lengths_by_candidate(self._features, request, name) for name in self._length_features]
         groups: dict[tuple[int, ...], list[int]] = {}
@@ -124,7 +160,7 @@ class Assembler:
         for key, positions in groups.items():
             part, by_name = inputs[positions], dict(zip(self._length_features, key, strict=True))
             histories = [
-                rules.attended(request, rows, notes, by_name.get(rules.history.length_from or ""), part)
+                rules.attended(request, rows, by_name.get(rules.history.length_from or ""), part)
                 for rules in self._histories
             ]
             jobs.append(Job(part, tuple(histories)))

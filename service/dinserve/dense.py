@@ -12,7 +12,6 @@ from dinserve.notes import Notes
 from dinserve.request import Request
 
 _LOGARITHMS = (-10, 40)  # Whose raw values stay above -1, and within float32
-_CLOCK_SKEW_SECONDS = 3600
 
 
 def scaled(scaling: Scaling, raw: Any, library: Any = np) -> Any:
@@ -24,13 +23,18 @@ def scaled(scaling: Scaling, raw: Any, library: Any = np) -> Any:
     return numbers.clip(*scaling.clip) if scaling.clip else numbers
 
 
+def unscaled(scaling: Scaling, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    numbers = numbers * scaling.divide + scaling.subtract
+    if scaling.log:
+        numbers = numbers.clip(*_LOGARITHMS)
+        numbers = np.expm1(numbers) if scaling.log == "log1p" else np.sign(numbers) * np.expm1(abs(numbers))
+    return numbers
+
+
 def raw_values(feature: DenseFeature, numbers: NDArray[np.float64]) -> list[Any]:
     """A request's column that the model would see as about `numbers`, which are [rows, width]."""
-    if scaling := feature.scaling:
-        numbers = numbers * scaling.divide + scaling.subtract
-        if scaling.log:
-            numbers = numbers.clip(*_LOGARITHMS)
-            numbers = np.expm1(numbers) if scaling.log == "log1p" else np.sign(numbers) * np.expm1(abs(numbers))
+    if feature.scaling:
+        numbers = unscaled(feature.scaling, numbers)
     return list((numbers if feature.width > 1 else numbers[:, 0]).tolist())
 
 
@@ -57,17 +61,13 @@ def dense_values(feature: DenseFeature, values: list[Any], notes: Notes) -> Floa
 
 
 def scaled_ages(times: Times, seconds: NDArray[np.float64]) -> Floats:
-    result: Floats = scaled(times.scaling, seconds.clip(min=0)).astype(np.float32)
+    result: Floats = scaled(times.scaling, np.maximum(seconds, 0)).astype(np.float32)
     return result
 
 
-def ages(times: Times, request: Request, notes: Notes) -> Floats:
+def ages(times: Times, request: Request) -> Floats:
     """[entries, 1]. An entry whose time is null is of the usual age."""
     seconds = (request.now or 0) - np.array(request.columns[times.name], np.float64)[:, None]
     result = scaled_ages(times, seconds)
-    if (nulls := np.isnan(result)).any():
-        result[nulls] = 0
-        notes.degrade_all(f"null:{times.name}")
-    if (seconds < -_CLOCK_SKEW_SECONDS).any():
-        notes.degrade_all(f"future:{times.name}")
+    result[np.isnan(result)] = 0
     return result

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.features import Features, Hit, kept_part
 from dinserve.request import Request
@@ -52,5 +55,11 @@ def _hits(hit: Hit, request: Request) -> list[Any]:
     maps, keys = request.columns[hit.map], request.columns[hit.key]
     count = max(len(maps), len(keys))
     pairs = zip(maps * (count // len(maps)), keys * (count // len(keys)), strict=True)
-    found = [numbers.get(str(key)) if numbers and key is not None else None for numbers, key in pairs]
-    return bucket_rows(found, hit.buckets).clip(min=0).tolist() if hit.buckets else [each or 0.0 for each in found]
+    found = [counts.get(str(key), 0.0) if counts and key is not None else 0.0 for counts, key in pairs]
+    inputs: list[Any] = hit_inputs(hit, np.array(found, np.float64)).tolist()
+    return inputs
+
+
+def hit_inputs(hit: Hit, counts: NDArray[Any]) -> NDArray[Any]:
+    """For the model, in training as in serving: the counts themselves, or their rows. A miss has a count of 0."""
+    return bucket_rows(counts, hit.buckets) * (counts > 0) if hit.buckets else counts

@@ -41,7 +41,7 @@ class Explainer:
         for index, unit in enumerate(self._features.attention):
             history, sent = self._features.history_of(unit), request.sent_lengths[unit.history]
             weights, start = np.zeros((request.count, sent + 1), np.float32), 0  # The last column is the padding's.
-            kept = np.arange(sent)[kept_part(history.keeps, history.max_length)]
+            kept = (request.orders or {}).get(history.name, range(sent))[kept_part(history.keeps, history.max_length)]
             column_at = np.full(history.max_length, sent)  # By position in the padded history
             column_at[history.first_position(len(kept)) :][: len(kept)] = kept
             for job in jobs:

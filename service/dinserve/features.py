@@ -108,14 +108,14 @@ class WeightsFeature(Frozen):
 
 
 class MapFeature(Frozen):
-    """An object from ids to numbers, which hits are looked up in. It takes no room in the head's input."""
+    """An object from ids to counts, which hits are looked up in. It takes no room in the head's input."""
 
     kind: Literal["map"] = "map"
     name: str
 
 
 class Hit(Frozen):
-    """The number that a map has for a candidate's id. A miss is 0."""
+    """The count that a map has for a candidate's id. A miss is 0, and a count of 0 is a miss."""
 
     map: str
     key: str
@@ -156,6 +156,9 @@ class Times(Frozen):
 
     name: str
     scaling: Scaling
+    ties: Literal["as_sent", "by_value"] = "as_sent"
+    """The order of entries with one time. By value, the history's features decide in turn: null is first, then ids by
+    their text and numbers by their size."""
 
 
 class History(Frozen):
@@ -223,6 +226,28 @@ class Catalogue(Frozen):
     """The live updates up to this number are already in it."""
 
 
+class SeenMap(Frozen):
+    keys: tuple[str, ...] = ()
+    """Every key, unless there were too many."""
+    characters: str = Field(min_length=1)
+    """All that its keys were spelt with."""
+    highest_count: PositiveInt
+
+
+class Seen(Frozen):
+    """What is known of the data that the model was trained on. It decides what a reply notes, and never a score."""
+
+    ranges: dict[str, tuple[tuple[FiniteFloat, FiniteFloat], ...]] = {}
+    """By feature that takes numbers: the lowest and the highest raw value, of all its columns or of each."""
+    lacked: tuple[str, ...] = ()
+    """The features that had nulls or empty lists, whose stand-ins the model has learnt."""
+    maps: dict[str, SeenMap] = {}
+    filler_runs: dict[str, PositiveInt] = {}
+    """By history: the most entries in a row whose real id looks like padding, as 0 does."""
+    period: tuple[FiniteFloat, FiniteFloat] | None = None
+    """The times of the first event and of the last, in seconds."""
+
+
 class Features(Frozen):
     """The head's input is `inputs` in order, then each attention unit's interest."""
 
@@ -241,6 +266,7 @@ class Features(Frozen):
     catalogue: Catalogue | None = None
     separators: dict[str, str] = {}
     """By list feature: what stood between its ids in a cell of the tables that the model was trained on."""
+    seen: Seen = Seen()
 
     @cached_property
     def sent_inputs(self) -> tuple[Feature, ...]:
@@ -393,6 +419,12 @@ class Features(Frozen):
             require([self.catalogue.key], {each.name for each in self.inputs if each.kind == "id"}, "a single id")
             others = {each.name for each in self.inputs} - {self.catalogue.key}
             require(list(self.catalogue.attributes), others, "an input besides the catalogue's key")
+        for name, ranges in self.seen.ranges.items():
+            numeric = self.by_name.get(name)
+            if not isinstance(numeric, DenseFeature) and not isinstance(getattr(numeric, "coding", None), Buckets):
+                raise ValueError(f"{name!r} is not a feature that takes numbers")
+            if len(ranges) not in (1, getattr(numeric, "width", 1)):
+                raise ValueError(f"{name} has {len(ranges)} ranges: expected one, or one for each column")
         for name, table in self.tables.items():
             if table.unknown_row is not None and table.unknown_row >= table.rows:
                 raise ValueError(f"table {name!r} has no row {table.unknown_row}")

@@ -6,6 +6,9 @@ from dinserve.features import Features
 from dinserve.request import Request
 from dinserve.vocabulary import Id
 
+REASONS = ("null", "empty", "padded", "out_of_range", "future", "unavailable", "stale")
+"""What a label under `degraded` may have before its colon."""
+
 
 class Notes:
     __slots__ = ("_features", "_request", "degraded", "explained", "id_counts", "last_update", "unknown")
@@ -28,11 +31,11 @@ class Notes:
             self.unknown[name] = list(distinct.values())
 
     def degrade(self, reason: str, name: str, places: Iterable[int]) -> None:
-        """Lists the candidates whose scores rest on these places of a feature's column."""
+        """Lists the candidates whose scores rest on these places of a column, unless training had such gaps."""
         affected = set(places)
         if reason != "unavailable":
             affected -= self.explained.get(name, set())
-        if not affected:
+        if not affected or (reason in ("null", "empty") and name in self._features.seen.lacked):
             return
         label = f"{reason}:{name}"
         if name in self._features.columns and len(self._request.columns[name]) > 1:

@@ -31,9 +31,13 @@ _ERRORS: dict[type[RequestError], str] = {
 class Reply(BaseModel):
     scores: list[float] = Field(description="One click probability per candidate, in the order sent.")
     model_version: str
-    unknown: dict[str, list[int | str]] = Field({}, description="Ids that the model doesn't know, by feature.")
+    unknown: dict[str, list[int | str]] = Field(
+        {}, description="Ids and hit keys that the model doesn't know, by feature."
+    )
     ignored: list[str] = Field([], description="Features that were sent and that the model doesn't use.")
-    degraded: dict[str, list[int]] = Field({}, description="Candidates scored with a stand-in, by reason.")
+    degraded: dict[str, list[int]] = Field(
+        {}, description="Candidates whose scores rest on a stand-in or an odd value, by reason."
+    )
     ecpm: list[float] = Field([], description="With bids: 1000 x score^alpha x bid, in the order sent.")
     order: list[int] = Field([], description="With bids or top_k: the candidates' positions, best first.")
 

@@ -1,6 +1,6 @@
 """A framework's padded rows, one for each candidate, as our requests. Rows that share a history make one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dinserve.arrays import Ints
 from dinserve.errors import InvalidRequest
 from dinserve.features import Feature, Features, History, IdFeature, MultiIdFeature
-from dinserve.request_schema import Limits
+from dinserve.request_schema import Limits, check_keys
 
 Array = NDArray[Any]
 _NOW = "now"
@@ -62,9 +62,16 @@ class PaddedRows:
         for names, _, length, *_ in self._histories + self._pooled:
             if length:
                 self.inputs[length] = Input("INT64", 1, all(self.inputs[name].optional for name in names))
+        self._optional = optional
+        self._known = {*self.inputs, *features.length_inputs.values(), *features.lengths_of}
         lengths = [each.length for each in self._histories if each.length]
         self._shared = [*(name for each in self._histories for name in each.names), *lengths, _NOW]
         self._plain = [each.name for each in features.sent_inputs if each.kind not in ("multi_id", "weights")]
+
+    def may_be_misspelt(self, names: Iterable[str]) -> bool:
+        """Whether an input that the model doesn't know came without one that the catalogue then supplies."""
+        given = set(names) if self._optional else set()
+        return not given <= self._known and not self._optional <= given
 
     def _padded(self, members: tuple[IdFeature, ...], others: list[str], by_length: bool) -> _List:
         features, paddings, counted = self._features, dict[str, tuple[Any, ...]](), False
@@ -192,4 +199,6 @@ def _maps(name: str, texts: list[Any]) -> list[Any]:
         parsed = {text: orjson.loads(text) for text in set(texts)}
     except (orjson.JSONDecodeError, TypeError):
         raise InvalidRequest("expected a JSON object as text", name) from None
+    for text in parsed:
+        check_keys(text.encode())
     return [parsed[text] for text in texts]

@@ -10,6 +10,7 @@ from dinserve.features import MultiIdFeature
 from dinserve.kernels.rows import MAX, MEAN, MEAN_OF_NONZERO, SUM, pool
 from dinserve.notes import Notes
 from dinserve.request import Request
+from dinserve.sent_padding import sent_padding
 from dinserve.tables import Rows
 
 _METHODS = {"sum": SUM, "mean": MEAN, "max": MAX, "mean_of_nonzero": MEAN_OF_NONZERO}
@@ -42,6 +43,9 @@ def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding:
     pooled, counts = pool(vectors, numbers, lengths, method, feature.pools == "nonzero", padding, padded_length)
     if None in lists:
         notes.degrade("null", feature.name, [position for position, ids in enumerate(lists) if ids is None])
+    if feature.pools == "sent" and np.count_nonzero(numbers) < len(numbers):  # Row 0 is pooled like any other.
+        padded = [position for position, ids in enumerate(lists) if ids and sent_padding(ids, feature.max_length)]
+        notes.degrade("padded", feature.name, padded)
     if method == MAX:
         notes.degrade("empty", feature.name, np.flatnonzero(counts == 0).tolist())
     return pooled

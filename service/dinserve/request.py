@@ -1,6 +1,6 @@
 """Reading a /predict body into columns, by the rules that span several fields."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ from dinserve.errors import InvalidRequest, field_path
 from dinserve.features import Features, kept_part
 from dinserve.ranking import Ranking
 from dinserve.request_schema import BodyValidator, Limits
+from dinserve.sent_padding import FILLERS, SentPadding, sent_padding
+from dinserve.timeline import Timeline
 
 Section = dict[str, Any]
 
@@ -19,14 +21,18 @@ class Request:
     columns: dict[str, list[Any]]
     """For an input, each candidate's value, or one value for all. For a history feature, the entries kept."""
     ignored: list[str]
-    null_lists: list[str]
-    """`history`, or its lists, if they were null and so may hide entries that the user has."""
+    doubts: list[str]
+    """Reasons for `degraded` that lie in the histories, such as null lists, which may hide entries."""
     omitted: dict[str, Collection[int]]
     """The places in a column that were left to the catalogue. They hold None until it fills them."""
     sent_lengths: dict[str, int]
     """How many entries each history had, before any were cut."""
     now: float | None = None
     ranking: Ranking | None = None
+    orders: dict[str, Sequence[int]] | None = None
+    """For each history that had to be sorted by time: where each of its entries was sent, the cut ones too."""
+    padded: dict[str, SentPadding] | None = None
+    """By history, for those that look padded."""
 
 
 class RequestParser:
@@ -39,13 +45,14 @@ class RequestParser:
             (each.name, each.list_names, each.max_length, kept_part(each.keeps, each.max_length))
             for each in features.histories
         ]
+        self._timelines = {each.name: Timeline(each, features.seen) for each in features.histories if each.times}
+        self._filler_runs = features.seen.filler_runs
         self._history_features = {name for each in features.histories for name in each.list_names}
-        self._times = [each.times.name for each in features.histories if each.times]
 
     def __call__(self, body: bytes | dict[str, Any]) -> Request:
         sections = self._validate(body)
         user, history, candidates = (sections.get("user") or {}, sections.get("history"), sections["candidates"])
-        request = Request(0, {}, [], ["history"] if history is None and "history" in sections else [], {}, {})
+        request = Request(0, {}, [], ["null:history"] if history is None and "history" in sections else [], {}, {})
         if isinstance(candidates, list):
             request.count, candidates = len(candidates), self._transpose(request, candidates)
         else:
@@ -70,6 +77,8 @@ class RequestParser:
                         raise InvalidRequest("missing; expected it under user or candidates", name)
                     request.columns[name], request.omitted[name] = [None], range(request.count)
 
+        if self._timelines:
+            request.now = sections.get("now")
         self._read_history(request, history or {})
         bids, top_k = sections.get("bids"), sections.get("top_k")
         if bids is not None or top_k is not None:
@@ -78,10 +87,6 @@ class RequestParser:
                     f"expected {request.count} values, one for each candidate, got {len(bids)}", "bids"
                 )
             request.ranking = Ranking(bids, sections.get("alpha"), top_k)
-        if self._times:
-            request.now = sections.get("now")
-            if request.now is None and any(request.columns[name] for name in self._times):
-                raise InvalidRequest("missing; expected the current Unix time in seconds", "now")
         if request.ignored:
             request.ignored = list(dict.fromkeys(request.ignored))
         return request
@@ -134,10 +139,28 @@ class RequestParser:
                         raise InvalidRequest("missing; expected it unless the history is empty", f"history.{name}")
                     request.omitted[name] = range(max_length)
             length = request.sent_lengths[title] = _common_length("history", lists)
+            if (ids := lists.get(names[0])) and (ids[-1] in FILLERS or ids[0] in FILLERS):
+                self._look_for_padding(request, title, ids, max_length)
+            if length and title in self._timelines:
+                lists = self._in_order_of_time(request, title, lists, kept)
             for name in names:
                 request.columns[name] = (lists.get(name) or [None] * length)[kept]
             if not lists:
-                request.null_lists += filter(history.__contains__, names)
+                request.doubts += [f"null:{name}" for name in names if name in history]
+
+    def _look_for_padding(self, request: Request, title: str, ids: list[Any], max_length: int) -> None:
+        if padding := sent_padding(ids, max_length, self._filler_runs.get(title, 0)):
+            request.padded = (request.padded or {}) | {title: padding}
+
+    def _in_order_of_time(self, request: Request, title: str, lists: Section, kept: slice) -> Section:
+        if request.now is None:
+            raise InvalidRequest("missing; expected the current Unix time in seconds", "now")
+        timeline = self._timelines[title]
+        if order := timeline.order(lists):
+            request.orders = (request.orders or {}) | {title: order}
+            lists = {name: [values[place] for place in order] for name, values in lists.items()}
+        request.doubts += timeline.doubts(lists.get(timeline.name, [None]), kept, request.now)
+        return lists
 
 
 def _common_length(section: str, lists: Section) -> int:

@@ -1,5 +1,7 @@
 """The pydantic schema of one model's /predict body: it settles each value's type, and describes the API."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from pydantic_core import core_schema as schema
 
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.features import Feature, Features, IdFeature, MultiIdFeature
+from dinserve.kernels.json_keys import may_repeat_a_key
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
@@ -53,6 +56,10 @@ _NUMBER = _one_of(
     "a number that is finite in float32",
     schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
 )
+_COUNT = _one_of(
+    "a count of 0 or more that is finite in float32",
+    schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX),
+)["schema"]
 _TIME = _one_of(
     "Unix time in seconds, and not milliseconds",
     schema.float_schema(strict=True, gt=-_LATEST_TIME, lt=_LATEST_TIME, allow_inf_nan=False),
@@ -85,9 +92,7 @@ def value_schema(feature: Feature) -> CoreSchema:
         return schema.nullable_schema(_list(_NUMBER, feature.max_length))
     if feature.kind == "map":
         key = schema.str_schema(max_length=MAX_ID_LENGTH)
-        return schema.nullable_schema(
-            schema.dict_schema(key, _NUMBER["schema"], max_length=_MAX_MAP_KEYS, fail_fast=True)
-        )
+        return schema.nullable_schema(schema.dict_schema(key, _COUNT, max_length=_MAX_MAP_KEYS, fail_fast=True))
     if isinstance(feature, MultiIdFeature):
         return schema.nullable_schema(_list(id_schema(feature), _longest(feature)))
     return id_schema(feature)
@@ -112,6 +117,21 @@ def check_shape(body: bytes, limits: Limits) -> None:
     if len(body) > 2 * allowed and np.count_nonzero(np.frombuffer(body, np.uint8) | _CURLY == ord("{")) > allowed:
         message = f"over the limit of {allowed} lists and objects, for at most {limits.max_candidates} candidates"
         raise InvalidRequest(message, "body")
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidRequest("sent twice in one object; expected each key once", key[:MAX_ID_LENGTH])
+
+
+def check_keys(text: bytes) -> None:
+    """Of valid JSON. Its parsers keep the last value of a key that comes twice, and say nothing."""
+    if may_repeat_a_key(text):
+        try:
+            json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=bool, parse_float=bool)
+        except RecursionError:
+            raise InvalidRequest("nested too deeply", "body") from None
 
 
 def named_version(body: bytes) -> str | None:
@@ -169,6 +189,7 @@ class BodyValidator:
             else:  # Trying the wrong form costs a copy of all the candidates.
                 many_objects = body.count(b"{") > _OBJECTS_WITH_COLUMNS
                 sections = (self._rows_first if many_objects else self._columns_first).validate_json(body)
+                check_keys(body)
         except ValidationError as error:
             raise _explain(error) from None
         if not sections.keys() <= _SECTIONS:

@@ -21,7 +21,7 @@ from dinserve.kernels.loading import load_kernels
 from dinserve.metrics import Metrics, Series
 from dinserve.metrics_exchange import REPORT_SECONDS, Exchange
 from dinserve.model import Model
-from dinserve.notes import Notes
+from dinserve.notes import REASONS, Notes
 from dinserve.padded_rows import Array
 from dinserve.request import Request
 from dinserve.request_schema import check_shape, named_version
@@ -52,9 +52,7 @@ class Service:
         self.metrics = Metrics(settings.metrics)
         outcomes: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
         self.metrics.start_at_zero(("requests", each.code) for each in outcomes if each not in (Conflict, Forbidden))
-        self.metrics.start_at_zero(
-            ("degraded_requests", each) for each in ("null", "empty", "future", "unavailable", "stale")
-        )
+        self.metrics.start_at_zero(("degraded_requests", each) for each in REASONS)
         self.versions = Versions(settings, self.metrics)
         self._example = settings.example and json.loads(settings.example.read_bytes())
         self._shared_folder, self._exchange = shared_folder, Exchange(shared_folder)

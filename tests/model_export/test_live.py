@@ -96,7 +96,7 @@ def test_scores_match_the_frameworks_predict(tmp_path, seed):
     with pytest.raises(InvalidRequest, match=r"candidates\[2\]: hist_\w+, hist_user share a length"):
         model.predict(json.dumps(request).encode())
     request["candidates"]["hist_user"][2] = None
-    assert model.predict(json.dumps(request).encode())["degraded"] == {"null:hist_user": [2]}
+    assert model.predict(json.dumps(request).encode())["degraded"]["null:hist_user"] == [2]
 
 
 def test_a_model_that_computes_something_else_is_refused(tmp_path):

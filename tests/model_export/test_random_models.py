@@ -113,6 +113,10 @@ def requests(draw, features):
     for history in features.histories:
         length = draw(st.integers(0, history.max_length + 3))
         request["history"] |= {feature.name: ids(length) for feature in history.features}
+        if length > 2:  # So that it doesn't look padded
+            request["history"][history.features[0].name][1] = request["history"][history.features[0].name][-2] = 1
+        elif length == 2:
+            request["history"][history.features[0].name][rng.randrange(2)] = 1
     return request
 
 

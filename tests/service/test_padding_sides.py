@@ -90,3 +90,21 @@ def test_a_long_list_is_cut_at_the_frameworks_end(model):
 def test_an_encoder_refuses_left_padding():
     with pytest.raises(ValueError, match="padded on the right"):
         history("seen", encoder_outputs=1)
+
+
+def test_padding_that_was_sent_is_flagged_unless_the_model_hides_it(model):
+    plain = model.predict(request([5, 6]))
+    for name, ids, flagged in [
+        ("bought", [0, 0, 5, 6], False),
+        ("bought", [5, 6, 0, 0], True),
+        ("bought", [5, 6, 0, 0, 0, 0], True),
+        ("seen", [0, 0, 5, 6], True),
+    ]:
+        body = request([5, 6])
+        body["history"][name] = ids
+        reply = model.predict(body)
+        assert reply.get("degraded") == ({f"padded:{name}": [0]} if flagged else None)
+        assert flagged or reply["scores"] == plain["scores"]
+    body = request([5, 6])
+    body["candidates"]["tags"] = [[5, 0, 0]]
+    assert model.predict(body)["degraded"] == {"padded:tags": [0]}

@@ -4,11 +4,17 @@ import copy
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dinexport.export import write_bundle
+from dinserve.errors import InvalidRequest
+from dinserve.kernels.json_keys import may_repeat_a_key
+from dinserve.request_schema import check_keys
 from dinserve.sampling import RequestSampler
 from loadtest.servers import DINSERVE, running
 from tests.models import BRANDS, SHOP, as_rows, assert_close, shop_model, shop_request
@@ -251,6 +257,60 @@ def test_a_bad_field_is_named_with_what_was_expected(refusal, changes, field, ex
 )
 def test_a_malformed_body_is_refused(refusal, body, field):
     assert refusal(body)["field"] == field
+
+
+@pytest.mark.parametrize(
+    ("after", "again", "key"),
+    [
+        ("{", '"history": {}', "history"),
+        ("{", '"hi\\u0073tory" : {}', "history"),
+        ('"history": {', '"hist_item_id": [1, 2, 3]', "hist_item_id"),
+        ('"user": {', '"site": "a\\":{\\\\"', "site"),
+        ('"candidates": [{', '"price": 1', "price"),
+    ],
+)
+def test_a_key_that_comes_twice_is_refused(refusal, after, again, key):
+    body = json.dumps(as_rows(shop_request())).replace(after, f"{after}{again}, ", 1)
+    assert refusal(body)["message"].startswith(f"{key}: sent twice")
+
+
+_TEXTS = st.text('ab":{}\\é', max_size=2)
+_OBJECTS = st.recursive(
+    _TEXTS | st.integers(), lambda inner: st.lists(inner) | st.lists(st.tuples(_TEXTS, inner)).map(tuple), max_leaves=12
+)
+
+
+@given(_OBJECTS)
+def test_exactly_the_texts_with_a_repeated_key_are_refused(value):
+    repeats = []
+
+    def spelt(value):
+        """A tuple holds an object's pairs."""
+        if isinstance(value, tuple):
+            repeats.append(len(dict(value)) < len(value))
+            return "{" + ",".join(f"{spelt(key)}: {spelt(each)}" for key, each in value) + "}"
+        return f"[{','.join(map(spelt, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+
+    text = spelt(value).encode()
+    with pytest.raises(InvalidRequest, match="sent twice") if any(repeats) else nullcontext():
+        check_keys(text)
+
+
+def test_ordinary_bodies_are_not_parsed_twice():
+    request = RequestSampler(SHOP).request(2000, 50)
+    request["user"]["site"] = "https://example.com/{商品}"
+    assert not any(may_repeat_a_key(json.dumps(form(request)).encode()) for form in (dict, as_rows))
+
+
+@pytest.mark.parametrize("items", [[7, 11] + [0] * 48, [0] * 48 + [7, 11], [7, 11, -1, -1], [7] * 1999 + [0]])
+def test_a_padded_history_is_flagged_where_its_filler_may_be_an_id(predict, items):
+    reply = predict(shop_request(hist_item_id=items, hist_cate_id=[1] * len(items)))
+    assert reply["degraded"] == {"padded:hist_item_id": [0, 1, 2]}
+
+
+@pytest.mark.parametrize("items", [[0], [7, 0], [0, 7, 0], [7, 0, 0, 11]])
+def test_an_id_of_0_here_and_there_is_no_padding(predict, items):
+    assert "degraded" not in predict(shop_request(hist_item_id=items, hist_cate_id=[0] * len(items)))
 
 
 def test_a_score_that_overflowed_is_never_sent(tmp_path, serve):

@@ -2,12 +2,14 @@
 
 import base64
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
+import dinserve
 from dinserve.bundle import Bundle
 from dinserve.errors import InvalidRequest
 from dinserve.features import Features, History, IdFeature, MultiIdFeature, Table, Vocabulary
@@ -235,3 +237,38 @@ def test_tensorflow_servings_status_metadata_and_errors(dice):
         assert reply.status_code == 400 and list(reply.json()) == ["error"] and message in reply.json()["error"]
     for reply in (dice.client.post("/v1/models/din:predict", json={}), dice.client.get("/v1/models/din")):
         assert reply.status_code == 404 and isinstance(reply.json()["error"], str)
+
+
+def test_a_key_that_comes_twice_is_refused(dice):
+    columns, _ = padded_columns(DICE, case_lines(DICE)[8:9])
+    tensor = {"name": "item_id", "shape": [1], "datatype": "INT64", "data": [1]}
+    for path, body, key in [
+        ("/v1/models/ctr:predict", {"inputs": columns}, "price"),
+        ("/v1/models/ctr:predict", {"instances": [{name: each[0] for name, each in columns.items()}]}, "price"),
+        ("/v2/models/ctr/infer", {"inputs": [tensor]}, "data"),
+    ]:
+        reply = dice.client.post(path, content=json.dumps(body).replace(f'"{key}"', f'"{key}": [2], "{key}"'))
+        assert reply.status_code == 400 and reply.json()["error"].startswith(f"{key}: sent twice")
+
+
+def test_a_misspelt_optional_input_is_noted(serve):
+    client = serve(Path(dinserve.__file__).with_name("demo_bundle")).client
+    row = {
+        "user_id": [52],
+        "gender": [2],
+        "item_id": [154],
+        "hist_item_id": [34] + [0] * 49,
+        "hist_item_id_length": [1],
+    }
+    for name, notes in [("cate_id", None), ("cateid", "ignored")]:
+        own = row | {name: [4]}
+        inputs = [
+            {"name": key, "shape": [1, len(each)], "datatype": "INT64", "data": each} for key, each in own.items()
+        ]
+        for path, body in [
+            ("/v1/models/din:predict", {"instances": [own]}),
+            ("/v1/models/din:predict", {"inputs": {key: [each] for key, each in own.items()}}),
+            ("/v2/models/din/infer", {"inputs": inputs}),
+        ]:
+            reply = client.post(path, json=body)
+            assert (reply.status_code, reply.headers.get("x-dinserve-notes")) == (200, notes)

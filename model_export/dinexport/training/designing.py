@@ -24,7 +24,9 @@ from dinexport.training.fitting import (
 )
 from dinexport.training.neighbours import neighbours_of
 from dinexport.training.past import Window, earlier_alike
+from dinexport.training.recording import seen_in, seen_map
 from dinexport.training.splits import split
+from dinserve.deriving import hit_inputs
 from dinserve.errors import TrainingError, first_problem
 from dinserve.features import (
     Attention,
@@ -39,10 +41,10 @@ from dinserve.features import (
     MapFeature,
     MultiIdFeature,
     Scaling,
+    SeenMap,
     Table,
     Times,
 )
-from dinserve.tables import bucket_rows
 
 CLICKS, SKIPS, CROSS = "hist", "skipped", "cross"
 """The histories, whose names start their features' names."""
@@ -83,6 +85,7 @@ class _Designer:
         self._fitted: dict[str, FittedTable] = {}
         self._inputs: list[Feature] = []
         self._derived: dict[str, dict[str, Any]] = {"lengths_of": {}, "copies": {}, "hits": {}}
+        self._seen_maps: dict[str, SeenMap] = {}
         described = [name for name in events.item_table if self._columns[name].kind in ("id", "buckets")]
         attributes = described if config.history.attributes is None else config.history.attributes
         self._attributes = [name for name in attributes if name != self._item and not self._columns[name].history_only]
@@ -117,9 +120,12 @@ class _Designer:
             inputs=tuple(self._inputs),
             histories=tuple(histories),
             attention=tuple(attention),
+            separators={name: each.separator for name, each in candidate.items() if each.kind == "ids"},
             **self._derived,
         )
-        return Dataset(features, self._events, self._splits, encoded)
+        dataset = Dataset(features, self._events, self._splits, encoded)
+        dataset.features = features.model_copy(update={"seen": seen_in(dataset, self._seen_maps)})
+        return dataset
 
     def _open_history(self, name: str) -> list[_Reading]:
         config, events = self._config, self._events
@@ -174,7 +180,8 @@ class _Designer:
         values = self._events.columns[name]
         if isinstance(values, Ids) and column.kind == "ids":
             self._encoded.lengths[name] = (values.codes != PADDING).sum(1, dtype=np.int32)
-            return MultiIdFeature(**self._ids(name, name), max_length=column.max_length, pooling=column.pooling)
+            ids = self._ids(name, name)
+            return MultiIdFeature(**ids, max_length=column.max_length, keeps="first", pooling=column.pooling)
         if isinstance(values, Ids) or column.kind == "buckets":
             return IdFeature(**self._ids(name, name))
         feature = fit_dense(name, values[self._splits.train], column.log)
@@ -183,18 +190,21 @@ class _Designer:
 
     def _add_hit(self, map_name: str, given: HitColumn) -> None:
         counts = earlier_alike(self._events, self._events.with_action(given.action), self._events.ids(given.key))
-        numbers, name, buckets = np.where(counts, counts, np.nan), f"{map_name}_hit", None
+        name, train = f"{map_name}_hit", counts[self._splits.train]
         self._inputs.append(MapFeature(name=map_name))
+        self._seen_maps[map_name] = seen_map(self._events.ids(given.key), counts)
         if given.gives == "value":
+            hit = Hit(map=map_name, key=given.key)
             self._inputs.append(feature := DenseFeature(name=name, scaling=Scaling(log="signed_log1p")))
-            self._encoded.values[name] = dense_column(feature, numbers)
+            self._encoded.values[name] = dense_column(feature, hit_inputs(hit, counts).astype(float))
         else:
-            buckets = fit_buckets(name, numbers[self._splits.train], _HIT_BUCKETS, _SMALL_WIDTH).coding
+            buckets = fit_buckets(name, train[train > 0].astype(float), _HIT_BUCKETS, _SMALL_WIDTH).coding
             assert isinstance(buckets, Buckets)
+            hit = Hit(map=map_name, key=given.key, buckets=buckets)
             self._tables[name] = Table(rows=len(buckets.boundaries) + 2, width=_SMALL_WIDTH)
             self._inputs.append(IdFeature(name=name, table=name))
-            self._encoded.values[name] = bucket_rows(numbers, buckets).clip(min=0).astype(np.int32)
-        self._derived["hits"][name] = Hit(map=map_name, key=given.key, buckets=buckets)
+            self._encoded.values[name] = hit_inputs(hit, counts).astype(np.int32)
+        self._derived["hits"][name] = hit
 
     def _add_vectors(self, folder: Path) -> None:
         """They have a vocabulary of their own, since they matter most for items that training never saw."""
@@ -253,7 +263,11 @@ class _Designer:
             self._encoded.values[length.name] = dense_column(length, window.lengths.astype(float))
             self._derived["lengths_of"][length.name] = features[0].name
         outputs = (len(config.network.convolutions) if name == CROSS else 1) * (config.model == "gla")
-        times = Times(name=f"{name}_time", scaling=self._age_scaling(window)) if config.history.time_aware else None
+        times = None
+        if config.history.time_aware:  # Its callers may send entries in any order, so the files' can't settle ties.
+            times = Times(name=f"{name}_time", scaling=self._age_scaling(window), ties="by_value")
+            columns = [self._events.columns[self._encoded.sources[each.name]] for each in features]
+            self._encoded.windows[name] = window.with_ties_by_value(self._events, columns)
         return History(name=name, features=features, max_length=max_length, times=times, encoder_outputs=outputs)
 
     def _age_scaling(self, window: Window) -> Scaling:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dinexport.training.events import NULL, Events, Ids
+from dinexport.training.events import NULL, Events, Ids, Values
 from dinserve.arrays import Ints
 
 Flags = NDArray[np.bool_]
@@ -31,6 +31,12 @@ class Window(NamedTuple):
         ends = _members_before(is_member, events.users.codes, events.times)
         lengths = np.minimum(ends - _members_before(is_member, events.users.codes), max_length)
         return cls(np.flatnonzero(is_member), ends, lengths)
+
+    def with_ties_by_value(self, events: Events, columns: list[Values]) -> Self:
+        """A user's members of one time, in the order that the server gives them. Ids' codes follow their text."""
+        ranks = [each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in columns]
+        keys = [each[self.members] for each in (events.users.codes, events.times, *ranks)]
+        return self._replace(members=self.members[np.lexsort(keys[::-1])])
 
     def padded(self, rows: Ints) -> tuple[Ints, Counts]:
         """The rows' histories as events, oldest first and padded with any event, and their lengths."""

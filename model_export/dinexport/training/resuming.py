@@ -16,8 +16,9 @@ from dinserve.outputs import replacing
 FORMAT_VERSION = 1
 _ONLY_FOR_SERVING: Any = {
     "separators": True,
+    "seen": True,
     "inputs": {"__all__": {"padding", "keeps"}},
-    "histories": {"__all__": {"padding", "keeps"}},
+    "histories": {"__all__": {"padding": True, "keeps": True, "times": {"ties"}}},
 }
 
 

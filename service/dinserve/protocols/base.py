@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from dinserve.caller import Caller
 from dinserve.errors import InvalidRequest, RequestError, UnknownVersion
-from dinserve.request_schema import check_shape
+from dinserve.request_schema import check_keys, check_shape
 from dinserve.service import Scored, Service
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -63,13 +63,15 @@ class StandardProtocol(Protocol):
         check_shape(text, self._service.model.limits)
         try:
             if isinstance(parsed := orjson.loads(text), dict):
+                check_keys(text)
                 return parsed
         except orjson.JSONDecodeError as error:
             raise InvalidRequest(f"expected JSON: {error}", "body") from None
         raise InvalidRequest("expected a JSON object", "body")
 
     @staticmethod
-    def _notes_header(parts: Sequence[Scored]) -> Headers:
+    def _notes_header(parts: Sequence[Scored], ignored: bool) -> Headers:
         """These replies have no place for notes, so a header says which kinds /predict would give."""
         kinds = [kind for kind in ("unknown", "degraded") if any(kind in each.reply for each in parts)]
+        kinds += ["ignored"] * ignored
         return [(b"x-dinserve-notes", ", ".join(kinds).encode())] if kinds else []

@@ -128,22 +128,22 @@ class OpenInference(StandardProtocol):
                 if any(each.name != OUTPUT for each in request.outputs):
                     raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
                 tensors = _tensors(model, request, memoryview(body)[int(size) :])
+                ignored = model.padded_rows.may_be_misspelt(each.name for each in request.inputs)
                 request.inputs.clear()  # Frees the parsed lists before the collector resumes.
             scores, parts = await self._service.score_rows(model, tensors, caller, times)
 
+        notes = self._notes_header(parts, ignored)
         output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores), 1]}
         reply = {"model_name": path["name"], "model_version": model.manifest.model_version, "outputs": [output]}
         reply |= {} if request.id is None else {"id": request.id}
         binary = request.outputs[0].parameters.binary_data if request.outputs else None
         if not (request.parameters.binary_data_output if binary is None else binary):
             output["data"] = scores
-            return Answer(
-                orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), [*JSON, *self._notes_header(parts)], parts
-            )
+            return Answer(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), [*JSON, *notes], parts)
         output["parameters"] = {"binary_data_size": scores.nbytes}
         text = orjson.dumps(reply)
         kind = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(text))]
-        return Answer(text + scores.astype("<f4").tobytes(), [*kind, *self._notes_header(parts)], parts)
+        return Answer(text + scores.astype("<f4").tobytes(), [*kind, *notes], parts)
 
     def routes(self) -> APIRouter:
         """All but inference."""

@@ -1,6 +1,7 @@
 """TensorFlow Serving's REST API."""
 
 import base64
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -67,12 +68,13 @@ class TensorFlowServing(StandardProtocol):
         self.check_model(scope["path_params"]["name"])
         with self._service.holding(scope["path_params"]["version"], caller) as model:
             with collector_paused():
-                form, tensors = self._read(model, body)
+                form, tensors, ignored = self._read(model, body)
             scores, parts = await self._service.score_rows(model, tensors, caller, times)
         content = orjson.dumps({_REPLY_KEYS[form]: scores[:, None]}, option=orjson.OPT_SERIALIZE_NUMPY)
-        return Answer(content, [*JSON, *self._notes_header(parts)], parts)
+        return Answer(content, [*JSON, *self._notes_header(parts, ignored)], parts)
 
-    def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, Array]]:
+    def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, Array], bool]:
+        """The key that held the tensors, those that the model reads, and whether another may be misspelt."""
         request = self._parse(body)
         if request.get("signature_name") not in (None, "", _SIGNATURE):
             raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
@@ -81,7 +83,9 @@ class TensorFlowServing(StandardProtocol):
         columns = _columns(model, request["instances"]) if "instances" in forms else request["inputs"]
         if not isinstance(columns, dict):
             raise InvalidRequest("expected an object of tensors", "inputs")
-        return forms.pop(), {name: _tensor(name, columns[name]) for name in model.padded_rows.inputs if name in columns}
+        tensors = {name: _tensor(name, columns[name]) for name in model.padded_rows.inputs if name in columns}
+        names = chain.from_iterable(request["instances"]) if "instances" in forms else columns
+        return forms.pop(), tensors, model.padded_rows.may_be_misspelt(names)
 
     def routes(self) -> APIRouter:
         """All but :predict. A version is named by its folder, as there."""

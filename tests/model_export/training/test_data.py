@@ -137,7 +137,8 @@ def test_nothing_is_fitted_on_later_rows_and_no_row_sees_its_own_time(tmp_path):
         return prepare(config_of(model="gla", features=features, **settings), tmp_path)
 
     plain, changed = prepared(np.inf), prepared(FIRST_DAY + 4 * DAY)
-    assert (plain.features, plain.encoded.vocabularies) == (changed.features, changed.encoded.vocabularies)
+    fitted = [each.features.model_dump(exclude={"seen"}) for each in (plain, changed)]  # That decides only notes.
+    assert (fitted[0], plain.encoded.vocabularies) == (fitted[1], changed.encoded.vocabularies)
     assert plain.encoded.items == changed.encoded.items
 
     times = plain.events.times[plain.splits.test]
