@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from dinexport.evaluation import evaluate, summary
-from dinexport.scoring import NO_LIMITS, scored
+from dinexport.scoring import NO_LIMITS, scored, stand_ins
 from dinexport.terminal import logging_to_the_terminal
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
@@ -63,8 +63,10 @@ def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None) -> Bundl
         raise DinserveError("--out is the bundle itself: give the new version a folder of its own")
     writer, manifest = BundleWriter(out), bundle.manifest
     raw = Model(bundle, CpuEngine(bundle.network()._replace(calibration=None)), NO_LIMITS)
-    rows = scored(raw, path, label)[0].drop_nulls("label")
-    if rows.is_empty():
+    frame, notes = scored(raw, path, label)
+    if notes:
+        print(stand_ins(notes))
+    if (rows := frame.drop_nulls("label")).is_empty():
         raise DinserveError(
             f"{path} has no labels: name a table's column with --label, or add labels to a log's records"
         )

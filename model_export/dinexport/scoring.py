@@ -128,6 +128,10 @@ def scored(
     ), notes
 
 
+def stand_ins(notes: Counter[str]) -> str:
+    return "Stand-ins: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common())
+
+
 @logging_to_the_terminal()
 def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, group: str | None) -> None:
     if out and out.exists() and any(map(out.samefile, parts_of(path))):
@@ -146,7 +150,7 @@ def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, 
     if empty:
         lines.append(f"Empty rows, whose score is NaN: {empty:,}")
     if notes:
-        lines.append("Stand-ins: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common()))
+        lines.append(stand_ins(notes))
     if not labelled.is_empty():
         metrics = evaluate(labelled["label"].to_numpy(), labelled["score"].to_numpy(), labelled["group"])
         lines.append(f"On the {len(labelled):,} with labels: {summary(metrics)}")

@@ -86,6 +86,12 @@ def test_a_misspelt_column_and_what_the_catalogue_gave_are_named(trained, tmp_pa
     assert "Taken from the catalogue, since they have no column: price\n" in notes
 
 
+def test_calibrating_tells_of_unknown_ids(trained, tmp_path, capsys):
+    ROWS.with_columns(tags=pl.lit("new")).write_csv(tmp_path / "rows.csv")
+    run("calibrate", trained / "bundle", tmp_path / "rows.csv", "--out", tmp_path / "calibrated")
+    assert "Stand-ins: unknown:tags" in capsys.readouterr().out
+
+
 def test_a_value_that_the_model_refuses_is_reported_with_its_row(trained, tmp_path):
     (tmp_path / "rows.csv").write_text(f"item,tags,hist_item\n1,h1,2\n1,h1,3\n1,h1|{'x' * 1025},3\n")
     with pytest.raises(SystemExit, match=r"rows\.csv, row 3: tags\[1\]"):
