@@ -17,7 +17,7 @@ from tests.service.test_outputs import room_for
 COLUMNS, RANDOM = impressions(400, 20, 9)
 LOG = pl.DataFrame(COLUMNS | {"click": clicks(RANDOM, COLUMNS["item"] * 0)}).with_columns(
     time=pl.from_epoch("time").dt.strftime("%y%m%d%H"),
-    tags=pl.format("é{}|h{}", pl.col("item") % 3, pl.col("user") % 2),
+    tags=pl.format("é{}^h{}", pl.col("item") % 3, pl.col("user") % 2),
     title=pl.Series(["Tray"] * 400).scatter([50, 200], 'Tray 14" wide'),
 )
 ROWS = LOG.select("item", "tags", "title", label="click", hist_item=pl.lit("1|2"))
@@ -41,7 +41,7 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parts")
     write_parts(folder / "log", LOG, "tsv")
     pl.DataFrame({"item": range(9), "price": range(9)}).write_ndjson(folder / "items-1.jsonl")
-    features = {"tags": {"kind": "ids", "separator": "|"}, "price": "number"}
+    features = {"tags": {"kind": "ids", "separator": "^"}, "price": "number"}
     settings = {"log": {"file": "log", "time_format": "%y%m%d%H"}, "items": {"file": "items-*"}, "features": features}
     (folder / "config.toml").write_text(as_toml(settings))
     run("train", folder / "config.toml", "--out", folder)
@@ -49,7 +49,7 @@ def trained(tmp_path_factory):
 
 
 def test_a_tables_scores_are_the_same_in_every_form(trained, tmp_path, capsys):
-    ROWS.with_columns(pl.col("tags").str.split("|")).write_parquet(tmp_path / "rows.parquet")
+    ROWS.with_columns(pl.col("tags").str.split("^")).write_parquet(tmp_path / "rows.parquet")
     write_parts(tmp_path / "tabs", ROWS, "tsv")
     write_parts(tmp_path / "lines", ROWS.with_columns(request=pl.lit("an id")), "jsonl")
     printed = []
@@ -93,7 +93,7 @@ def test_calibrating_tells_of_unknown_ids(trained, tmp_path, capsys):
 
 
 def test_a_value_that_the_model_refuses_is_reported_with_its_row(trained, tmp_path):
-    (tmp_path / "rows.csv").write_text(f"item,tags,hist_item\n1,h1,2\n1,h1,3\n1,h1|{'x' * 1025},3\n")
+    (tmp_path / "rows.csv").write_text(f"item,tags,hist_item\n1,h1,2\n1,h1,3\n1,h1^{'x' * 1025},3\n")
     with pytest.raises(SystemExit, match=r"rows\.csv, row 3: tags\[1\]"):
         run("score", trained / "bundle", tmp_path / "rows.csv")
 
