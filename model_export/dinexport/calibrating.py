@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from dinexport.evaluation import evaluate, summary
+from dinexport.replaying import Replay
 from dinexport.scoring import NO_LIMITS, scored, stand_ins
 from dinexport.terminal import logging_to_the_terminal
 from dinserve.bundle import Bundle
@@ -57,15 +58,15 @@ def fit(logits: NDArray[np.float64], labels: NDArray[Any]) -> Calibration:
 
 
 @logging_to_the_terminal()
-def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None) -> Bundle:
+def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None, replay: Replay) -> Bundle:
     """It is fitted to the raw scores, and so replaces any calibration that the bundle has."""
     if out.exists() and out.samefile(bundle.path):
         raise DinserveError("--out is the bundle itself: give the new version a folder of its own")
     writer, manifest = BundleWriter(out), bundle.manifest
-    raw = Model(bundle, CpuEngine(bundle.network()._replace(calibration=None)), NO_LIMITS)
-    frame, notes = scored(raw, path, label)
-    if notes:
-        print(stand_ins(notes))
+    raw = Model(bundle, CpuEngine(bundle.network()._replace(calibration=None)), NO_LIMITS, replay.source)
+    frame, notes = scored(raw, path, label, replay=replay)
+    for line in replay.summary() + [stand_ins(notes)] * bool(notes):
+        print(line)
     if (rows := frame.drop_nulls("label")).is_empty():
         raise DinserveError(
             f"{path} has no labels: name a table's column with --label, or add labels to a log's records"

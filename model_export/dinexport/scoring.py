@@ -5,8 +5,9 @@ import logging
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,31 +18,42 @@ from tqdm import tqdm
 from dinexport.cells import as_flags, as_ids, refuse
 from dinexport.columns import plain
 from dinexport.evaluation import evaluate, summary
+from dinexport.replaying import Replay
 from dinexport.table_file import about, format_of, parts_of, read_every_row
 from dinexport.table_requests import columns_for, table_requests
 from dinexport.terminal import logging_to_the_terminal
+from dinserve.arrays import Floats
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, RequestError, TableError
 from dinserve.features import Features
 from dinserve.json_lines import read_json_lines
 from dinserve.model import Model
 from dinserve.outputs import replacing
+from dinserve.probes import TOLERANCE
 from dinserve.request_log import read_request_log
 from dinserve.request_schema import Limits
 
 log = logging.getLogger(__name__)
 
 NO_LIMITS = Limits(max_candidates=10**9, max_history=10**9)
+_DIFFERENCES = (
+    "Records whose logged scores differ from these, by up to %.2g: %d. Their server may have had live updates that "
+    "weren't applied here (see --updates), stand-ins for rows, or another precision."
+)
 
 
 class _Question(NamedTuple):
     place: str
-    request: Any
+    body: bytes | None
     labels: Any = None
     groups: list[Any] | None = None
     """Like `labels`, one for each candidate."""
     rows: range = range(0)
-    """Of a table. Empty ones have no request."""
+    """Of a table. Empty ones have no body."""
+    last_update: int | None = None
+    model_version: str | None = None
+    scores: Any = None
+    """Like the two before, what a request log says of the reply."""
 
 
 def is_request_log(path: Path) -> bool:
@@ -58,7 +70,11 @@ def _from_log(path: Path) -> Iterator[_Question]:
         labels, group = record.get("labels"), record.get("group", f"request {number}")
         if labels is not None and (not isinstance(labels, list) or any(each not in (0, 1) for each in labels)):
             raise DinserveError(f"{path} record {number}: expected labels to be a list of 0 and 1")
-        yield _Question(f"record {number}", record["request"], labels, labels and [str(group)] * len(labels))
+        if not isinstance(last_update := record.get("last_update"), int | None):
+            raise DinserveError(f"{path} record {number}: expected last_update to be a number")
+        body, groups = json.dumps(record["request"]).encode(), labels and [str(group)] * len(labels)
+        reply = last_update, record.get("model_version"), record.get("scores")
+        yield _Question(f"record {number}", body, labels, groups, range(0), *reply)
 
 
 def _labels(cells: pl.Series) -> list[Any]:
@@ -83,43 +99,76 @@ def _from_table(path: Path, features: Features, label: str | None, group: str | 
         for rows, request in table_requests(table, features):
             part = slice(rows.start, rows.stop)
             place = f"the rows from {rows.start + 1}"
-            yield _Question(place, request, labels and labels[part], groups and groups[part], rows)
+            yield _Question(
+                place,
+                json.dumps(request).encode() if request else None,
+                labels and labels[part],
+                groups and groups[part],
+                rows,
+            )
 
 
 def _reply(model: Model, path: Path, question: _Question) -> Any:
-    if question.rows and question.request is None:
+    if question.body is None:
         return {"scores": np.full(len(question.rows), np.nan, np.float32)}
     try:
-        return model.predict(json.dumps(question.request).encode())
+        return model.predict(question.body)
     except RequestError as error:
         if question.rows and (cell := re.match(r"candidates\.(.+?)\[(\d+)\](.*)", str(error))):
             raise TableError(f"{path}, row {question.rows.start + int(cell[2]) + 1}: {cell[1]}{cell[3]}") from None
         raise TableError(f"{path}, {question.place}: {error}") from None
 
 
+def _in_turn(questions: Iterable[_Question], replay: Replay | None) -> Iterator[tuple[int, _Question]]:
+    """Each with its place, once the model has its updates. Those only go forward, so a log's are sorted by them."""
+    numbered: Iterable[tuple[int, _Question]] = enumerate(questions)
+    if replay and isinstance(questions, list):
+        numbered = sorted(numbered, key=lambda each: replay.place(each[1].last_update))
+    for number, question in tqdm(numbered, unit=" requests", leave=False, disable=None):
+        if replay:
+            replay.prepare_for(question.last_update, question.model_version)
+        yield number, question
+
+
+def _difference(model: Model, question: _Question, scores: Floats) -> float:
+    """From the scores that this very model gave when the request was logged."""
+    if (
+        not question.scores
+        or np.shape(question.scores) != scores.shape
+        or question.model_version != model.manifest.model_version
+    ):
+        return 0
+    if model.engine.network.calibration is None and "calibration" in model.manifest.files:  # As `calibrate` runs it
+        return 0
+    return float(np.abs(scores - question.scores).max(initial=0))
+
+
 def scored(
-    model: Model, path: Path, label: str | None = None, group: str | None = None
+    model: Model, path: Path, label: str | None = None, group: str | None = None, replay: Replay | None = None
 ) -> tuple[pl.DataFrame, Counter[str]]:
     """A row for each candidate, with its label and group if the file has them. Also how often each note was made.
 
-    A table's row with nothing to score gets NaN, so that the rows after it stay in their places.
+    A table's row with nothing to score gets NaN, so that the rows after it stay in their places. A `replay` must be
+    that of the model's source.
     """
     is_log = is_request_log(path)
-    questions = _from_log(path) if is_log else _from_table(path, model.features, label, group)
-    scores, notes, labels, groups = [], Counter[str](), list[Any](), list[Any]()
-    for question in tqdm(questions, unit=" requests", leave=False, disable=None):
-        reply = _reply(model, path, question)
-        scores.append(reply["scores"])
-        if question.labels is not None and len(question.labels) != len(scores[-1]):
-            raise TableError(
-                f"{path}, {question.place}: {len(question.labels)} labels for {len(scores[-1])} candidates"
-            )
-        labels += question.labels or [None] * len(scores[-1])
-        groups += question.groups or [None] * len(scores[-1])
+    questions = list(_from_log(path)) if is_log else _from_table(path, model.features, label, group)
+    answers, notes, differences = dict[int, Any](), Counter[str](), []
+    for number, question in _in_turn(questions, replay):
+        count = len((reply := _reply(model, path, question))["scores"])
+        if question.labels is not None and len(question.labels) != count:
+            raise TableError(f"{path}, {question.place}: {len(question.labels)} labels for {count} candidates")
+        answers[number] = reply["scores"], question.labels or [None] * count, question.groups or [None] * count
         notes.update({f"unknown:{name}": len(ids) for name, ids in reply.get("unknown", {}).items()})
         notes.update({reason: len(places) for reason, places in reply.get("degraded", {}).items()})
-    if not scores:
+        if (difference := _difference(model, question, reply["scores"])) > TOLERANCE:
+            differences.append(difference)
+    if not answers:
         raise TableError(f"{path} has nothing to score")
+    if differences:
+        log.warning(_DIFFERENCES, max(differences), len(differences))
+    scores, *lists = zip(*map(answers.pop, range(len(answers))), strict=True)
+    labels, groups = (list(chain.from_iterable(each)) for each in lists)
     counts = list(map(len, scores))
     columns = {"record": np.arange(1, len(counts) + 1).repeat(counts)} if is_log else {}
     frame = pl.DataFrame(columns | {"score": np.concatenate(scores)})
@@ -133,10 +182,12 @@ def stand_ins(notes: Counter[str]) -> str:
 
 
 @logging_to_the_terminal()
-def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, group: str | None) -> None:
+def score_file(
+    bundle: Bundle, path: Path, out: Path | None, label: str | None, group: str | None, replay: Replay
+) -> None:
     if out and out.exists() and any(map(out.samefile, parts_of(path))):
         raise DinserveError("--out is the file to be scored")
-    frame, notes = scored(Model(bundle, limits=NO_LIMITS), path, label, group)
+    frame, notes = scored(Model(bundle, limits=NO_LIMITS, source=replay.source), path, label, group, replay)
     labelled = frame.drop_nulls("label")
     written = frame.drop("group", *["label"] * labelled.is_empty())
     if out:
@@ -146,7 +197,7 @@ def score_file(bundle: Bundle, path: Path, out: Path | None, label: str | None, 
     else:
         print(written.write_csv(), end="", flush=True)
     empty = int(frame["score"].is_nan().sum())
-    lines = [f"Scored {len(frame) - empty:,} candidates with model {bundle.manifest.model_version}."]
+    lines = [f"Scored {len(frame) - empty:,} candidates with model {bundle.manifest.model_version}.", *replay.summary()]
     if empty:
         lines.append(f"Empty rows, whose score is NaN: {empty:,}")
     if notes:

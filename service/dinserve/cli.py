@@ -62,18 +62,29 @@ def _utf8(argument: str) -> str:
     return argument.encode(errors="surrogateescape").decode()
 
 
+def _with_updates(arguments: argparse.Namespace) -> tuple[Bundle, Any]:
+    from dinexport.replaying import Replay
+    from dinserve.remote.log_places import beside
+
+    bundle = Bundle.open(arguments.bundle)
+    log = Path(arguments.update_log or beside(bundle.path, arguments.redis_prefix))
+    return bundle, Replay(bundle, log, arguments.updates)
+
+
 def _score(arguments: argparse.Namespace) -> None:
     _need_export_extra("scoring a file")
     from dinexport.scoring import score_file
 
-    score_file(Bundle.open(arguments.bundle), arguments.file, arguments.out, arguments.label, arguments.group)
+    bundle, replay = _with_updates(arguments)
+    score_file(bundle, arguments.file, arguments.out, arguments.label, arguments.group, replay)
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:
     _need_export_extra("calibrating")
     from dinexport.calibrating import calibrate
 
-    calibrate(Bundle.open(arguments.bundle), arguments.file, arguments.out, arguments.label)
+    bundle, replay = _with_updates(arguments)
+    calibrate(bundle, arguments.file, arguments.out, arguments.label, replay)
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -101,17 +112,18 @@ def _in_redis(name: str) -> Callable[[argparse.Namespace], None]:
     return run
 
 
-def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool) -> None:
+def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool, with_url: bool = True) -> None:
     def add(name: str, text: str, default: str | None = None, required: bool = False) -> None:
         variable = f"DINSERVE_{name.upper()}"
         value = os.environ.get(variable) or default
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, default=value, required=required and not value, help=f"{text} (or {variable})")
 
-    add("redis_url", "redis://... or rediss://..., of a standalone Redis or any node of a Cluster", required=True)
+    if with_url:
+        add("redis_url", "redis://... or rediss://..., of a standalone Redis or any node of a Cluster", required=True)
     add("redis_prefix", "of Redis keys", DEFAULT_PREFIX)
     if with_log:
-        add("update_log", "the durable file of live updates; by default PREFIX-updates.sqlite beside the bundle")
+        add("update_log", "the durable file of live updates; by default the one that `publish` used")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -181,6 +193,11 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_argument("file", type=Path, help="labelled rows, as `score` takes them")
     calibrate.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label)")
     calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
+
+    for each in (score, calibrate):
+        text = "apply all live updates, or none (default: those that a logged request's server had)"
+        each.add_argument("--updates", action=argparse.BooleanOptionalAction, help=text)
+        _add_redis_options(each, with_log=True, with_url=False)
 
     serve = command("serve", _serve, "serve a bundle, or the newest in a folder of them")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-_REQUEST_FIELDS = ("request_id", "status", "code", "milliseconds", "model_version")
+_REQUEST_FIELDS = ("request_id", "status", "code", "milliseconds", "model_version", "last_update")
 
 
 class JsonFormatter(logging.Formatter):
