@@ -132,6 +132,7 @@ class Updater:
 
     def _send(self, updates: list[dict[str, Any]]) -> int:
         version, path, number = self._manifest.model_version, None, None
+        has_rows = any(each.get("rows") for each in updates)
         try:
             with connected(self._url) as client:
                 path = self._places.find(client)
@@ -145,10 +146,7 @@ class Updater:
                     number = recorded
                     self._places.leave_address(path, client)
                     with log.locked():
-                        streams = Streams(client, self._keys, log)
-                        complete = {name for name, each in list_versions(client, self._keys).items() if each.complete}
-                        if missed := [each for each in sorted({version} | complete) if not streams.deliver(each)]:
-                            raise RemoteError(f"Redis doesn't hold model {', '.join(missed)}: run dinserve publish")
+                        self._deliver(client, log, has_rows)
         except RemoteError as error:
             if not updates:
                 raise UpdateError(str(error)) from None
@@ -165,11 +163,19 @@ class Updater:
         return number
 
     def _check_against_redis(self, client: Any, log: UpdateLog) -> None:
-        streams = Streams(client, self._keys, log)
-        streams.adopt(list_versions(client, self._keys))
-        streams.check_witnesses()
+        Streams(client, self._keys, log).adopt()
         if not log.lineage(self._manifest.model_version):
-            raise RemoteError(f"Redis doesn't hold model {self._manifest.model_version}")
+            raise RemoteError(f"Redis doesn't hold model {self._manifest.model_version}: run dinserve publish")
+
+    def _deliver(self, client: Any, log: UpdateLog, has_rows: bool) -> None:
+        """The bundle's own version may have been removed, so long as another takes the updates."""
+        own, streams = self._lineage(log), Streams(client, self._keys, log)
+        versions = {name for name, each in list_versions(client, self._keys).items() if each.complete}
+        others = filter(None, map(log.lineage, versions))
+        if not any(each.model == own.model and (each.weights == own.weights or not has_rows) for each in others):
+            versions.add(self._manifest.model_version)
+        if missed := [each for each in sorted(versions) if not streams.deliver(each)]:
+            raise RemoteError(f"Redis doesn't hold model {', '.join(missed)}: run dinserve publish")
 
     def _lineage(self, log: UpdateLog) -> Lineage:
         """The log may know the version only from Redis or from format 1, and then learns the rest from the bundle."""

@@ -1,11 +1,14 @@
 """What release 0.1.0 stored in Redis and in its update log."""
 
+import json
 import shutil
 
 import numpy as np
+import polars as pl
 import pytest
 
 from dinserve.bundle import Bundle
+from dinserve.model import Model
 from dinserve.updates import Updater
 from loadtest.servers import wait_for
 from tests.models import assert_close
@@ -41,8 +44,9 @@ def test_a_snapshot_and_a_thin_bundle_serve_and_the_log_goes_on(stored, serve, r
 
 def test_the_log_refills_redis_and_a_calibration_gets_its_rows(stored, serve, redis_server, tmp_path):
     redis_server.client.flushall()
+    apart = shutil.copy(stored / "models" / "dinserve-updates.sqlite", tmp_path)
     with pytest.raises(SystemExit, match=r"from release 0\.1\.0.*publish its latest full bundle first"):
-        dinserve("publish", stored / "fb-palm", "--update-log", stored / "models" / "dinserve-updates.sqlite")
+        dinserve("publish", stored / "fb-palm", "--update-log", apart)
     dinserve("publish", stored / "models" / "v2")
     dinserve("publish", stored / "models" / "v1", "--min-rows", 0, "--thin", tmp_path / "thin")
     assert Bundle.open(tmp_path / "thin").manifest.model_version == EXPECTED["updated"][0]["model_version"]
@@ -52,3 +56,16 @@ def test_the_log_refills_redis_and_a_calibration_gets_its_rows(stored, serve, re
     raw = np.array(EXPECTED["updated"][0]["scores"])
     logits = Bundle.open(stored / "models" / "v2").calibration()(np.log(raw / (1 - raw)))
     assert_close(reply["scores"], 1 / (1 + np.exp(-logits)))
+
+
+def test_the_first_retraining_continues_the_model_with_no_flag(stored, serve):
+    dinserve("update", stored / "thin" / "v1", "--update-log", stored / "models" / "dinserve-updates.sqlite")
+    items = pl.read_csv(stored / "items.csv")
+    items.with_columns(price=pl.when(pl.col("item") == 3).then(7.5).otherwise("price")).write_csv(stored / "items.csv")
+    dinserve("train", stored / "din.toml", "--out", stored / "run")
+    dinserve("publish", bundle := (stored / "run" / "bundle").rename(stored / "models" / "v3"))
+
+    asked = EXPECTED["requests"][1] | {"candidates": {"item": [900, 3]}}
+    told = {"item": [900, 3], "kind": [2, None], "price": [4.5, 7.5], "tags": [["t1"], None]}
+    expected = Model(Bundle.open(bundle)).predict(json.dumps(asked | {"candidates": told}).encode())
+    assert_close(serve(bundle).client.post("/predict", json=asked).json()["scores"], expected["scores"])

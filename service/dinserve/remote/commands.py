@@ -13,6 +13,7 @@ from dinserve.remote.lineage import Answer
 from dinserve.remote.log_file import opened_log
 from dinserve.remote.log_places import LogPlaces
 from dinserve.remote.publishing import publish, write_thin
+from dinserve.remote.stream import Streams
 from dinserve.remote.versions import list_versions, remove_version
 from dinserve.updates import Updater
 
@@ -28,6 +29,9 @@ def publish_command(arguments: Namespace) -> None:
         with connected(arguments.redis_url) as client:
             places = LogPlaces(bundle.path, arguments.redis_url, keys, arguments.update_log)
             path = places.find(client)
+            if not path.exists():  # No stray second log may be started.
+                with opened_log(path) as empty:
+                    Streams(client, keys, empty).adopt(forget_witnesses=answer.new_model)
             # A bundle on a read-only volume can be published, though not updated, without naming a log.
             with opened_log(path, create=bool(arguments.update_log) or os.access(path.parent, os.W_OK)) as log:
                 lineage, outcome = publish(bundle, client, keys, log, tables, answer)
@@ -46,6 +50,10 @@ def publish_command(arguments: Namespace) -> None:
             print(f"Updated values that its items file replaces: {outcome.overtaken:,}.")
         if outcome.newer:
             print(f"Values in it that lose to an update made after it was written: {outcome.newer:,}.")
+        if outcome.uncompared:
+            print(
+                f"Updated values that win over its items file, as the log had no earlier one: {outcome.uncompared:,}."
+            )
         if writer:
             write_thin(bundle, tables, writer)
             print(f"Wrote the thin bundle {writer.commit().path}.")

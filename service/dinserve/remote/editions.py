@@ -10,13 +10,14 @@ import orjson
 from dinserve.bundle import Bundle
 from dinserve.catalogue import CatalogueFiles, Entry
 from dinserve.features import Frozen
-from dinserve.remote.update_log import DELETED, LISTED, ItemChange, UpdateLog
+from dinserve.remote.update_log import DELETED, ItemChange, UpdateLog
 from dinserve.remote.versions import Lineage
 
 _ROLES = "catalogue", "catalogue_index"
 _PART_BYTES = 2**26
 _SAMPLED_ITEMS = 5000
 _FILE_CLOCK_LAG = 0.02  # Files are dated by the kernel's last tick.
+_Listing = dict[str, Any] | None  # Some of an item's attributes, or None if a catalogue lacks it
 
 
 class Edition(Frozen):
@@ -26,6 +27,11 @@ class Edition(Frozen):
     is_dated: bool
     """A bundle of format 1 isn't. Its own file's time stands in, and it overtakes no update."""
 
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        """Of two readings of one file, the one with more columns tells more of what the next file changes."""
+        return self.is_dated, self.time, len(self.attributes)
+
 
 class Outcome(NamedTuple):
     """Among the updated values that a new items file has changed."""
@@ -33,6 +39,8 @@ class Outcome(NamedTuple):
     overtaken: int = 0
     newer: int = 0
     """Those that were updated after the file was written, and so stay."""
+    uncompared: int = 0
+    """Those that stay because the log has no earlier catalogue."""
 
 
 def latest_edition(log: UpdateLog, model: str) -> Edition | None:
@@ -47,26 +55,22 @@ def _files(log: UpdateLog, model: str) -> CatalogueFiles:
 
 
 def take_edition(log: UpdateLog, lineage: Lineage, bundle: Bundle) -> Outcome:
-    """If the bundle's catalogue is the model's latest, it overtakes the older updates of what it has changed."""
+    """Lets the bundle's catalogue overtake the older updates of what it has changed. The latest is kept."""
     manifest, model = bundle.manifest, lineage.model
     if not lineage.attributes or "catalogue" in manifest.left_out:
         return Outcome()
+    exported_at = bundle.file("catalogue").stat().st_mtime if manifest.format_version == 1 else 0  # Or it is a copy.
     edition = Edition(
         attributes=lineage.attributes,
         checksums=tuple(manifest.files[role].checksum for role in _ROLES),
-        time=lineage.items_time or bundle.file("catalogue").stat().st_mtime,
+        time=lineage.items_time or exported_at,
         is_dated=bool(lineage.items_time),
     )
-    before, outcome = latest_edition(log, model), Outcome()
-    if before and (edition.is_dated, edition.time) <= (before.is_dated, before.time):
+    before = latest_edition(log, model)
+    is_new_file = edition.is_dated and not _readers(log, lineage)
+    outcome = _overtake(log, lineage, before, edition, bundle) if is_new_file else Outcome()
+    if before and edition.rank <= before.rank:
         return outcome
-    if edition.is_dated:
-        standing = log.standing_item_changes(model)
-        changed = _changed(standing, before, _files(log, model), edition, CatalogueFiles.of(bundle)) if before else []
-        older = {each for each in changed if each.time <= edition.time + _FILE_CLOCK_LAG}
-        older.update(each for each in standing if each.number <= lineage.as_of_update)
-        log.overtake(model, older, edition.time)
-        outcome = Outcome(len(older), len(set(changed) - older))
     log.database.execute("REPLACE INTO catalogues VALUES (?, ?)", (model, edition.model_dump_json()))
     if not before or before.checksums != edition.checksums:
         log.database.execute("DELETE FROM catalogue_parts WHERE model = ?", (model,))
@@ -75,6 +79,53 @@ def take_edition(log: UpdateLog, lineage: Lineage, bundle: Bundle) -> Outcome:
                 while part := data.read(_PART_BYTES):
                     log.database.execute("INSERT INTO catalogue_parts VALUES (?, ?, ?)", (model, role, part))
     return outcome
+
+
+def withdraw_edition(log: UpdateLog, lineage: Lineage) -> None:
+    """Undoes `take_edition` for a version that has turned out to be another model's."""
+    model, latest = lineage.model, latest_edition(log, lineage.model)
+    if latest and (not latest.is_dated or (latest.time == lineage.items_time and _readers(log, lineage) == 1)):
+        log.reinstate(model, latest.time)
+        for table in ("catalogues", "catalogue_parts"):
+            log.database.execute(f"DELETE FROM {table} WHERE model = ?", (model,))
+
+
+def _readers(log: UpdateLog, lineage: Lineage) -> int:
+    """How many of the model's versions have this one's items file."""
+    return sum((each.model, each.items_time) == (lineage.model, lineage.items_time) for each in log.versions().values())
+
+
+def _overtake(log: UpdateLog, lineage: Lineage, before: Edition | None, edition: Edition, bundle: Bundle) -> Outcome:
+    changes = [each for each in log.item_changes(lineage.model, edition.time) if each.number > lineage.as_of_update]
+    if not before:
+        return Outcome(uncompared=len(changes))
+    if edition.rank > before.rank:
+        listings = _listings(before, _files(log, lineage.model), changes)
+    else:  # Newer files came first, as during a long training. This one may have made their changes before them.
+        changes = [each for each in changes if each.listing]
+        listings = [orjson.loads(each.listing or b"") for each in changes]
+    compared = zip(changes, listings, _listings(edition, CatalogueFiles.of(bundle), changes), strict=True)
+    changed = [each._replace(listing=orjson.dumps(old)) for each, old, new in compared if _differs(each, old, new)]
+    older = [each for each in changed if each.time <= edition.time + _FILE_CLOCK_LAG]
+    log.overtake(lineage.model, older, edition.time)
+    return Outcome(len(older), len(changed) - len(older))
+
+
+def _listings(edition: Edition, files: CatalogueFiles, changes: Sequence[ItemChange]) -> list[_Listing]:
+    """What a catalogue says of each thing that was changed."""
+    return [
+        None
+        if entry is None
+        else {name: each for name, each in zip(edition.attributes, entry, strict=True) if change.is_about(name)}
+        for change, entry in zip(changes, files.entries([each.id for each in changes]), strict=True)
+    ]
+
+
+def _differs(change: ItemChange, old: _Listing, new: _Listing) -> bool:
+    """An item's arrival or removal changes all of it. A column that only one catalogue has is unchanged."""
+    if old is None:  # If neither has the item, its deletion has done its work.
+        return change.name == DELETED or any(each is not None for each in (new or {}).values())
+    return new is None or any(_spelt(old[name]) != _spelt(new[name]) for name in old.keys() & new.keys())
 
 
 def _value(edition: Edition, entry: Entry | None, name: str) -> Any:
@@ -88,23 +139,6 @@ def _spelt(value: Any) -> Any:
     if isinstance(value, dict):
         return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
     return value if value is None else str(value).removesuffix(".0" * isinstance(value, float))
-
-
-def _changed(
-    changes: Sequence[ItemChange], before: Edition, old: CatalogueFiles, after: Edition, new: CatalogueFiles
-) -> list[ItemChange]:
-    """Those whose value differs between the catalogues. An item's arrival or removal changes all of it."""
-    ids, shared = [each.id for each in changes], [name for name in after.attributes if name in before.attributes]
-
-    def differs(change: ItemChange, one: Entry | None, other: Entry | None) -> bool:
-        if (one and not other) or (other and not one and change.name == DELETED):
-            return True
-        names = shared if change.name in (DELETED, LISTED) else [change.name]
-        return any(_value(before, one, name) != _value(after, other, name) for name in names)
-
-    return [
-        each for each, *both in zip(changes, old.entries(ids), new.entries(ids), strict=True) if differs(each, *both)
-    ]
 
 
 def has_the_same_items(log: UpdateLog, model: str, bundle: Bundle, attributes: tuple[str, ...]) -> bool | None:

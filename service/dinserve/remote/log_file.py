@@ -16,6 +16,7 @@ _APPLICATION_ID = 0x44494E55  # "DINU"
 
 _TABLES = """
 CREATE TABLE updates (number INTEGER PRIMARY KEY AUTOINCREMENT, token TEXT NOT NULL, model TEXT NOT NULL);
+CREATE INDEX by_model ON updates (model, number);
 CREATE TABLE changes (
     model TEXT NOT NULL,
     weights TEXT NOT NULL,  -- Empty for an item
@@ -25,7 +26,8 @@ CREATE TABLE changes (
     number INTEGER NOT NULL,
     time REAL NOT NULL,
     replaced_by INTEGER,  -- The number of the next update of the same thing
-    overtaken_at REAL  -- The time of the first items file that changed it afterwards
+    overtaken_at REAL,  -- The time of the first items file that changed it afterwards
+    listing BLOB  -- What the files had said until then
 );
 CREATE INDEX by_key ON changes (model, weights, id) WHERE replaced_by IS NULL;
 CREATE INDEX by_number ON changes (model, number);

@@ -37,7 +37,7 @@ class LogPlaces:
         if noted and (named := Path(os.fsdecode(noted))).is_file():
             if near.exists() and not near.samefile(named) and _has_updates(near):
                 raise UpdateError(
-                    f"Redis was filled from the update log {named}, and {near} has other updates: "
+                    f"Redis was filled from the update log {named}, and {near} is a copy or has other updates: "
                     "name the right one with --update-log"
                 )
             return named
@@ -46,7 +46,8 @@ class LogPlaces:
                 f"{near} leads to the update log {near.readlink()}, which isn't there: "
                 "name it with --update-log, or delete the link to go without its updates"
             )
-        return (self._own_link if self._own_link.exists() and not near.exists() else near).resolve()
+        is_elsewhere = self._own_link.exists() and (not near.exists() or _is_behind(near, self._own_link))
+        return (self._own_link if is_elsewhere else near).resolve()
 
     def leave_address(self, log: Path, client: Any, more_bundles: Sequence[Path] = ()) -> None:
         if not log.exists():
@@ -65,3 +66,12 @@ class LogPlaces:
 def _has_updates(path: Path) -> bool:
     with opened_log(path) as log:
         return log.last_number() > 0
+
+
+def _is_behind(path: Path, other_path: Path) -> bool:
+    """Whether the other log has all of its updates, and more. An old copy is, and so is an empty log."""
+    if path.samefile(other_path):
+        return False
+    with opened_log(path) as log, opened_log(other_path) as other:
+        last = log.last_number()
+        return last < other.last_number() and log.token(last) == other.token(last)

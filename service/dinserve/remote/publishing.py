@@ -15,7 +15,7 @@ from dinserve.remote.layout import Keys, Store, stores_of
 from dinserve.remote.lineage import Answer, enrol
 from dinserve.remote.stream import Streams
 from dinserve.remote.update_log import UpdateLog
-from dinserve.remote.versions import Lineage, Published, list_versions
+from dinserve.remote.versions import Lineage, Published
 
 _BATCH = 1000  # Pages. Redis serves nobody else while it takes a batch.
 
@@ -26,8 +26,7 @@ def publish(
     """Rerunning it completes or repairs the version, and disturbs no server."""
     manifest, version, streams = bundle.manifest, bundle.manifest.model_version, Streams(client, keys, log)
     with log.locked():  # With the wrong log, the new version would lack the ads that the others have.
-        streams.adopt(published := list_versions(client, keys))
-        streams.check_witnesses(forget=answer.new_model)
+        published = streams.adopt(forget_witnesses=answer.new_model)
         lineage, outcome = enrol(log, bundle, answer)
         if lineage.as_of_update > log.last_number():
             raise UpdateError(

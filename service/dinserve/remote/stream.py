@@ -16,7 +16,7 @@ import orjson
 from dinserve.errors import UpdateError
 from dinserve.remote.layout import Keys
 from dinserve.remote.update_log import Logged, UpdateLog
-from dinserve.remote.versions import Lineage, Published
+from dinserve.remote.versions import Lineage, Published, list_versions
 
 _BATCH_BYTES = 2**20
 _LONG_BYTES = 2000
@@ -125,8 +125,9 @@ class Streams:
                 f"name the log that holds it with --update-log{hint}"
             )
 
-    def adopt(self, published: dict[str, Published]) -> None:
-        """Notes Redis's versions in the log. Raises unless it has every update that they have."""
+    def adopt(self, forget_witnesses: bool = False) -> dict[str, Published]:
+        """Notes Redis's versions in the log. Raises unless it has every update that they and the servers have."""
+        published = list_versions(self._client, self._keys)
         for version, each in published.items():
             lineage = self._log.lineage(version) or each.lineage
             if ends := self._ends(version):
@@ -135,6 +136,8 @@ class Streams:
                     lineage = lineage.model_copy(update={"as_of_update": ends[0].number})
             if lineage != self._log.lineage(version):
                 self._log.note_version(version, lineage)
+        self.check_witnesses(forget_witnesses)
+        return published
 
     def check_witnesses(self, forget: bool = False) -> None:
         """Raises unless the log has the updates that servers miss, or else forgets those."""

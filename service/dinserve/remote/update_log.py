@@ -28,6 +28,7 @@ _APPLIES = """changes.model = :model AND (
     weights = :weights
     OR weights = '' AND changes.number > :as_of_update AND (overtaken_at IS NULL OR overtaken_at > :items_time)
 )"""
+_NOT_OVERTAKEN = "model = ? AND weights = '' AND (overtaken_at IS NULL OR overtaken_at > ?)"
 
 
 class Logged(NamedTuple):
@@ -43,6 +44,11 @@ class ItemChange(NamedTuple):
     name: str
     number: int
     time: float
+    listing: bytes | None
+    """If it was overtaken, what the items file had said until then, as JSON."""
+
+    def is_about(self, attribute: str) -> bool:
+        return self.name in (attribute, DELETED, LISTED)
 
 
 def _changes(weights: str, update: Mapping[str, Any]) -> Iterator[tuple[str, str, str, bytes]]:
@@ -125,7 +131,7 @@ class UpdateLog:
             f"AND ?4 IN (name, '{DELETED}')",
             [(*each[:4], number) for each in changes],
         ).rowcount
-        database.executemany("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL)", changes)
+        database.executemany("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)", changes)
         database.execute(
             "INSERT INTO models VALUES (?1, 0, ?2, ?3) "
             "ON CONFLICT (model) DO UPDATE SET current = current + ?2, replaced = replaced + ?3",
@@ -174,22 +180,28 @@ class UpdateLog:
         for (own_number, token), changes in groupby(found, itemgetter(0, 1)):
             yield Logged(own_number, token, _body(changes))
 
-    def standing_item_changes(self, model: str) -> list[ItemChange]:
-        """Those that neither an update nor an items file has come after."""
-        query = """SELECT id, name, number, time FROM changes
-            WHERE model = ? AND weights = '' AND replaced_by IS NULL AND overtaken_at IS NULL"""
-        return [ItemChange(*each) for each in self.database.execute(query, (model,))]
+    def item_changes(self, model: str, items_time: float) -> list[ItemChange]:
+        """Those that no update has come after, and no items file up to this time."""
+        query = f"SELECT id, name, number, time, listing FROM changes WHERE {_NOT_OVERTAKEN} AND replaced_by IS NULL"
+        return [ItemChange(*each) for each in self.database.execute(query, (model, items_time))]
 
     def overtake(self, model: str, changes: Iterable[ItemChange], time: float) -> None:
         """Versions whose items file is from this time or later go without these, and without what they replaced."""
-        last = {each[:2]: each.number for each in changes}
-        query = "SELECT rowid, id, name, number FROM changes WHERE model = ? AND weights = '' AND overtaken_at IS NULL"
+        last = {each[:2]: each for each in changes}
+        query = f"SELECT rowid, id, name, number FROM changes WHERE {_NOT_OVERTAKEN}"
         overtaken = [
-            (time, row)
-            for row, id_, name, number in self.database.execute(query, (model,))
-            if number <= max(last.get((id_, name), 0), last.get((id_, DELETED), 0))
+            (time, change.listing, row)
+            for row, id_, name, number in self.database.execute(query, (model, time))
+            for change in (last.get((id_, name)), last.get((id_, DELETED)))
+            if change and number <= change.number
         ]
-        self.database.executemany("UPDATE changes SET overtaken_at = ? WHERE rowid = ?", overtaken)
+        self.database.executemany("UPDATE changes SET overtaken_at = ?, listing = ? WHERE rowid = ?", overtaken)
+
+    def reinstate(self, model: str, time: float) -> None:
+        """Undoes `overtake`."""
+        self.database.execute(
+            "UPDATE changes SET overtaken_at = NULL, listing = NULL WHERE (model, overtaken_at) = (?, ?)", (model, time)
+        )
 
     def was_overtaken(self, model: str, after: float, until: float) -> bool:
         query = "SELECT 1 FROM changes WHERE model = ? AND overtaken_at > ? AND overtaken_at <= ? LIMIT 1"

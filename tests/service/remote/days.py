@@ -28,10 +28,10 @@ def items_file(shift=0, count=40):
     return {item: attributes_of(item + shift) for item in range(1, count + 1)}
 
 
-def retrained(bundle, out, items, seed, **identity):
+def retrained(bundle, out, items, seed, columns=ATTRIBUTES, as_of=0, **identity):
     """Each seed has weights of its own. The items file is taken to have been written just now."""
     identity, manifest = {"items_time": datetime.now(UTC)} | identity, bundle.manifest
-    entries = {item: storable([values[name] for name in ATTRIBUTES]) for item, values in items.items()}
+    entries = {item: storable([values[name] for name in columns]) for item, values in items.items()}
     with BundleWriter(out) as writer:
         for role in (each for each in manifest.files if not each.startswith("catalogue")):
             is_scaled = role in ("table/item", "special_rows/item")
@@ -39,7 +39,8 @@ def retrained(bundle, out, items, seed, **identity):
             writer.add(role, np.frombuffer(data, np.float32) * np.float32(1 + seed / 20) if is_scaled else data)
         for role, data in zip(("catalogue", "catalogue_index"), build_catalogue(entries), strict=True):
             writer.add(role, data)
-        writer.seal(manifest.features, "a shop", None, **identity)
+        catalogue = manifest.features.catalogue.model_copy(update={"attributes": tuple(columns), "as_of_update": as_of})
+        writer.seal(manifest.features.model_copy(update={"catalogue": catalogue}), "a shop", None, **identity)
         written = writer.commit()
     time.sleep(0.03)  # What follows is later, by the clock of files too.
     return written

@@ -12,6 +12,7 @@ import pytest
 
 from dinserve import updates
 from dinserve.bundle import Bundle
+from dinserve.bundle_writer import BundleWriter
 from dinserve.demo import DEMO_BUNDLE
 from dinserve.model import Model
 from dinserve.remote import update_log
@@ -20,7 +21,7 @@ from loadtest.redis_servers import RedisServer
 from loadtest.servers import wait_for
 from tests.models import assert_close
 from tests.released.test_files import SAMPLES
-from tests.service.remote.days import dinserve, items_file, retrained, scores_with
+from tests.service.remote.days import ATTRIBUTES, calibrated, dinserve, items_file, retrained, scores_with
 
 ITEMS = items_file()
 
@@ -134,6 +135,49 @@ def test_the_latest_change_wins_day_after_day(first, version, worker, url):
     assert_serves(old, ITEMS)
 
 
+def test_a_file_that_is_published_after_a_newer_one_still_wins(first, version, worker, url):
+    Updater(first.path, url).update(items={2: {"price": 8}})
+    slow, quick = version("slow", priced(ITEMS, _1=5), 1), version("quick", priced(ITEMS, _1=6, _2=7), 2)
+    for each in (quick, slow):
+        dinserve("publish", each.path)
+    assert_serves(worker(slow), priced(ITEMS, _1=5, _2=8))
+    assert_serves(worker(quick), priced(ITEMS, _1=6, _2=7))
+    assert_serves(worker(first), priced(ITEMS, _1=60, _2=8))
+
+
+def test_a_column_that_comes_or_goes_loses_no_update(version, worker, url):
+    narrow = version("narrow", columns=[each for each in ATTRIBUTES if each != "price"])
+    wide = version("wide", items_time=narrow.manifest.items_time)
+    for each in (narrow, wide):
+        dinserve("publish", each.path)
+    Updater(wide.path, url).update(items={1: {"price": 60}, 2: {"price": 8}})
+    dinserve("publish", (second := version("second", priced(ITEMS, _2=7), 1)).path)
+    assert_serves(worker(second), priced(ITEMS, _1=60, _2=7))
+    dinserve("publish", version("third", seed=2, columns=narrow.manifest.features.catalogue.attributes).path)
+    dinserve("publish", (fourth := version("fourth", priced(ITEMS, _2=7), 3)).path)
+    assert_serves(worker(fourth), priced(ITEMS, _1=60, _2=7))
+
+
+def test_what_a_file_was_said_to_replace_stays_replaced(first, version, worker, tmp_path):
+    same_file = {"items_time": first.manifest.items_time}
+    later = [version("told", as_of=1, **same_file), version("next", seed=1, **same_file), version("last", seed=2)]
+    for each in later:
+        dinserve("publish", each.path)
+        assert_serves(worker(each), ITEMS)
+    for each in (first, calibrated(first, tmp_path / "calibrated")):
+        dinserve("publish", each.path)
+        assert_serves(worker(each), priced(ITEMS, _1=60))
+
+
+def test_ads_that_come_and_go_between_files_never_fill_the_limit(first, version, worker, url, monkeypatch):
+    monkeypatch.setattr(updates, "MAX_CHANGES_PER_VERSION", 15)
+    for day in (1, 2):
+        dinserve("publish", (today := version(f"day{day}", seed=day)).path)
+        for values in (ITEMS[1], None):
+            Updater(today.path, url).update(items=dict.fromkeys(range(100 * day, 100 * day + 10), values))
+    assert_serves(worker(today), priced(ITEMS, _1=60))
+
+
 def test_repricing_goes_on_for_ever(version, worker, url, redis_server, monkeypatch):
     monkeypatch.setattr(updates, "MAX_CHANGES_PER_VERSION", 40)
     monkeypatch.setattr(update_log, "KEPT_REPLACED_CHANGES", 100)
@@ -164,6 +208,32 @@ def test_any_one_place_finds_the_log(version, worker, url, redis_server, tmp_pat
         bundle = version("tomorrow", seed=1)
     dinserve("publish", bundle.path)
     assert_serves(worker(bundle), priced(ITEMS, _1=60))
+
+
+def test_a_removed_version_still_names_its_model(first, version, worker, url):
+    dinserve("publish", (second := version("second", seed=1)).path)
+    dinserve("versions", "--remove", first.manifest.model_version)
+    Updater(first.path, url).update(items={2: {"price": 9}})
+    assert_serves(worker(second), priced(ITEMS, _1=60, _2=9))
+    with pytest.raises(updates.UpdateError, match=f"Redis doesn't hold model {first.manifest.model_version}"):
+        Updater(first.path, url).update(rows={"item_id": {30: None}})
+    dinserve("publish", first.path)
+    assert_serves(worker(first), priced(ITEMS, _1=60, _2=9))
+
+
+def test_a_publish_that_misses_the_log_starts_no_other(first, version, tmp_path):
+    first.path.parent.rename(tmp_path / "moved")
+    with pytest.raises(SystemExit, match="Redis has an update 1 that isn't in"):
+        dinserve("publish", (second := version("second", seed=1)).path)
+    assert list(second.path.parent.iterdir()) == [second.path]
+
+
+def test_an_old_copy_of_the_log_does_not_refill_redis(first, worker, url, redis_server, tmp_path):
+    backup = shutil.copytree(first.path.parent, tmp_path / "backup")
+    Updater(first.path, url).update(items={2: {"price": 9}})
+    redis_server.client.flushall()
+    dinserve("publish", backup / "bundle")
+    assert_serves(worker(first), priced(ITEMS, _1=60, _2=9))
 
 
 def test_a_log_that_has_gone_or_a_second_one_is_named(first, version, tmp_path, redis_server):
@@ -201,6 +271,29 @@ def test_publish_asks_where_it_cannot_tell(first, stocked_shop, tmp_path, worker
         assert_serves(worker(first), priced(ITEMS, _1=60, _2=9))
         dinserve("publish", bundle.path, "--continues", first.manifest.model_version)  # A change of mind
         assert running.predict([2])["scores"] == scores_with(bundle, [2], priced(items, _2=9))
+
+
+def test_correcting_a_wrong_answer_gives_the_model_its_updates_back(first, version, worker):
+    other = version("other", items_file(107), 1)
+    dinserve("publish", other.path, "--continues", first.manifest.model_version)
+    dinserve("publish", other.path, "--new-model")
+    dinserve("publish", first.path)
+    dinserve("publish", (second := version("second", seed=2)).path)
+    assert_serves(worker(second), priced(ITEMS, _1=60))
+
+
+def test_naming_a_model_without_a_catalogue_does_not_drop_its_rows(shop, tmp_path, url):
+    def copy(folder, name):
+        with BundleWriter(tmp_path / folder) as writer:
+            for role in shop.bundle.manifest.files:
+                writer.add(role, shop.bundle.read(role))
+            writer.seal(shop.bundle.manifest.features, "a shop", None, name=name)
+            return writer.commit().path
+
+    dinserve("publish", unnamed := copy("v1", None))
+    Updater(unnamed, url).update(rows={"item_id": {1: None}})
+    with pytest.raises(SystemExit, match="it has the same weights, and only one of the two has a name"):
+        dinserve("publish", copy("v2", "ctr"))
 
 
 def test_names_settle_it_and_labels_raise_a_doubt(stocked_shop, tmp_path, worker, url):
