@@ -135,9 +135,9 @@ function heatMap({ request }, names, order, { features, weights, padding }) {
     made.style.background = `color-mix(in srgb, var(${weight < 0 ? "--against" : "--accent"}) ${(65 * Math.abs(weight)) / strongest}%, Canvas)`;
     return made;
   };
-  const newest = entries.length < weights[order[0]].length ? `The newest ${entries.length} entries` : "The history";
+  const part = entries.length < weights[order[0]].length ? `The last ${entries.length} entries` : "The history";
   return [
-    element("p", { className: "hint" }, `${newest}, oldest first. Press an entry to remove it. Blue is a positive weight, and orange a negative one.`),
+    element("p", { className: "hint" }, `${part}, in the order sent. Press an entry to remove it. Blue is a positive weight, and orange a negative one.`),
     table("heat", [sent.join("\n"), ...buttons, ...(padded ? ["padding"] : [])], rows.map((row, at) => [names[order[at]], ...row.map(cell)])),
   ];
 }
