@@ -12,6 +12,7 @@ from dinexport.building import build
 from dinexport.check_rows import read_check
 from dinexport.doubts import Doubt, doubts_about, settings_of
 from dinexport.encoders import encoded_features, with_encoders, with_examples
+from dinexport.exactness import exact_float32
 from dinexport.export import Assurance, Original, Vocabularies, with_catalogue, write_bundle
 from dinexport.importers import IMPORTERS, Importer
 from dinexport.importers.source import NEEDS_CONFIG, Source
@@ -100,6 +101,7 @@ def model_of(importer: Importer, source: Source, encoders: Path | Mapping[str, A
     return Built(model, vocabularies, own, doubts_about(model, imported, encoded))
 
 
+@exact_float32()
 def export_source(
     importer: Importer,
     source: Source,

@@ -79,3 +79,10 @@ def test_tensors_are_made_on_the_cpu_whatever_the_default_device():
         with exact_float32():
             assert torch.zeros(1).is_cpu
         assert torch.zeros(1).is_meta
+
+
+def test_a_live_model_is_verified_under_another_default_device(tmp_path):
+    din = small_din()
+    with torch.device("meta"):
+        export_model(din, tmp_path)
+    assert Bundle.open(tmp_path).manifest.verified_against
