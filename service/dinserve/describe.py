@@ -29,6 +29,8 @@ def _feature(feature: Feature) -> str:
 def _history(history: History) -> str:
     kept = "oldest" if history.keeps == "first" else "newest"
     text = f"Under history, oldest first (the {kept} {history.max_length} are kept"
+    if not history.keeps:
+        text += ", with a note, since training's cut isn't known"
     if history.padding == "left":
         text += "; the model pads on the left"
     if history.length_from:

@@ -19,7 +19,7 @@ padding, then as many of the first ids as fit, and it is the same here. One that
 Keeps = Literal["first", "last"]
 
 
-def kept_part(keeps: Keeps, max_length: int) -> slice:
+def kept_part(keeps: Keeps | None, max_length: int) -> slice:
     return slice(max_length) if keeps == "first" else slice(-max_length, None)
 
 
@@ -168,8 +168,8 @@ class History(Frozen):
     features: tuple[IdFeature, ...] = Field(min_length=1)
     max_length: PositiveInt
     padding: Padding = "right"
-    keeps: Keeps = "last"
-    """Which entries of a longer history the framework keeps."""
+    keeps: Keeps | None = "last"
+    """Which entries of a longer history the framework keeps. If that isn't known, the last, with a note."""
     length_name: str | None = None
     """As for a multi-valued feature."""
     attends: Literal["sent", "padded"] = "sent"

@@ -6,7 +6,7 @@ from dinserve.features import Features
 from dinserve.request import Request
 from dinserve.vocabulary import Id
 
-REASONS = ("null", "empty", "padded", "out_of_range", "future", "unavailable", "stale")
+REASONS = ("null", "empty", "padded", "cut", "out_of_range", "future", "unavailable", "stale")
 """What a label under `degraded` may have before its colon."""
 
 

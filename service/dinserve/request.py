@@ -46,6 +46,7 @@ class RequestParser:
             for each in features.histories
         ]
         self._timelines = {each.name: Timeline(each, features.seen) for each in features.histories if each.times}
+        self._cut_is_unknown = {each.name for each in features.histories if not each.keeps}
         self._filler_runs = features.seen.filler_runs
         self._history_features = {name for each in features.histories for name in each.list_names}
 
@@ -141,6 +142,8 @@ class RequestParser:
             length = request.sent_lengths[title] = _common_length("history", lists)
             if (ids := lists.get(names[0])) and (ids[-1] in FILLERS or ids[0] in FILLERS):
                 self._look_for_padding(request, title, ids, max_length)
+            if length > max_length and title in self._cut_is_unknown:
+                request.doubts.append(f"cut:{names[0]}")
             if length and title in self._timelines:
                 lists = self._in_order_of_time(request, title, lists, kept)
             for name in names:

@@ -229,6 +229,13 @@ def test_fuxictrs_tokenizer_says_which_entries_of_a_long_list_are_kept(tmp_path,
     assert_close(predict(bundle, line["request"])["scores"], line["scores"])
 
 
+def test_without_fuxictrs_tokenizer_a_longer_history_is_flagged(case_bundle):
+    bundle = Bundle.open(case_bundle(case := "fuxictr/paired_dice"))
+    assert not any("cut" in each for each in bundle.manifest.unverified)
+    assert "degraded" not in predict(bundle, (line := case_lines(case)[5])["request"])
+    assert list(predict(bundle, lengthened(line, before=True)["request"])["degraded"]) == ["cut:hist_item_id"]
+
+
 def test_without_fuxictrs_tokenizer_only_a_longer_list_confirms_the_cut(tmp_path):
     case = "fuxictr/paired_dice"
     folder = with_config(tmp_path, case, lambda config: config.update(keeps="last"))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dinexport.importers.fuxictr_encoders import Cut, read_cuts, read_encoders, read_processor
-from dinexport.importers.source import SIDES, Config, Imported, Setting, Source
+from dinexport.importers.source import SIDES, Imported, Setting, Source
 from dinexport.importers.torch_modules import batch_norm, linear, torch_activation, unwrapped
 from dinexport.json_files import read_json
 from dinexport.model import Batch
@@ -122,16 +122,16 @@ def _pooling(name: str, spec: Spec) -> Any:
     raise ExportError(f"{name} has the feature_encoder {spec.feature_encoder!r}, which can't be reproduced")
 
 
-def _history_cut(keys: tuple[str, ...], cuts: dict[str, Cut], config: Config) -> dict[str, Any]:
-    """Without its tokenizers, a history is taken to be cut where it is padded, by default at its end."""
+def _history_cut(keys: tuple[str, ...], cuts: dict[str, Cut]) -> dict[str, Any]:
+    """Without its tokenizers, nothing says how a long history was cut."""
     if not cuts:
-        return {"keeps": "last" if config.side("padding", keys) == "left" else "first"}
+        return {"keeps": None}
     if len({cuts[name].padding for name in keys}) > 1:
         raise ExportError(f"{', '.join(keys)} differ in padding, so their entries didn't line up in training")
     return cuts[keys[0]].sides
 
 
-def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut], config: Config) -> Recipe:
+def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut]) -> Recipe:
     owners, width = _owners(specs), args.embedding_dim
     targets, sequences = _tuples(args.din_target_field), _tuples(args.din_sequence_field)
     if len(targets) != len(sequences):
@@ -149,7 +149,7 @@ def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut], config: Co
             raise ExportError(f"{', '.join(keys)} differ in max_len")
         attributes = dict(zip(keys, query, strict=False))
         features = tuple(IdFeature(name=name, table=owners[name], attribute=attributes.get(name)) for name in keys)
-        sides = _history_cut(keys, cuts, config)
+        sides = _history_cut(keys, cuts)
         histories.append(
             History(name=keys[0], features=features, max_length=specs[keys[0]].max_len, masked_by=keys[:1], **sides)
         )
@@ -279,7 +279,7 @@ def load(source: Source) -> Imported:
         unsure |= SIDES
     if not processor:  # Only it says whether code prepared a column.
         unsure.add("encoders")
-    recipe = _recipe(args, specs, cuts, source.config)
+    recipe = _recipe(args, specs, cuts)
     tensors = source.tensors(recipe)
     _drop_repeats(tensors, _owners(specs))
     for name, table in recipe.features.tables.items():
