@@ -16,12 +16,14 @@ from dinserve.features import DenseFeature, Features, Frozen, IdFeature, Scaling
 
 Rows = Mapping[int | str, int]
 _EXAMPLES = 20
+_NULL = "\0null"  # Stands for null in a vocabulary, as no real id would.
 
 
 class _IdEncoder(Frozen):
     vocabulary: Any
     first_row: NonNegativeInt | None = None
     unknown_row: NonNegativeInt | None = None
+    fill: Any = None
 
 
 class _NumberEncoder(Frozen):
@@ -48,14 +50,13 @@ def with_encoders(features: Features, encoders: Mapping[str, Any], folder: Path)
                     given.get("vocabulary", 0), int | np.integer
                 )
                 encoder = _IdEncoder.model_validate(given if is_settings else {"vocabulary": given})
-                rows, null_row = _rows(encoder, folder)
-                unknown_row = _stand_in(encoder, rows, null_row)
+                rows, unknown_row = _rows(encoder, folder), encoder.unknown_row
                 if feature.coding.through_float32 and tables[feature.table].rows > 2**24:
                     rows = {token: int(np.float32(row)) for token, row in rows.items()}
                 shared = next((other for other, known in vocabularies.items() if known == rows), name)
                 vocabularies[shared] = rows
                 for each in encoded_features(features, [name], [*encoders, *changes]):
-                    changes[each] = {"coding": Vocabulary(name=shared)}
+                    changes[each] = {"coding": Vocabulary(name=shared, null_id=_null_id(encoder, rows))}
                 if unknown_row is not None:
                     tables[feature.table] = tables[feature.table].model_copy(update={"unknown_row": unknown_row})
             else:
@@ -86,9 +87,9 @@ def with_examples(features: Features, vocabularies: Mapping[str, Rows]) -> Featu
             if not rows or min(rows.values()) < 0 or max(rows.values()) >= size:
                 given = f"rows {min(rows.values())} to {max(rows.values())}" if rows else "no ids"
                 raise ExportError(f"the vocabulary of {each.name} has {given}, and its table has rows 0 to {size - 1}")
-            tokens = [token for token, row in rows.items() if row] or list(rows)
+            tokens = [token for token, row in rows.items() if row and token != _NULL] or list(rows)
             examples = tuple(tokens[:: -(-len(tokens) // _EXAMPLES)])
-            changes[each.name] = {"coding": Vocabulary(name=each.coding.name, examples=examples)}
+            changes[each.name] = {"coding": each.coding.model_copy(update={"examples": examples})}
     return _changed(features, changes)
 
 
@@ -105,16 +106,13 @@ def is_null(value: Any) -> bool:
     return value is None or is_nan or class_name(value) in ("NAType", "NaTType")
 
 
-def _stand_in(encoder: _IdEncoder, rows: Rows, null_row: int | None) -> int | None:
+def _null_id(encoder: _IdEncoder, rows: Rows) -> str | None:
     """An encoder that was fitted on a column with gaps has a trained row for them, as "nan" if it was made text."""
-    if encoder.unknown_row is None:
-        return rows.get("nan") if null_row is None else null_row
-    if null_row not in (None, encoder.unknown_row):
-        raise ExportError(
-            f"null has row {null_row} and unknown_row is {encoder.unknown_row}, but one row stands in for both null "
-            "and unknown ids: leave unknown_row out"
-        )
-    return encoder.unknown_row
+    if encoder.fill is None:
+        return next((each for each in (_NULL, "nan") if each in rows), None)
+    if _token(encoder.fill) not in rows:
+        raise ExportError(f"fill is {encoder.fill!r}, which isn't in the vocabulary")
+    return _token(encoder.fill)
 
 
 def _token(given: Any) -> str:
@@ -124,8 +122,7 @@ def _token(given: Any) -> str:
     return given.decode() if isinstance(given, bytes) else str(given)
 
 
-def _rows(encoder: _IdEncoder, folder: Path) -> tuple[dict[int | str, int], int | None]:
-    """Also the row of null, if it is among the ids."""
+def _rows(encoder: _IdEncoder, folder: Path) -> dict[int | str, int]:
     given = getattr(encoder.vocabulary, "classes_", encoder.vocabulary)
     if isinstance(given, str | Path):
         given = _read_vocabulary(folder / given)
@@ -140,13 +137,13 @@ def _rows(encoder: _IdEncoder, folder: Path) -> tuple[dict[int | str, int], int 
         raise ExportError("a list of ids needs first_row: 1 if you added 1 to keep row 0 for padding, and otherwise 0")
     else:
         pairs = ((token, row) for row, token in enumerate(given, encoder.first_row))
-    rows: dict[Any, int] = {}
+    rows: dict[int | str, int] = {}
     for token, row in pairs:
         if not (number := _token(row).strip().removesuffix(".0")).isdecimal():
             raise ExportError(f"the row of {token!r} is {row!r}, and not a whole number")
-        if rows.setdefault(None if is_null(token) else _token(token), int(number)) != int(number):
+        if rows.setdefault(_NULL if is_null(token) else _token(token), int(number)) != int(number):
             raise ExportError(f"the id {token!r} has two rows")
-    return rows, rows.pop(None, None)
+    return rows
 
 
 class _Pairs(list[tuple[Any, Any]]):

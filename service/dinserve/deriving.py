@@ -31,6 +31,8 @@ def derive(features: Features, request: Request) -> None:
     """Adds their columns to the request. Long lists are cut here, since the catalogue's may be long too."""
     if features.cut_lists:
         _cut_lists(features, request)
+    for name, null_id in features.null_ids.items():
+        request.columns[name] = [null_id if each is None else each for each in request.columns[name]]
     for name, of_list in features.lengths_of.items():
         request.columns[name] = lengths_by_candidate(features, request, of_list)
     for name, original in features.copies.items():

@@ -51,6 +51,8 @@ class Vocabulary(Frozen):
     name: str
     examples: tuple[int | str, ...] = ()
     """Known ids for sample requests. The server shows them to its callers."""
+    null_id: str | None = None
+    """The id that null is looked up as, where training gave gaps a row of their own."""
 
 
 class Hashed(Frozen):
@@ -308,6 +310,12 @@ class Features(Frozen):
         lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
         sides = {name: each.padding for each in lists for name in (each.name, each.weighted_by) if name}
         return sides | {name: history.padding for history in self.histories for name in history.list_names}
+
+    @cached_property
+    def null_ids(self) -> dict[str, str]:
+        """By feature with one id for each candidate or entry."""
+        codings = {each.name: each.coding for each in self.id_features if each.kind == "id"}
+        return {name: each.null_id for name, each in codings.items() if each.kind == "vocabulary" and each.null_id}
 
     @cached_property
     def cut_lists(self) -> tuple[MultiIdFeature, ...]:

@@ -66,7 +66,7 @@ def raw_request(rng, length, ids, count=5):
     return {
         "history": {"hist_item": texts("i", length), "hist_shop": texts("", length)},
         "candidates": {
-            "item": texts("i", count), "shop": rng.integers(0, ids, count).tolist(),
+            "item": texts("i", count), "shop": [None, *rng.integers(0, ids, count - 1).tolist()],
             "size": rng.integers(0, ids, count).astype(float).tolist(), "price": rng.normal(50, 20, count).tolist(),
             "age": [None, *rng.uniform(0, 90, count - 1).tolist()], "image": rng.normal(size=(count, 3)).tolist(),
             "tags": [texts("t", rng.integers(0, 6)) for _ in range(count)],

@@ -140,9 +140,11 @@ def test_null_has_the_row_that_a_label_encoder_gave_the_gaps(tmp_path):
     labels = LabelEncoder().fit(column)
     scores = small_scores(din, labels.transform(column) + 1, [[1, 2]] * 4)
     check = pandas.DataFrame({"item": column, "hist_item": [[1, 2]] * 4, "score": scores}).dropna()
-    export_model(din, tmp_path, encoders={"item": {"vocabulary": labels, "first_row": 1}}, check=check)
-    request = {"history": {"hist_item": [1, 2]}, "candidates": {"item": [3, None, 1, 2]}}
-    assert_close(predict(Bundle.open(tmp_path), request)["scores"], scores)
+    export_model(
+        din, tmp_path, encoders={"item": {"vocabulary": labels, "first_row": 1, "unknown_row": 9}}, check=check
+    )
+    request = {"history": {"hist_item": [1, 2]}, "candidates": {"item": [3, None, 1, 2, 77]}}
+    assert_close(predict(Bundle.open(tmp_path), request)["scores"], [*scores, *small_scores(din, [9], [[1, 2]])])
 
 
 def test_all_that_a_hand_written_config_says_is_in_doubt(tmp_path):

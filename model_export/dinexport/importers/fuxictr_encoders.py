@@ -67,6 +67,8 @@ def read_encoders(folder: Path, features: Features, processor: Any = None) -> di
         is_text = is_sequence or getattr(kind, "origin", kind) in ("str", "builtins.str")
         rows = {str(token): row for token, row in tokenizer.vocab.items() if isinstance(token, str) == is_text}
         encoders[name] = _id_encoder(rows | {"__OOV__": tokenizer.vocab["__OOV__"]})
+        if not is_text and (fill := columns[name].get("fill_na", 0)) in tokenizer.vocab:
+            encoders[name]["fill"] = fill
     for name in numeric:
         encoders[name] = {"fill": columns[name].get("fill_na", 0.0)}
         if normaliser := processor.processor_dict.get(f"{name}::normalizer"):

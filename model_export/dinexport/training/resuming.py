@@ -14,11 +14,12 @@ from dinserve.errors import TrainingError
 from dinserve.outputs import replacing
 
 FORMAT_VERSION = 1
+_IN_CODING = {"coding": {"null_id"}}
 _ONLY_FOR_SERVING: Any = {
     "separators": True,
     "seen": True,
-    "inputs": {"__all__": {"padding", "keeps"}},
-    "histories": {"__all__": {"padding": True, "keeps": True, "times": {"ties"}}},
+    "inputs": {"__all__": {"padding": True, "keeps": True, **_IN_CODING}},
+    "histories": {"__all__": {"padding": True, "keeps": True, "times": {"ties"}, "features": {"__all__": _IN_CODING}}},
 }
 
 
