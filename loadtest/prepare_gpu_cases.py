@@ -33,7 +33,7 @@ def reference_case(folder: Path, scratch: Path) -> Case:
     model, jobs, scores = Model(bundle), [], []
     for _, body, expected in read_expected(folder / "requests.jsonl"):
         assembled, notes = without_waiting(model.prepare(model.parse(body)))
-        if not notes.degraded:
+        if not any(reason.startswith("empty:") for reason in notes.degraded):  # There the frameworks saturate.
             jobs += assembled.jobs
             scores.append(expected if assembled.order is None else expected[assembled.order])
     return Case(bundle.network(), probes_to_bytes(jobs, np.concatenate(scores, dtype=np.float32)))

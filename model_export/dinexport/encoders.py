@@ -11,11 +11,13 @@ from dinexport.cells import as_ids
 from dinexport.json_files import read_json
 from dinexport.readers.pickles import class_name, origin_of
 from dinexport.table_file import read_table
+from dinserve.dense import unscaled
 from dinserve.errors import ExportError, first_problem
 from dinserve.features import DenseFeature, Features, Frozen, IdFeature, Scaling, Vocabulary
 
 Rows = Mapping[int | str, int]
 _EXAMPLES = 20
+_DEVIATIONS = 6  # A StandardScaler keeps no extremes, and so many on each side of its mean stand in.
 _NULL = "\0null"  # Stands for null in a vocabulary, as no real id would.
 
 
@@ -38,13 +40,14 @@ class _NumberEncoder(Frozen):
 def with_encoders(features: Features, encoders: Mapping[str, Any], folder: Path) -> tuple[Features, dict[str, Rows]]:
     """Also the vocabularies by name. One serves every feature of its table that has none of its own."""
     changes: dict[str, dict[str, Any]] = {}
-    tables, vocabularies = dict(features.tables), dict[str, Rows]()
+    tables, vocabularies, ranges = dict(features.tables), dict[str, Rows](), dict(features.seen.ranges)
     for name, given in encoders.items():
         feature = features.by_name.get(name)
         try:
             if isinstance(feature, DenseFeature) and name not in features.lengths_of:
                 settings = given if isinstance(given, Mapping) else {"scaler": given}
-                changes[name] = _number_settings(feature, _NumberEncoder.model_validate(settings))
+                changes[name] = _number_settings(feature, numbers := _NumberEncoder.model_validate(settings))
+                ranges |= _fitted_range(feature, numbers)
             elif isinstance(feature, IdFeature) and feature.coding.kind == "rows":
                 is_settings = isinstance(given, Mapping) and not isinstance(
                     given.get("vocabulary", 0), int | np.integer
@@ -64,7 +67,8 @@ def with_encoders(features: Features, encoders: Mapping[str, Any], folder: Path)
         except (ExportError, ValidationError) as error:
             cause = first_problem(error) if isinstance(error, ValidationError) else error
             raise ExportError(f"the encoder of {name}: {cause}") from None
-    return _changed(features.model_copy(update={"tables": tables}), changes), vocabularies
+    seen = features.seen.model_copy(update={"ranges": ranges})
+    return _changed(features.model_copy(update={"tables": tables, "seen": seen}), changes), vocabularies
 
 
 def encoded_features(features: Features, names: Collection[str], others: Collection[str]) -> list[str]:
@@ -182,10 +186,30 @@ def _number_settings(feature: DenseFeature, encoder: _NumberEncoder) -> dict[str
     return {"scaling": Scaling.model_validate(settings) if settings else None, "fill": fill}
 
 
-def _scaler_settings(feature: DenseFeature, scaler: Any) -> dict[str, Any]:
-    """Of a fitted scikit-learn scaler, which may have been fitted on a table with more columns."""
+def _columns(feature: DenseFeature, scaler: Any) -> list[int] | slice:
+    """A scaler may have been fitted on a table with more."""
     names = np.asarray(getattr(scaler, "feature_names_in_", [])).tolist()
-    columns = [names.index(feature.name)] if feature.name in names and feature.width == 1 else slice(None)
+    return [names.index(feature.name)] if feature.name in names and feature.width == 1 else slice(None)
+
+
+def _fitted_range(feature: DenseFeature, encoder: _NumberEncoder) -> dict[str, Any]:
+    """The raw values that its scaler saw, by the feature's name, if the scaler can tell."""
+    if hasattr(scaler := encoder.scaler, "data_min_"):
+        ends = scaler.data_min_, scaler.data_max_
+    elif hasattr(scaler, "max_abs_"):
+        ends = -scaler.max_abs_, scaler.max_abs_
+    elif getattr(scaler, "var_", None) is not None:
+        ends = scaler.mean_ - _DEVIATIONS * scaler.var_**0.5, scaler.mean_ + _DEVIATIONS * scaler.var_**0.5
+    else:
+        return {}
+    with np.errstate(over="ignore"):
+        raw = unscaled(Scaling(log=encoder.log), np.array(ends, float)[:, _columns(feature, scaler)])
+    return {feature.name: tuple(map(tuple, raw.T.tolist()))} if np.isfinite(raw).all() else {}
+
+
+def _scaler_settings(feature: DenseFeature, scaler: Any) -> dict[str, Any]:
+    """Of a fitted scikit-learn scaler."""
+    columns = _columns(feature, scaler)
 
     def fitted(attribute: str, default: float, used: bool = True) -> Any:
         values = getattr(scaler, attribute)

@@ -88,7 +88,7 @@ class Manifest(Identity):
     model_version: str
     description: str
     verified_against: str | None
-    """What gave the scores that the export reproduced. None: nothing but our own reading of the checkpoint."""
+    """What the export reproduced the scores of, or read every setting from. None if anything is in doubt."""
     unverified: tuple[str, ...] = ()
     """The settings that change scores and that no comparison has confirmed, each in words."""
     features: Features

@@ -3,11 +3,14 @@
 import json
 import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas
+import pandas as pd
 import pytest
+import sklearn.preprocessing
 import torch
 from sklearn.preprocessing import LabelEncoder, MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from torch_rechub.basic.features import SequenceFeature, SparseFeature
@@ -23,11 +26,15 @@ from dinserve.cli import main
 from dinserve.dense import scaled
 from dinserve.errors import InvalidRequest
 from dinserve.model import Model
+from dinserve.notes import Notes
+from dinserve.oddities import oddity_checks
+from dinserve.request import RequestParser
+from dinserve.request_schema import Limits
 from loadtest.deepctr import DenseFeat, randomize
 from tests.cases import DICE, ROOT, case_folder, case_lines
 from tests.model_export.test_checkpoints import imported
 from tests.model_export.test_live import small_din
-from tests.models import assert_close
+from tests.models import SHOP, assert_close, shop_request
 
 
 def predict(bundle, request):
@@ -172,3 +179,15 @@ def test_weights_may_stand_on_the_other_side_from_their_ids_or_be_null(case_bund
     moved["candidates"]["tags_weight"][1] = [0.5]
     with pytest.raises(InvalidRequest, match=r"candidates\[1\]: tags, tags_weight share a length"):
         predict(bundle, moved)
+
+
+@pytest.mark.parametrize("kind", ["MinMaxScaler", "MaxAbsScaler", "StandardScaler"])
+def test_a_scaler_tells_what_training_saw(kind):
+    prices = pd.DataFrame({"age": np.arange(50.0), "price": np.log1p(np.linspace(1, 9, 50))})
+    encoders = {"price": {"scaler": getattr(sklearn.preprocessing, kind)().fit(prices), "log": "log1p"}}
+    features, _ = with_encoders(SHOP, encoders, Path())
+    request = RequestParser(features, Limits())(json.dumps(shop_request(price=[1, 9, 900])).encode())
+    notes = Notes(features, request)
+    for check in oddity_checks(features):
+        check.note(request, notes)
+    assert notes.degraded == {"out_of_range:price": [2]}
