@@ -19,6 +19,7 @@ _CLOCKS = (" %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S 
 _SURE_DIGITS = ("%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S")  # As Unix time, these are in the 1970s or after 2500.
 _DOUBTFUL_DIGITS = (
     "%y%m%d", "%y%m%d%H", "%y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H", "%Y%m%d%H%M%S%3f", "%d%m%Y", "%m%d%Y",
+    "%d%m%y", "%m%d%y",
 )  # fmt: skip
 _MOST_ROWS = 0.9  # No more than 60% of the numbers in any range spell a time.
 _UNITS = ((1e11, SECOND), (1e14, 1000), (1e17, 1), (1e20, 0.001))  # Below each size, microseconds per unit
@@ -52,7 +53,7 @@ def _length(digits_format: str) -> int:
 
 
 def _format_of_digits(text: pl.Series, unix_expected: bool) -> str:
-    sample = text.gather_every(len(text) // 1000 + 1)
+    sample = text.gather_every(len(text) // 1000 + 1).str.replace(r"[.,]\d+$", "")  # Seconds may have a fraction.
     if sample.is_empty() or (unix_expected and sample.str.contains(r"^1\d{9}$").all()):
         return "%s"
 
@@ -92,6 +93,8 @@ def _from_numbers(cells: pl.Series, text: pl.Series) -> pl.Series:
     limit, factor = next((each for each in _UNITS if typical < each[0]), _UNITS[0])
     odd = (numbers.abs() >= limit) | ((numbers.abs() < limit / 1000) & (factor < SECOND))
     refuse(cells, odd, "Unix time in the same unit as the other rows")
+    too_late = numbers.cast(pl.Float64) * factor > (date(_YEARS[1], 1, 1) - date(1970, 1, 1)).days * DAY
+    refuse(cells, too_late, f"Unix time before the year {_YEARS[1]}, or else set time_format")
     if numbers.dtype.is_float():
         return (numbers * factor).round().cast(pl.Int64)
     return numbers * int(factor) if factor >= 1 else numbers // 1000

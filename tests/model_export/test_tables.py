@@ -144,7 +144,7 @@ def spelt(form, times=HOURS):
     return pl.Series("time", [datetime.fromtimestamp(each, UTC).strftime(form) for each in times])
 
 
-@pytest.mark.parametrize("form", ["%y%m%d%H", "%Y%m%d%H", "%y%m%d%H%M", "%y%m%d%H%M%S", "%y%m%d", "%d%m%Y"])
+@pytest.mark.parametrize("form", ["%y%m%d%H", "%Y%m%d%H", "%y%m%d%H%M", "%y%m%d%H%M%S", "%y%m%d", "%d%m%Y", "%m%d%y"])
 def test_digits_that_could_be_dates_or_unix_time_need_a_format(form):
     cells = spelt(form)
     for each in (cells, cells.cast(pl.Int64), cells + ".0", cells.clone().scatter(50, "0")):
@@ -153,6 +153,12 @@ def test_digits_that_could_be_dates_or_unix_time_need_a_format(form):
     step = 3600 if "%H" in form else 86_400
     for each in (cells, cells.cast(pl.Int64), cells.cast(pl.Float64)):
         assert (as_times(each, form) // SECOND).to_list() == [time // step * step for time in HOURS]
+
+
+@pytest.mark.parametrize("form", ["%y%m%d%H%M%S.250", "%Y%m%d%H%M%S.250", "%Y%m%d.5", "%Y%m%d%H%M%S%f"])
+def test_dates_in_digits_with_a_fraction_are_not_taken_for_unix_time(form):
+    with pytest.raises(TableError, match=r"time_format|a time as %Y%m%d"):
+        as_times(spelt(form))
 
 
 def test_times_that_have_one_reading_or_a_format():
