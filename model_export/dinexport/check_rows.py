@@ -13,10 +13,11 @@ from dinexport.cells import as_numbers
 from dinexport.checks import Expected, read_expected
 from dinexport.encoders import is_null
 from dinexport.readers.pickles import origin_of
-from dinexport.table_file import read_table
+from dinexport.table_file import parts_of, read_table
 from dinexport.table_requests import columns_for, table_requests
 from dinserve.errors import ExportError, TableError
 from dinserve.features import Features
+from dinserve.json_lines import open_unzipped
 
 _REQUEST, _OPENING_BYTES = re.compile(rb'"request"\s*:\s*\{'), 2**20
 
@@ -25,11 +26,11 @@ def read_check(given: Any, features: Features) -> tuple[str, list[Expected]]:
     """Its name, and its requests. `given` is a file's path, a pandas or polars dataframe, or a dict of columns."""
     path = Path(given) if isinstance(given, str | os.PathLike) else None
     title, where = (path.name, str(path)) if path else ("the check's dataframe", "the check")
-    if path and _holds_requests(path):
-        return title, read_expected(path)
     required, optional = columns_for(features)
     score = "framework_score" if "score" in features.by_name else "score"
     try:
+        if path and _holds_requests((parts := parts_of(path))[0]):
+            return title, [each for part in parts for each in read_expected(part)]
         table = read_table(path, [*required, score], optional) if path else _table(given, features, score)
         scores = as_numbers(table[score]).to_numpy()
         return title, [
@@ -43,9 +44,9 @@ def read_check(given: Any, features: Features) -> tuple[str, list[Expected]]:
 
 
 def _holds_requests(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
+    if not path.is_file():  # A pipe can be read only once, and has no name that would show a table's format.
+        return True
+    with open_unzipped(path, ExportError) as file:
         start = file.read(_OPENING_BYTES)
     return not start or bool(_REQUEST.search(start))
 

@@ -151,15 +151,12 @@ def refusal(doubts: Sequence[Doubt], features: Features, evidence: Evidence | No
         lacks = "; ".join(f"{each.setting}, without {each.lacking(evidence)}" for each in doubts)
         problem = f"the check's scores match, but it can't confirm {lacks}. Add such rows, with unsaturated scores"
     else:
+        settings = "; ".join(each.setting for each in doubts)
         columns = ", ".join(each.name for each in (*features.sent_inputs, *features.history_features))
         problem = (
-            f"these settings change scores, and the model can't confirm them: {settings_of(doubts)}. "
+            f"these settings change scores, and the model can't confirm them: {settings}. "
             f"Give a check: a few hundred real rows with the columns {columns}, as a caller would send them and with "
             'lists unpadded, and the framework\'s prediction as "score". That is check=rows.assign(score=predictions) '
             "in Python, or --check rows.parquet"
         )
     return ExportError(f"nothing was written: {problem}. Or export with --unverified (unverified=True)")
-
-
-def settings_of(doubts: Sequence[Doubt]) -> str:
-    return "; ".join(each.setting for each in doubts)

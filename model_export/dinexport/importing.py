@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from dinexport.building import build
 from dinexport.check_rows import read_check
-from dinexport.doubts import Doubt, doubts_about, settings_of
+from dinexport.doubts import Doubt, doubts_about
 from dinexport.encoders import encoded_features, with_encoders, with_examples
 from dinexport.exactness import exact_float32
 from dinexport.export import Assurance, Original, Vocabularies, with_catalogue, write_bundle
@@ -116,9 +116,11 @@ def export_source(
     items = read_items(options.items, model.features, options.item_key, options.items_as_of) if options.items else None
     if options.check is not None:
         title, expected = read_check(options.check, with_catalogue(model.features, items))
-        advice = "Its rows must be raw, with lists unpadded."
-        if doubts:
-            advice += f" If they are, one of these isn't as in training: {settings_of(doubts)}."
+        causes = "; ".join([*(each.setting for each in doubts), "a missing encoder", "`padding` or `keeps`"])
+        advice = (
+            "Its rows must be as a caller sends them, with lists unpadded. "
+            f"If they are, one of these isn't as in training: {causes}."
+        )
         originals.append(Original(f"the scores in {title}", expected, advice))
     assurance = Assurance(doubts, options.unverified, "the settings in the checkpoint, with no scores compared")
     return write_bundle(

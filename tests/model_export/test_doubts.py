@@ -1,6 +1,8 @@
 """A setting that changes scores is fixed by the model, confirmed by a check that reaches it, or owned up to."""
 
+import gzip
 import json
+import os
 import pickle
 import runpy
 import shutil
@@ -106,6 +108,9 @@ def test_slopes_by_position_need_the_side_on_which_training_padded(tmp_path):
 def test_a_live_model_that_was_given_left_padded_rows_is_served_as_it_scores_them(tmp_path):
     din, rows = small_din(), {"item": [7, 8, 9], "hist_item": [[4, 5, 6], [3, 2, 1, 9], [1, 2, 3, 4, 5]]}
     check = rows | {"score": small_scores(din, *rows.values(), left=True)}
+    assert "isn't as in training: a missing encoder; `padding` or `keeps`" in refusal(
+        export_model, din, tmp_path / "wrong", check=check
+    )
     export_model(din, tmp_path, padding="left", check=check)
     reply = predict(Bundle.open(tmp_path), {"history": {"hist_item": [9, 8, 7, 6]}, "candidates": {"item": [2]}})
     assert_close(reply["scores"], small_scores(din, [2], [[9, 8, 7, 6]], left=True))
@@ -279,6 +284,19 @@ def test_each_kind_of_check_gives_the_same_requests(tmp_path, kind):
     assert [first.body, second.body] == [each.body for each in read_check(ROWS, features)[1]]
     assert (first.scores.tolist(), second.scores.tolist()) == ([0.25], [0.5])
     assert json.loads(second.body)["candidates"]["price"] == [None]
+
+
+def test_a_check_of_requests_may_be_zipped_in_parts_or_piped(tmp_path):
+    lines = [json.dumps(each).encode() + b"\n" for each in case_lines(DICE)[:2]]
+    for number, line in enumerate(lines):
+        (tmp_path / f"part-{number}.jsonl.gz").write_bytes(gzip.compress(line))
+    reading, writing = os.pipe()
+    os.write(writing, b"".join(lines))
+    os.close(writing)
+    for check in (tmp_path, tmp_path / "*.gz", f"/dev/fd/{reading}"):
+        scores = [each.scores.tolist() for each in read_check(check, dice_features())[1]]
+        assert scores == [json.loads(each)["scores"] for each in lines]
+    os.close(reading)
 
 
 @pytest.mark.parametrize(
