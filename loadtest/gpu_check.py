@@ -27,10 +27,11 @@ import torch
 import triton
 
 from dinserve.arrays import Floats
-from dinserve.engine import TOLERANCES, AttentionChoice, Precision
+from dinserve.engine import TOLERANCES
 from dinserve.gpu.engine import LANES, GpuEngine, runs_triton
 from dinserve.gpu.tables import CardTables, Place
 from dinserve.job import COUNT, ENTRY_EXTRAS, Job
+from dinserve.options import AttentionChoice, Precision
 from dinserve.probes import probes_from_bytes
 from loadtest import stand_in_card
 from loadtest.gpu_cases import OUTSIDE, SYNTHETIC, Case

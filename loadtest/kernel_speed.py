@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from dinexport import export_model
 from dinexport.graphs import export_graph
 from dinserve.bundle import Bundle
-from dinserve.cpu_attention import FusedAttention
+from dinserve.cpu_attention import NO_WEIGHTS, FusedAttention
 from dinserve.job import ENTRY_EXTRAS
 from loadtest.benchmark_model import WIDTH, benchmark_din, stock_interest
 from loadtest.reporting import figure, heading, ratio, row
@@ -56,7 +56,7 @@ def _measure(folder: Path, title: str) -> None:
         keys = random.normal(0, 0.3, (length, 2 * WIDTH)).astype(np.float32)
         entries = np.hstack([keys, np.ones((length, ENTRY_EXTRAS), np.float32)])
         calls = (
-            partial(FusedAttention(unit), inputs, entries, np.array([[0, count], [0, length]])),
+            partial(FusedAttention(unit).run, NO_WEIGHTS, inputs, entries, [np.array([[0, count], [0, length]])]),
             partial(stock.run, None, {"query": inputs[:, unit.query_columns].copy(), "keys": keys}),
             partial(np.matmul, left, right, product),
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from dinserve.bundle import Bundle
-from dinserve.cpu_attention import FusedAttention
+from dinserve.cpu_attention import NO_WEIGHTS, FusedAttention
 from dinserve.engine import bounds_of
 from dinserve.model import Model, without_waiting
 from loadtest.driver import seconds_each
@@ -30,11 +30,11 @@ def _stage_seconds(ours: Contender) -> dict[str, float]:
 
 def _attention_seconds(bundle: Path, bodies: Sequence[Body]) -> float:
     model = Model(Bundle.open(bundle))
-    attend, seconds = FusedAttention(model.engine.network.units[0]), 0.0
+    stage, seconds = FusedAttention(model.engine.network.units[0]), 0.0
     for body in bodies:
         (job,) = without_waiting(model.prepare(model.parse(body)))[0].jobs
         bounds, start = bounds_of([job], 0), time.perf_counter()
-        attend(job.inputs, job.histories[0], bounds)
+        stage.run(NO_WEIGHTS, job.inputs, job.histories[0], [bounds])
         seconds += time.perf_counter() - start
     return seconds
 

@@ -28,8 +28,8 @@ from dinserve.features import (
     Vocabulary,
 )
 from dinserve.model import Model, without_waiting
+from dinserve.options import Limits
 from dinserve.request import RequestParser
-from dinserve.request_schema import Limits
 from dinserve.tables import Tables
 
 BRANDS = {"acme": 1, 123: 2, "0123": 3, 2**53: 4, 2**53 + 1: 5, "商品": 6, "None": 7, 2**70: 8}

@@ -51,9 +51,7 @@ class _Builder:
             terms = [
                 torch.stack([sign * places[at] for at, sign in _TERMS[term].items()]).sum(0) for term in given.terms
             ]
-            layers = self._layers(
-                given.layers, torch.cat(terms), None if history.attends_padding else history.max_length
-            )
+            layers = self._layers(given.layers, torch.cat(terms), None if history.reads_padding else history.max_length)
             if given.divide_by != 1:
                 if not isinstance(layers[-1].activation, nn.Identity) or isinstance(layers[-1].norm, BatchNorm):
                     raise ExportError(f"{unit.name}: divide_by needs a plain linear last layer")

@@ -78,7 +78,7 @@ def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doub
     if longest > 1 and "masks" in unsure:
         yield with_ids(f"whether the padding of {name} counts", 1, longest - 1)
     # Code that masks by a length expects its padding on the right, so only the other side needs proof.
-    if longest > 1 and "padding" in unsure and (by_position or (listed.padding == "left" and _reads_length(listed))):
+    if longest > 1 and "padding" in unsure and (by_position or (listed.padding == "left" and listed.reads_by_length)):
         yield with_ids(f"the padding side ({listed.padding}) of {name}", 1, longest - 1)
     # Slopes by position have the length in their shape. A longer list with no `keeps` is refused, and not cut.
     if "maxlen" in unsure and not by_position and (listed.keeps or _padding_adds(model, listed)):
@@ -87,7 +87,7 @@ def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doub
             f"a row whose {name} has {longest} ids or more",
             lambda evidence: (
                 any(length == longest for length, _ in evidence.sizes(name))
-                or (_reads_all(listed) and evidence.moves_with_more_padding(names_of(listed)))
+                or (listed.reads == "padded" and evidence.moves_with_more_padding(names_of(listed)))
             ),
         )
     # Where the framework never sees a longer history, keeping the newest is the server's own rule.
@@ -104,21 +104,9 @@ def _has_slopes_by_position(model: Din, unit: str) -> bool:
     return any(bool((each != each[0]).any()) for each in slopes)
 
 
-def _reads_all(listed: IdList) -> bool:
-    if isinstance(listed, History):
-        return listed.attends == "padded" and not listed.masked_by and not listed.length_from
-    return listed.pools == "padded"
-
-
-def _reads_length(listed: IdList) -> bool:
-    if isinstance(listed, History):
-        return not listed.masked_by and not _reads_all(listed)
-    return listed.pools == "sent"
-
-
 def _padding_adds(model: Din, listed: IdList) -> bool:
     """Whether a pooled vector depends on how much padding there is."""
-    if not isinstance(listed, MultiIdFeature) or listed.pools != "padded":
+    if not isinstance(listed, MultiIdFeature) or listed.reads != "padded":
         return False
     return listed.pooling == "mean" or bool(model.tables[listed.table][0].any())
 

@@ -18,21 +18,18 @@ from dinexport.items import Items
 from dinexport.model import Batch, Din
 from dinexport.padding import padded_batch
 from dinexport.standalone import Standalone
-from dinserve.assembly import Assembler, ids_of
 from dinserve.bundle import Bundle
 from dinserve.bundle_writer import BundleWriter
 from dinserve.calibration import Calibration
 from dinserve.catalogue import build_catalogue
 from dinserve.cpu_engine import CpuEngine
-from dinserve.deriving import derive
-from dinserve.engine import AttentionChoice
 from dinserve.errors import ExportError
 from dinserve.features import Features
-from dinserve.model import Model
-from dinserve.notes import Notes
+from dinserve.model import Model, Preparer, without_waiting
+from dinserve.options import AttentionChoice, Limits
 from dinserve.probes import probes_to_bytes
 from dinserve.request import Request, RequestParser
-from dinserve.request_schema import Limits
+from dinserve.source import Source
 from dinserve.tables import Tables
 from dinserve.vocabulary import build_vocabulary
 
@@ -71,15 +68,12 @@ class _Probes:
         scores = [score(*each).double().flatten().cpu().numpy() for each in batches]
         return [Expected(f"probe {index}", *each) for index, each in enumerate(zip(self._bodies, scores, strict=True))]
 
-    def to_bytes(self, expected: list[Expected]) -> bytes:
-        features, jobs, job_scores = self._features, [], []
-        assemble = Assembler(features, {name: rows[0] for name, rows in self._tables.special.items()})
+    def to_bytes(self, expected: list[Expected], preparer: Preparer) -> bytes:
+        jobs, job_scores = [], []
         for _, body, scores in expected:
             if not np.isfinite(scores).all():
                 raise ExportError("the model's own scores aren't finite")
-            derive(features, request := self._parse(body))
-            rows = {each.name: self._tables.look_up(each, ids_of(each, request)) for each in features.id_features}
-            assembled = assemble(request, rows, Notes(features, request))
+            assembled, _ = without_waiting(preparer.prepare(self._parse(body)))
             jobs += assembled.jobs
             job_scores.append(scores if assembled.order is None else scores[assembled.order])
         return probes_to_bytes(jobs, np.concatenate(job_scores, dtype=np.float32))
@@ -137,7 +131,8 @@ def write_bundle(
             if folded := fold(unit):
                 writer.add(f"folded/{name}", folded.to_bytes())
         writer.add("head", head_graph(model.head, features.input_width))
-        writer.add("probes", probes.to_bytes(own))
+        unproven = writer.seal(features, description, None)
+        writer.add("probes", probes.to_bytes(own, Preparer(unproven, Source(unproven))))
 
         staged = writer.seal(features, description, None)
         paths = {

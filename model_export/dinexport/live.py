@@ -18,7 +18,8 @@ from dinexport.importing import Options, export_source, importer_for
 from dinexport.readers import keras
 from dinexport.readers.pickles import origin_of
 from dinserve.errors import ExportError, first_problem
-from dinserve.features import Features, Keeps, Padding
+from dinserve.features import Features
+from dinserve.padding import Keeps, Padding
 
 AnyPath = str | os.PathLike[str]
 

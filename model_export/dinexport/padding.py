@@ -7,8 +7,9 @@ import torch
 from dinexport.model import Batch
 from dinserve.dense import ages, dense_values
 from dinserve.deriving import derive
-from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature, Padding
+from dinserve.features import DenseFeature, Features, IdFeature, MultiIdFeature
 from dinserve.notes import Notes
+from dinserve.padding import Padding
 from dinserve.request import Request
 from dinserve.tables import Tables
 from dinserve.vocabulary import Id

@@ -28,10 +28,10 @@ from dinserve.errors import DinserveError, RequestError, TableError
 from dinserve.features import Features
 from dinserve.json_lines import read_json_lines
 from dinserve.model import Model
+from dinserve.options import Limits
 from dinserve.outputs import replacing
 from dinserve.probes import TOLERANCE
 from dinserve.request_log import read_request_log
-from dinserve.request_schema import Limits
 
 log = logging.getLogger(__name__)
 

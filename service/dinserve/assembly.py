@@ -43,7 +43,7 @@ class _HistoryRules:
         self._extras[:, POSITION] = np.arange(history.max_length)
         units = [unit for unit in features.attention if unit.history == history.name]
         self._softmax_interests = [features.columns[unit.name] for unit in units if unit.softmax]
-        self._attends_what_was_sent = not history.masked_by and not history.attends_padding
+        self._attends_what_was_sent = history.reads_what_was_sent
         counts_entries = history.times or not set(self._names).isdisjoint(features.lengths_of.values())
         self._hides_padding = not counts_entries and (
             self._names[0] in history.masked_by or history.attends == "padded" or history.length_from
@@ -77,7 +77,7 @@ class _HistoryRules:
             parts.append(ages(history.times, request))
         first = 0 if self._attends_what_was_sent else history.first_position(sent)
         entries = everything = np.concatenate((*parts, self._extras[first : first + sent]), axis=1)
-        if length is not None or not self._attends_what_was_sent:
+        if not self._attends_what_was_sent:
             entries = self._masked(everything, rows, first, length)
         if not len(entries):
             total = everything[:, : len(self._padding)].sum(axis=0) + self._padding * (history.max_length - sent)
@@ -88,13 +88,12 @@ class _HistoryRules:
     def _masked(self, entries: Floats, rows: Mapping[str, Rows], first: int, length: int | None) -> Floats:
         """Those of the entries, which start at position `first`, that are attended, and the padding that is."""
         history, sent = self.history, len(entries)
-        if length is None:
-            length = sent if history.attends == "sent" and not history.masked_by else history.max_length
-        entries = entries[: max(length - first, 0)]
+        read, paddings = history.extent(sent, length)
+        entries = entries[:read]
         if history.masked_by:
             real = np.logical_and.reduce([rows[name].numbers[: len(entries)] != 0 for name in history.masked_by])
             entries = entries[real]
-        elif paddings := min(length, history.max_length) - len(entries):
+        elif paddings:
             padding = np.r_[self._padding, self._no_age, self._extras[0 if first else sent]].astype(np.float32)
             padding[COUNT] = paddings
             entries = np.vstack((entries, padding))

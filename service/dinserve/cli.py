@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from dinserve.bundle import Bundle
 from dinserve.errors import DinserveError, first_problem
-from dinserve.remote.layout import DEFAULT_PREFIX, MIN_ROWS
+from dinserve.options import DEFAULT_PREFIX, MIN_ROWS
 from dinserve.settings import Settings
 
 

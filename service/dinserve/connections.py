@@ -1,6 +1,7 @@
-"""uvicorn's HTTP protocol, with the limits that it lacks, so that slow or stalled clients can't use up a worker."""
+"""The two parts of uvicorn that we extend through its internals, which no other module touches."""
 
 import asyncio
+import logging
 import math
 import sys
 import time
@@ -8,19 +9,46 @@ from collections import deque
 from typing import Any, cast
 
 import httptools
+from uvicorn.config import STARTUP_FAILURE as STARTUP_FAILURE
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.supervisors.multiprocess import Multiprocess, Process
 
 from dinserve.caller import Caller
 from dinserve.settings import Settings
+
+log = logging.getLogger(__name__)
 
 CONNECTION = "dinserve.connection"
 """In a request's scope: its GuardedProtocol."""
 IDLE_SECONDS = 75  # Longer than most proxies keep a connection, so that they close it and not we.
 _MAX_PIPELINED = 1000
 _MAX_HEAD_BYTES = 64 * 1024
+_RESTART_SECONDS = 2
+
+
+class Supervisor(Multiprocess):
+    """uvicorn's own stops the healthy workers if a replacement can't start, as when its version was deleted."""
+
+    def keep_subprocess_alive(self) -> None:
+        for index, worker in enumerate(self.processes):
+            worker.child_conn.close()  # While our copy is open, a ping to a worker that ends waits out its timeout.
+            if self.should_exit.is_set() or worker.is_alive(self.config.timeout_worker_healthcheck):
+                continue
+            worker.kill()
+            worker.join()
+            if worker.exitcode == STARTUP_FAILURE:
+                if not any(each.exitcode is None and each.wait_until_ready(5) for each in self.processes):
+                    self.should_exit.set()
+                if self.should_exit.wait(_RESTART_SECONDS):
+                    return
+            log.warning("Replacing worker %s, which ended with %s", worker.pid, worker.exitcode)
+            self.processes[index] = Process(self.config, self.sockets)
+            self.processes[index].start()
 
 
 class GuardedProtocol(HttpToolsProtocol):
+    """With the limits that uvicorn's lacks, so that slow or stalled clients can't use up a worker."""
+
     def __init__(self, settings: Settings, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._patience = settings.client_timeout_ms / 1000

@@ -1,31 +1,30 @@
-"""The two ways to run an attention unit on the CPU. Each fills the unit's interest into the head's input."""
+"""The two ways to run an attention unit on the CPU."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.engine import AttentionChoice, Precision
+from dinserve.engine import AttentionStage
 from dinserve.kernels.attention import attend
 from dinserve.kernels.packing import pack
 from dinserve.kernels.simd import Bf16
 from dinserve.network import Network, Unit
 from dinserve.onnx_session import open_session
+from dinserve.options import AttentionChoice, Precision
 
-_NO_WEIGHTS = np.empty(0, np.float32)
+NO_WEIGHTS = np.empty(0, np.float32)
 _ONNX_PAIRS = 2048  # The graph builds a few [pairs, units] tensors. This many keeps them in the cache.
 
 
-class AttentionPath(Protocol):
-    pair_cost: float
-    """Roughly how many multiply-adds a matrix product would do in the time that one pair takes."""
+class _OnTheCpu:
+    """Its workspace is an array that receives the attention weights, or NO_WEIGHTS."""
 
-    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:
-        """The arguments are as for `kernels.attention.attend`. Thread-safe."""
+    def plan(self, bounds: Ints) -> list[Ints]:
+        return [bounds]
 
 
-class FusedAttention:
+class FusedAttention(_OnTheCpu):
     def __init__(self, unit: Unit, precision: Precision = "fp32") -> None:
         folded, interest, query = unit.folded, unit.interest, np.array(unit.query_columns, np.int64)
         assert folded
@@ -33,17 +32,17 @@ class FusedAttention:
         self._unit = (*pack(folded, bool(bf16)), unit.softmax, query, (interest.start, interest.stop), bf16)
         self.pair_cost = float(sum(layer.weight.size + 10 * layer.bias.size for layer in folded.layers))
 
-    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:
-        attend(*self._unit, inputs, entries, bounds, weights)
+    def run(self, weights: Floats, inputs: Floats, entries: Floats, plan: Sequence[Ints], /) -> None:
+        attend(*self._unit, inputs, entries, plan[0], weights)
 
 
-class OnnxAttention:
+class OnnxAttention(_OnTheCpu):
     def __init__(self, unit: Unit) -> None:
         self._session, self._query, self._interest = open_session(unit.graph), unit.query_columns, unit.interest
         self.pair_cost = len(unit.graph) / 2  # Four bytes a weight, at half the speed of a plain product.
 
-    def __call__(self, inputs: Floats, entries: Floats, bounds: Ints, weights: Floats = _NO_WEIGHTS) -> None:
-        reported = 0
+    def run(self, weights: Floats, inputs: Floats, entries: Floats, plan: Sequence[Ints], /) -> None:
+        reported, (bounds,) = 0, plan
         for (first, first_entry), (end, end_entry) in zip(bounds.T[:-1], bounds.T[1:], strict=True):
             if first_entry == end_entry:
                 continue
@@ -56,9 +55,9 @@ class OnnxAttention:
                     weights[reported : (reported := reported + own.size)] = own.ravel()
 
 
-def attention_paths(
+def attention_stages(
     network: Network, chosen: Mapping[str, AttentionChoice], precision: Precision = "fp32"
-) -> list[AttentionPath]:
+) -> list[AttentionStage]:
     return [
         FusedAttention(unit, precision) if chosen[unit.name] == "fused" else OnnxAttention(unit)
         for unit in network.units

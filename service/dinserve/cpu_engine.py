@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from dinserve.arrays import Floats
-from dinserve.cpu_attention import attention_paths
-from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of, scores_of
+from dinserve.cpu_attention import NO_WEIGHTS, attention_stages
+from dinserve.engine import Engine, bounds_of, scores_of
 from dinserve.errors import DeviceError
 from dinserve.job import Job
 from dinserve.kernels.jit import kernel
 from dinserve.kernels.simd import HAS_BF16
 from dinserve.network import Network
 from dinserve.onnx_session import open_session
+from dinserve.options import AttentionChoice, Precision
 
 _MULTIPLY_ADDS_PER_SECOND = 100e9  # A recent server core
 _WORTH_JOINING = 200_000  # Bytes. Copying a larger job costs more than a call of its own.
@@ -28,16 +29,16 @@ class CpuEngine(Engine):
         if precision == "bf16" and not HAS_BF16:
             raise DeviceError("--precision bf16 needs a GPU, or a CPU with AVX-512 BF16")
         super().__init__(network, attention)
-        self.precision = precision if "fused" in self.paths.values() else "fp32"  # It sets the probes' tolerance.
+        self.precision = self.precision_on_cpu = precision if "fused" in self.paths.values() else "fp32"
         histories = [unit.history for unit in network.units]
-        self._units = list(zip(attention_paths(network, self.paths, precision), histories, strict=True))
+        self._stages = list(zip(attention_stages(network, self.paths, precision), histories, strict=True))
         self._head = open_session(network.head)
         self._head_cost = len(network.head) / 4 + 10_000
 
     def seconds_per_candidate(self, job: Job) -> float:
         cost = self._head_cost
-        for path, history in self._units:
-            cost += path.pair_cost * len(job.histories[history])
+        for stage, history in self._stages:
+            cost += stage.pair_cost * len(job.histories[history])
         return cost / _MULTIPLY_ADDS_PER_SECOND
 
     def logits(self, jobs: Sequence[Job]) -> Floats:
@@ -47,8 +48,9 @@ class CpuEngine(Engine):
         ):
             return np.concatenate([self.logits([job]) for job in jobs])
         inputs = _joined([job.inputs for job in jobs])
-        for path, history in self._units:
-            path(inputs, _joined([job.histories[history] for job in jobs]), bounds_of(jobs, history))
+        for stage, history in self._stages:
+            entries = _joined([job.histories[history] for job in jobs])
+            stage.run(NO_WEIGHTS, inputs, entries, stage.plan(bounds_of(jobs, history)))
         logits: Floats = self._head.run(["logits"], {"inputs": inputs})[0]
         return logits
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.errors import InvalidRequest, field_path
-from dinserve.features import Features, Hit, kept_part
+from dinserve.features import Features, Hit
 from dinserve.request import Request
 from dinserve.tables import bucket_rows
 
@@ -48,7 +48,7 @@ def _cut_lists(features: Features, request: Request) -> None:
         names = (feature.name, feature.weighted_by) if feature.weighted_by else (feature.name,)
         if any(max(map(len, filter(None, request.columns[name])), default=0) > feature.max_length for name in names):
             check_same_length(features, request, names)
-            kept = kept_part(feature.keeps, feature.max_length)
+            kept = feature.kept_part
             cut |= {name: [each and each[kept] for each in request.columns[name]] for name in names}
     request.columns |= cut
 

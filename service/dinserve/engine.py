@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,7 @@ from dinserve.arrays import Floats, Ints
 from dinserve.job import Job
 from dinserve.network import Network
 from dinserve.onnx_session import open_session
-
-AttentionChoice = Literal["fused", "onnx"]
-Precision = Literal["fp32", "fp16", "bf16"]
+from dinserve.options import AttentionChoice, Precision
 
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
 """How far a score may be from the torch model's."""
@@ -27,6 +25,19 @@ def scores_of(logits: NDArray[Any]) -> Floats:
     return scores
 
 
+class AttentionStage(Protocol):
+    """One way to run an attention unit on one device. It fills the unit's interest into the head's input."""
+
+    pair_cost: float
+    """Roughly how many multiply-adds the device could do in the time that one pair takes."""
+
+    def plan(self, bounds: Ints) -> list[NDArray[Any]]:
+        """On the host, what `run` needs to know of a batch. `bounds` is as `bounds_of` gives it."""
+
+    def run(self, workspace: Any, inputs: Any, entries: Any, plan: Sequence[Any], /) -> None:
+        """The arrays are on the device, and `workspace` is what the engine lends to one call. Thread-safe."""
+
+
 class Engine(ABC):
     """Attention, then the head, over a batch of jobs. Thread-safe, and the heavy calls release the GIL."""
 
@@ -34,6 +45,8 @@ class Engine(ABC):
     gpu_failure: str | None = None
     """Why a card that was tried for this model gave way to this engine."""
     precision: Precision = "fp32"
+    precision_on_cpu: Precision = "fp32"
+    """In which a stage on the CPU gives the weights that this engine uses, or comes nearest."""
     threads: int | None = None
     """How many calls it takes at once, unless that is one for each core."""
     inline_seconds = 0.0
@@ -51,6 +64,8 @@ class Engine(ABC):
         self.paths: dict[str, AttentionChoice] = {
             unit.name: attention if unit.folded else "onnx" for unit in network.units
         }
+        self._stages: list[tuple[AttentionStage, int]] = []
+        """Each with its history."""
         self._encoders = [each and (each, open_session(each.graph)) for each in network.encoders]
         self.has_encoders = any(self._encoders)
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from dinserve.arrays import Floats
 from dinserve.assembly import Assembled
-from dinserve.cpu_attention import AttentionPath, attention_paths
-from dinserve.cpu_engine import CpuEngine
-from dinserve.engine import Engine, bounds_of
+from dinserve.cpu_attention import attention_stages
+from dinserve.engine import AttentionStage, Engine, bounds_of
 from dinserve.errors import InvalidRequest
-from dinserve.features import Features, kept_part
+from dinserve.features import Features
 from dinserve.job import POSITION, Job
 from dinserve.request import Request
 
@@ -25,10 +24,8 @@ class Explainer:
         self._features, self._engine = features, engine
 
     @cached_property
-    def _paths(self) -> list[AttentionPath]:
-        engine = self._engine
-        precision = engine.precision if isinstance(engine, CpuEngine) else "fp32"
-        return attention_paths(engine.network, engine.paths, precision)
+    def _stages(self) -> list[AttentionStage]:
+        return attention_stages(self._engine.network, self._engine.paths, self._engine.precision_on_cpu)
 
     def check_size(self, request: Request) -> None:
         entries = sum(request.sent_lengths[unit.history] + 1 for unit in self._features.attention)
@@ -41,7 +38,7 @@ class Explainer:
         for index, unit in enumerate(self._features.attention):
             history, sent = self._features.history_of(unit), request.sent_lengths[unit.history]
             weights, start = np.zeros((request.count, sent + 1), np.float32), 0  # The last column is the padding's.
-            kept = (request.orders or {}).get(history.name, range(sent))[kept_part(history.keeps, history.max_length)]
+            kept = (request.orders or {}).get(history.name, range(sent))[history.kept_part]
             column_at = np.full(history.max_length, sent)  # By position in the padded history
             column_at[history.first_position(len(kept)) :][: len(kept)] = kept
             for job in jobs:
@@ -60,7 +57,7 @@ class Explainer:
         return explained
 
     def _weights(self, unit: int, job: Job) -> Floats:
-        stream = self._engine.network.units[unit].history
+        stream, stage = self._engine.network.units[unit].history, self._stages[unit]
         weights = np.empty((len(job.inputs), len(job.histories[stream])), np.float32)
-        self._paths[unit](job.inputs.copy(), job.histories[stream], bounds_of([job], stream), weights.reshape(-1))
+        stage.run(weights.reshape(-1), job.inputs.copy(), job.histories[stream], stage.plan(bounds_of([job], stream)))
         return weights

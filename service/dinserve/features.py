@@ -10,17 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
-Padding = Literal["left", "right"]
-"""The side of a list on which the model was given its padding. Scores are the framework's for such rows.
-
-A framework that masks by a length reads the first `length` positions, whatever is there. Of a left-padded row those are
-padding, then as many of the first ids as fit, and it is the same here. One that masks by id reads all the ids.
-"""
-Keeps = Literal["first", "last"]
-
-
-def kept_part(keeps: Keeps | None, max_length: int) -> slice:
-    return slice(max_length) if keeps == "first" else slice(-max_length, None)
+from dinserve.padding import Keeps, PaddedList, Padding, Reads
 
 
 class Frozen(BaseModel):
@@ -81,7 +71,7 @@ class IdFeature(Frozen):
     """In a history: the input that says the same of a candidate, by which the catalogue can supply this one."""
 
 
-class MultiIdFeature(IdFeature):
+class MultiIdFeature(IdFeature, PaddedList):
     """A list of ids, whose rows are pooled into one."""
 
     kind: Literal["multi_id"] = "multi_id"  # type: ignore[assignment]
@@ -99,6 +89,10 @@ class MultiIdFeature(IdFeature):
     """The input whose numbers multiply the rows before they are pooled."""
     softmax_weights: bool = False
     """The weights of the pooled ids first go through a softmax."""
+
+    @property
+    def reads(self) -> Reads:
+        return self.pools
 
 
 class WeightsFeature(Frozen):
@@ -163,7 +157,7 @@ class Times(Frozen):
     their text and numbers by their size."""
 
 
-class History(Frozen):
+class History(Frozen, PaddedList):
     """Equally long lists of ids. An entry's key joins its features' rows, in this order."""
 
     name: str
@@ -193,12 +187,8 @@ class History(Frozen):
         return self.encoder_outputs or 1
 
     @property
-    def attends_padding(self) -> bool:
-        return not self.masked_by and (self.attends == "padded" or bool(self.length_from) or self.padding == "left")
-
-    def first_position(self, entries: int) -> int:
-        """Where the first of so many entries stands in the padded lists."""
-        return self.max_length - entries if self.padding == "left" else 0
+    def reads(self) -> Reads:
+        return "nonzero" if self.masked_by else "borrowed" if self.length_from else self.attends
 
     @model_validator(mode="after")
     def _check_encoder(self) -> Self:

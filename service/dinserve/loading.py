@@ -10,7 +10,7 @@ import orjson
 from dinserve.bundle import Bundle
 from dinserve.devices import open_engine
 from dinserve.errors import RequestError
-from dinserve.model import Model
+from dinserve.model import Model, run_here
 from dinserve.sampling import RequestSampler
 from dinserve.settings import Settings
 
@@ -38,8 +38,7 @@ async def _warm(model: Model) -> None:
         if features.catalogue and not history:
             del request["candidates"][features.catalogue.attributes[0]]
         with suppress(RequestError):  # Redis may be down.
-            assembled, _ = await model.prepare(model.parse(orjson.dumps(request)))
-            await asyncio.to_thread(model.engine.run, [model.engine.encode(job) for job in assembled.jobs])
+            await model.answer(model.parse(orjson.dumps(request)), lambda *work: asyncio.to_thread(run_here, *work))
 
 
 async def load_model(path: Path, settings: Settings) -> Model:

@@ -1,7 +1,7 @@
 """One loaded version of a model."""
 
 import math
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,37 +16,31 @@ from dinserve.errors import BundleError, InvalidRequest, Unavailable
 from dinserve.explaining import Explainer
 from dinserve.filling import Filler
 from dinserve.notes import Notes
+from dinserve.options import Limits
 from dinserve.padded_rows import PaddedRows
 from dinserve.probes import replay_probes
 from dinserve.request import Request, RequestParser
-from dinserve.request_schema import Limits
 from dinserve.source import Source
 
 _DEFAULT_LIMITS = Limits()
 Result = TypeVar("Result")
 
 
-class Model:
-    """Proven on its probes. A request holds one from start to end."""
+Runner = Callable[[Engine, Assembled], Awaitable[list[Floats]]]
+"""Encodes the jobs in place, and gives each one's scores. It decides only when, and on which thread."""
 
-    def __init__(
-        self,
-        bundle: Bundle,
-        engine: Engine | None = None,
-        limits: Limits = _DEFAULT_LIMITS,
-        source: Source | None = None,
-    ) -> None:
-        if bundle.manifest.left_out and not source:
-            raise BundleError(f"{bundle.path} is a thin bundle, whose rows are in Redis: it needs --redis-url")
-        self.manifest = bundle.manifest
+
+def run_here(engine: Engine, assembled: Assembled) -> list[Floats]:
+    assembled.jobs = list(map(engine.encode, assembled.jobs))
+    return [engine.run([job]) for job in assembled.jobs]
+
+
+class Preparer:
+    """The first half of a request's path, from its body to the engine's jobs."""
+
+    def __init__(self, bundle: Bundle, source: Source, limits: Limits = _DEFAULT_LIMITS) -> None:
         self.features = features = bundle.manifest.features
-        self.limits = limits
-        self.parse = RequestParser(features, limits)
-        self.engine = engine or CpuEngine(bundle.network())
-        replay_probes(bundle.read("probes"), self.engine)
-        self.source = source or Source(bundle, self.engine.holds_rows_of)
-        self.explainer, self.padded_rows = Explainer(features, self.engine), PaddedRows(features, limits)
-        self._filler = Filler(features)
+        self.source, self.parse, self._filler = source, RequestParser(features, limits), Filler(features)
         self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
 
     async def prepare(self, request: Request) -> tuple[Assembled, Notes]:
@@ -77,6 +71,29 @@ class Model:
             notes.degrade_all("stale:updates")
         return self._assemble(request, rows, notes), notes
 
+
+class Model(Preparer):
+    """Proven on its probes. A request holds one from start to end."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        engine: Engine | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+        source: Source | None = None,
+    ) -> None:
+        if bundle.manifest.left_out and not source:
+            raise BundleError(f"{bundle.path} is a thin bundle, whose rows are in Redis: it needs --redis-url")
+        self.manifest, self.limits, self.engine = bundle.manifest, limits, engine or CpuEngine(bundle.network())
+        replay_probes(bundle.read("probes"), self.engine)
+        super().__init__(bundle, source or Source(bundle, self.engine.holds_rows_of), limits)
+        self.explainer, self.padded_rows = Explainer(self.features, self.engine), PaddedRows(self.features, limits)
+
+    async def answer(self, request: Request, run: Runner) -> tuple[dict[str, Any], Notes, Assembled]:
+        """The whole path of a parsed request, for every caller."""
+        assembled, notes = await self.prepare(request)
+        return self.reply(request, assembled, notes, await run(self.engine, assembled)), notes, assembled
+
     def reply(self, request: Request, assembled: Assembled, notes: Notes, job_scores: list[Floats]) -> dict[str, Any]:
         scores = job_scores[0] if job_scores else np.empty(0, np.float32)
         if assembled.order is not None:
@@ -101,11 +118,11 @@ class Model:
 
     def predict(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         """The reply to a /predict body, computed on this thread from the bundle's files."""
-        request = self.parse(body)
-        assembled, notes = without_waiting(self.prepare(request))
-        return self.reply(
-            request, assembled, notes, [self.engine.run([self.engine.encode(job)]) for job in assembled.jobs]
-        )
+
+        async def run(engine: Engine, assembled: Assembled) -> list[Floats]:
+            return run_here(engine, assembled)
+
+        return without_waiting(self.answer(self.parse(body), run))[0]
 
 
 def without_waiting(coroutine: Coroutine[Any, Any, Result]) -> Result:

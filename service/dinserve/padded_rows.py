@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from dinserve.arrays import Ints
 from dinserve.errors import InvalidRequest
 from dinserve.features import Feature, Features, History, IdFeature, MultiIdFeature
-from dinserve.request_schema import Limits, check_keys
+from dinserve.options import Limits
+from dinserve.padding import PaddedList
+from dinserve.request_schema import check_keys
 
 Array = NDArray[Any]
 _NOW = "now"
@@ -73,7 +75,8 @@ class PaddedRows:
         given = set(names) if self._optional else set()
         return not given <= self._known and not self._optional <= given
 
-    def _padded(self, members: tuple[IdFeature, ...], others: list[str], by_length: bool) -> _List:
+    def _padded(self, rules: PaddedList, members: tuple[IdFeature, ...], others: list[str]) -> _List:
+        by_length, on_left = rules.reads == "sent", rules.padding == "left"
         features, paddings, counted = self._features, dict[str, tuple[Any, ...]](), False
         groups = (*features.same_length, features.lengths_of.values())
         for each in members:
@@ -83,21 +86,19 @@ class PaddedRows:
             counted = counted or any(each.name in group for group in groups)
             by_length = by_length or not (is_zero or unknown_is_zero)
         length = features.length_inputs[members[0].name] if by_length or counted else None
-        on_left = features.padding_of[members[0].name] == "left"
         if on_left and by_length:
             paddings = dict.fromkeys(paddings, (0, "0", ""))
         return _List([*paddings, *others], paddings, length, on_left, on_left or (counted and not by_length))
 
     def _history(self, history: History) -> _List:
-        by_length = history.attends == "sent" and not history.masked_by and not history.length_from
         softmax = any(unit.softmax for unit in self._features.attention if unit.history == history.name)
-        return self._padded(history.features, [history.times.name] if history.times else [], by_length)._replace(
+        return self._padded(history, history.features, [history.times.name] if history.times else [])._replace(
             caps_length=history.features[0].name not in self._features.lengths_of.values(),
             averages_padding=softmax and history.features[0].coding.kind == "rows",
         )
 
     def _list(self, feature: MultiIdFeature) -> _List:
-        return self._padded((feature,), [feature.weighted_by] if feature.weighted_by else [], feature.pools == "sent")
+        return self._padded(feature, (feature,), [feature.weighted_by] if feature.weighted_by else [])
 
     def requests(self, given: Mapping[str, Array]) -> Iterator[tuple[Ints | slice, dict[str, Any]]]:
         """Each request as /predict would take it, with the rows that it is for. Other inputs are ignored."""

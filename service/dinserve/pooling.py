@@ -26,12 +26,9 @@ def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding:
     vectors, numbers, lengths = found.vectors, found.numbers, list_lengths(lists)
     if feature.weighted_by and (times := len(request.columns[feature.weighted_by]) // len(lists)) > 1:
         vectors, numbers, lengths = np.tile(vectors, (times, 1)), np.tile(numbers, times), np.tile(lengths, times)
-    if shifted := feature.padding == "left" and feature.pools == "sent":
-        vectors = _first_positions(vectors, lengths, feature.max_length, padding)
+    vectors = feature.as_read(vectors, lengths, padding)
     if feature.weighted_by:
-        weights = _weights(feature.weighted_by, request, lengths, notes)
-        if shifted:
-            weights = _first_positions(weights, lengths, feature.max_length, 0)
+        weights = feature.as_read(_weights(feature.weighted_by, request, lengths, notes), lengths, 0)
         if feature.softmax_weights:
             weights = _softmax(
                 np.where(numbers == 0, -np.inf, weights) if feature.pools == "nonzero" else weights, lengths
@@ -49,14 +46,6 @@ def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding:
     if method == MAX:
         notes.degrade("empty", feature.name, np.flatnonzero(counts == 0).tolist())
     return pooled
-
-
-def _first_positions(values: Floats, lengths: Ints, max_length: int, padding: Floats | float) -> Floats:
-    """In place of each run of `lengths` values, as many from the start of that run once it is padded on the left."""
-    sources = np.arange(len(values)) - (max_length - lengths).repeat(lengths)
-    shifted: Floats = values[sources.clip(min=0)]
-    shifted[sources < (lengths.cumsum() - lengths).repeat(lengths)] = padding
-    return shifted
 
 
 def _weights(name: str, request: Request, lengths: Ints, notes: Notes) -> Floats:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dinserve.errors import InvalidRequest, field_path
-from dinserve.features import Features, kept_part
+from dinserve.features import Features
+from dinserve.options import Limits
 from dinserve.ranking import Ranking
-from dinserve.request_schema import BodyValidator, Limits
+from dinserve.request_schema import BodyValidator
 from dinserve.sent_padding import FILLERS, SentPadding, sent_padding
 from dinserve.timeline import Timeline
 
@@ -41,10 +42,7 @@ class RequestParser:
         self._validate = BodyValidator(features, limits)
         self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
         self._optional = {name for targets in features.from_catalogue.values() for name in targets}
-        self._histories = [
-            (each.name, each.list_names, each.max_length, kept_part(each.keeps, each.max_length))
-            for each in features.histories
-        ]
+        self._histories = [(each.name, each.list_names, each.max_length, each.kept_part) for each in features.histories]
         self._timelines = {each.name: Timeline(each, features.seen) for each in features.histories if each.times}
         self._cut_is_unknown = {each.name for each in features.histories if not each.keeps}
         self._filler_runs = features.seen.filler_runs

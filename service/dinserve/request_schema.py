@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from pydantic_core import core_schema as schema
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.features import Feature, Features, IdFeature, MultiIdFeature
 from dinserve.kernels.json_keys import may_repeat_a_key
+from dinserve.options import Limits
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
@@ -27,13 +27,6 @@ _MAX_CONTAINERS_PER_CANDIDATE = 30
 _OBJECTS_WITH_COLUMNS = 8
 _CURLY = ord("{") ^ ord("[")  # The one bit in which they differ, so that one pass counts both
 _CANDIDATE_FORMS = ("columns", "rows")
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_body_bytes: int = 8 * 2**20
-    max_candidates: int = 10_000
-    max_history: int = 10_000
 
 
 def _one_of(expected: str, *choices: CoreSchema) -> CoreSchema:

@@ -5,10 +5,9 @@ from typing import Any, Literal
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from dinserve.engine import AttentionChoice
 from dinserve.errors import Conflict
 from dinserve.features import Features, Frozen
-from dinserve.request_schema import Limits
+from dinserve.options import AttentionChoice, Limits
 from dinserve.service import Service
 from dinserve.version_choice import Choice
 from dinserve.version_folder import Entry, unverified_in

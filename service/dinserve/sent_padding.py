@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from dinserve.features import Padding
+from dinserve.padding import Padding
 
 NO_ID = frozenset((0, "0", ""))
 FILLERS = NO_ID | {-1, "-1"}

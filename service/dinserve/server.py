@@ -1,7 +1,6 @@
 """Running the application under uvicorn, in one process or several."""
 
 import contextlib
-import logging
 import signal
 import sys
 import tempfile
@@ -11,40 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from uvicorn.config import STARTUP_FAILURE
-from uvicorn.supervisors.multiprocess import Multiprocess, Process
 
-from dinserve.connections import IDLE_SECONDS, GuardedProtocol
+from dinserve.connections import IDLE_SECONDS, STARTUP_FAILURE, GuardedProtocol, Supervisor
 from dinserve.errors import BundleError
 from dinserve.logs import log_config
 from dinserve.settings import Settings
 from dinserve.version_folder import VersionFolder
 
-log = logging.getLogger(__name__)
-
-_RESTART_SECONDS = 2
 # A worker that is silent for longer is replaced. Loading CUDA's libraries and compiling kernels hold Python's lock.
 _SILENT_SECONDS, _SILENT_SECONDS_ON_A_CARD = 5, 300
-
-
-class _Supervisor(Multiprocess):
-    """uvicorn's own stops the healthy workers if a replacement can't start, as when its version was deleted."""
-
-    def keep_subprocess_alive(self) -> None:
-        for index, worker in enumerate(self.processes):
-            worker.child_conn.close()  # While our copy is open, a ping to a worker that ends waits out its timeout.
-            if self.should_exit.is_set() or worker.is_alive(self.config.timeout_worker_healthcheck):
-                continue
-            worker.kill()
-            worker.join()
-            if worker.exitcode == STARTUP_FAILURE:
-                if not any(each.exitcode is None and each.wait_until_ready(5) for each in self.processes):
-                    self.should_exit.set()
-                if self.should_exit.wait(_RESTART_SECONDS):
-                    return
-            log.warning("Replacing worker %s, which ended with %s", worker.pid, worker.exitcode)
-            self.processes[index] = Process(self.config, self.sockets)
-            self.processes[index].start()
 
 
 def _create_app(settings: Settings, shared_folder: Path) -> Any:
@@ -91,7 +65,7 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
         sockets = [config.bind_socket()]
         on_bound()
         if config.workers > 1:
-            supervisor = _Supervisor(config, sockets)
+            supervisor = Supervisor(config, sockets)
             supervisor.run()
             started = all(worker.exitcode != STARTUP_FAILURE for worker in supervisor.processes)
         else:

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
+from dinserve.assembly import Assembled
 from dinserve.batcher import Batcher
 from dinserve.caller import Caller
 from dinserve.cores import usable_cores
+from dinserve.engine import Engine
 from dinserve.errors import Conflict, Forbidden, InvalidRequest, RequestError, Unavailable
 from dinserve.kernels.loading import load_kernels
 from dinserve.metrics import Metrics, Series
@@ -138,18 +140,19 @@ class Service:
         if explain:
             model.explainer.check_size(request)
         times.append(time.monotonic())
-        assembled, notes = await model.prepare(request)
-        times.append(time.monotonic())
-        if model.engine.has_encoders:  # Before the batcher cuts a job into slices, so that they run once.
-            assembled.jobs = [await self._batcher.encode(model.engine, job, caller) for job in assembled.jobs]
-        if len(assembled.jobs) > 1:  # The loop must get a turn between them.
-            caller = caller._replace(is_alone=False)
-        scores = [await self._batcher.score(model.engine, job, caller) for job in assembled.jobs]
-        reply = model.reply(request, assembled, notes, scores)
+        reply, notes, assembled = await model.answer(request, partial(self._run, caller, times))
         if explain:
             reply["attention"] = await self._batcher.aside(partial(model.explainer, request, assembled), caller)
         times.append(time.monotonic())
         return reply, notes
+
+    async def _run(self, caller: Caller, times: list[float], engine: Engine, assembled: Assembled) -> list[Floats]:
+        times.append(time.monotonic())
+        if engine.has_encoders:  # Before the batcher cuts a job into slices, so that they run once.
+            assembled.jobs = [await self._batcher.encode(engine, job, caller) for job in assembled.jobs]
+        if len(assembled.jobs) > 1:  # The loop must get a turn between them.
+            caller = caller._replace(is_alone=False)
+        return [await self._batcher.score(engine, job, caller) for job in assembled.jobs]
 
     async def scrape(self) -> bytes:
         asked_at = time.monotonic()

@@ -10,9 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dinserve import cuda
 from dinserve.cores import usable_cores
-from dinserve.engine import AttentionChoice, Precision
-from dinserve.remote.layout import DEFAULT_PREFIX
-from dinserve.request_schema import Limits
+from dinserve.options import DEFAULT_PREFIX, AttentionChoice, Limits, Precision
 
 _MOST_WORKERS, _MOST_WORKERS_ON_A_CARD = 16, 4  # By default. Each has its own caches, or its own CUDA context.
 

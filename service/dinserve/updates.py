@@ -15,9 +15,10 @@ from dinserve.catalogue import storable
 from dinserve.errors import RemoteError, UpdateError, field_path
 from dinserve.features import DenseFeature, Features, IdFeature
 from dinserve.json_lines import read_json_lines
+from dinserve.options import DEFAULT_PREFIX
 from dinserve.remote.connection import check_url, connected
 from dinserve.remote.editions import latest_edition
-from dinserve.remote.layout import DEFAULT_PREFIX, Keys
+from dinserve.remote.layout import Keys
 from dinserve.remote.lineage import Answer, enrol
 from dinserve.remote.log_file import opened_log
 from dinserve.remote.log_places import LogPlaces

@@ -28,8 +28,8 @@ from dinserve.errors import InvalidRequest
 from dinserve.model import Model
 from dinserve.notes import Notes
 from dinserve.oddities import oddity_checks
+from dinserve.options import Limits
 from dinserve.request import RequestParser
-from dinserve.request_schema import Limits
 from loadtest.deepctr import DenseFeat, randomize
 from tests.cases import DICE, ROOT, case_folder, case_lines
 from tests.model_export.test_checkpoints import imported

@@ -14,8 +14,8 @@ from dinserve.bundle import Bundle
 from dinserve.errors import InvalidRequest
 from dinserve.features import Features, History, IdFeature, MultiIdFeature, Table, Vocabulary
 from dinserve.model import Model
+from dinserve.options import Limits
 from dinserve.padded_rows import PaddedRows
-from dinserve.request_schema import Limits
 from loadtest.servers import DINSERVE, running
 from tests.cases import DICE, SYNTHETIC_CASES, case_folder, case_lines, comparable_lines
 from tests.models import assert_close

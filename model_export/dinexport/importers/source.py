@@ -9,7 +9,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from dinexport.recipe import Recipe
 from dinexport.tensors import Tensors
 from dinserve.errors import ExportError, field_path, first_problem
-from dinserve.features import Keeps, Padding
+from dinserve.padding import Keeps, Padding
 
 NEEDS_CONFIG = "the checkpoint has only weights, so it needs --config with the framework and the model's args"
 Args = TypeVar("Args", bound=BaseModel)

@@ -1,7 +1,7 @@
-"""The two ways to run an attention unit on the GPU. Each fills the unit's interest into the head's input."""
+"""The two ways to run an attention unit on the GPU. Its workspace is a lane, and `entries` ends in a row of zeros."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dinserve.arrays import Floats, Ints
-from dinserve.engine import Precision
 from dinserve.errors import DeviceError
 from dinserve.gpu import kernels
 from dinserve.gpu.lane import Lane
 from dinserve.job import ENTRY_EXTRAS
 from dinserve.network import Network, Unit
+from dinserve.options import Precision
 
 Indices = NDArray[np.int32]
 
@@ -24,19 +24,6 @@ _MOST_FUSED_WEIGHTS = 150_000
 _SHORTEST_BUCKET = 8
 _CANDIDATES_PER_GROUP = 16
 _ONNX_PAIRS = 2**17  # In one call of the graph, which builds a few [pairs, units] tensors.
-
-
-class AttentionPath(Protocol):
-    pair_cost: float
-    """Roughly how many multiply-adds the card could do in the time that one pair takes."""
-    warm_lengths: list[int]
-    """History lengths that between them reach every shape that has a first-time cost."""
-
-    def plan(self, bounds: Ints) -> list[Indices]:
-        """What `run` needs on the device. `bounds` is as `engine.bounds_of` gives it."""
-
-    def run(self, lane: Lane, inputs: Tensor, entries: Tensor, plan: Sequence[Tensor]) -> None:
-        """`entries` ends with one extra row of zeros."""
 
 
 def _padded(array: Floats, rows_too: bool = False) -> Floats:
@@ -74,7 +61,6 @@ class FusedAttention:
             "softmax": unit.softmax,
         }  # fmt: skip
         self.pair_cost = 3.0 * len(self._parameters)
-        self.warm_lengths = [1]
 
     def plan(self, bounds: Ints) -> list[Indices]:
         counts, lengths = np.diff(bounds)
@@ -109,6 +95,7 @@ class OnnxAttention:
         self.pair_cost = 5.0 * len(unit.graph)
         longest = network.max_lengths[unit.history]
         self.warm_lengths = sorted({min(_bucket(2**power), longest) for power in range(longest.bit_length() + 1)})
+        """They reach every shape that has a first-time cost."""
 
     def plan(self, bounds: Ints) -> list[Indices]:
         """For each call, its groups' candidates and their entries. A group's last candidate fills it up."""

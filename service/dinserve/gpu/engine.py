@@ -11,13 +11,14 @@ import numpy as np
 
 from dinserve.arrays import Floats
 from dinserve.cuda import Card
-from dinserve.engine import AttentionChoice, Engine, Precision, bounds_of
+from dinserve.engine import Engine, bounds_of
 from dinserve.errors import DinserveError, Unavailable, first_line
-from dinserve.gpu.attention import AttentionPath, FusedAttention, OnnxAttention
+from dinserve.gpu.attention import FusedAttention, OnnxAttention
 from dinserve.gpu.lane import Lane
 from dinserve.gpu.tables import CardTables
 from dinserve.job import COUNT, ENTRY_EXTRAS, Job, references
 from dinserve.network import Network, Unit
+from dinserve.options import AttentionChoice, Precision
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +65,14 @@ class GpuEngine(Engine):
             attention, tables = "onnx", None
         super().__init__(network, attention)
         lanes = [Lane(card, memory_limit) for _ in range(LANES)]
-        self._units: list[tuple[AttentionPath, int]] = []
-        graphs = {_HEAD: network.head}
+        graphs, warm_lengths = {_HEAD: network.head}, {1}
         for unit in network.units:
             if self.paths[unit.name] == "fused" and (fused := self._fused(unit, precision, lanes[0])):
-                self._units.append((fused, unit.history))
+                self._stages.append((fused, unit.history))
                 self.precision = precision
             else:
-                self._units.append((OnnxAttention(network, unit, card.device), unit.history))
+                self._stages.append((in_onnx := OnnxAttention(network, unit, card.device), unit.history))
+                warm_lengths.update(in_onnx.warm_lengths)
                 self.paths[unit.name], graphs[unit.name] = "onnx", unit.graph
         card.synchronize()  # The lanes' streams don't wait for those uploads, or for the tables'.
         self._tables = tables if tables and self._can_resolve(tables, lanes[0]) else None
@@ -81,7 +82,7 @@ class GpuEngine(Engine):
             for name, graph in graphs.items():
                 lane.add_graph(name, graph)
             self._lanes.put(lane)
-        for length in sorted({1, *(length for path, _ in self._units for length in path.warm_lengths)}):
+        for length in sorted(warm_lengths):
             for _ in range(LANES):  # The queue gives them in turn.
                 self._split_to_fit([self._blank_job(2, length)])
         if self._tables:
@@ -98,11 +99,11 @@ class GpuEngine(Engine):
         """None unless its kernels compile for this card. Only a launch shows whether they fit."""
         job = self._blank_job(1, 1)
         with _optional(f"Attention {unit.name!r} runs in ONNX Runtime"), lane.active():
-            path = FusedAttention(self.network, unit, self._card.device, precision)
-            parts = job.inputs, job.histories[unit.history], *path.plan(bounds_of([job], unit.history))
+            stage = FusedAttention(self.network, unit, self._card.device, precision)
+            parts = job.inputs, job.histories[unit.history], *stage.plan(bounds_of([job], unit.history))
             inputs, entries, *plan = lane.upload([[each] for each in parts])
-            path.run(lane, inputs, entries, plan)
-            return path
+            stage.run(lane, inputs, entries, plan)
+            return stage
         return None
 
     def _can_resolve(self, tables: CardTables, lane: Lane) -> bool:
@@ -115,7 +116,7 @@ class GpuEngine(Engine):
         return False
 
     def seconds_per_candidate(self, job: Job) -> float:
-        cost = len(self.network.head) / 4 + sum(path.pair_cost * len(job.histories[at]) for path, at in self._units)
+        cost = len(self.network.head) / 4 + sum(stage.pair_cost * len(job.histories[at]) for stage, at in self._stages)
         return cost / _MULTIPLY_ADDS_PER_SECOND + _HOST_SECONDS_PER_INPUT * self.network.input_width
 
     def logits(self, jobs: Sequence[Job]) -> Floats:
@@ -172,7 +173,7 @@ class GpuEngine(Engine):
             for index, width in enumerate(self.network.entry_widths)
         ]
         row_counts = [[np.array([sum(map(len, parts))], np.int32)] for parts in matrices]
-        plans = [path.plan(bounds_of(jobs, history)) for path, history in self._units]
+        plans = [stage.plan(bounds_of(jobs, history)) for stage, history in self._stages]
         lane = self._lanes.get()
         try:
             with lane.active():
@@ -182,8 +183,8 @@ class GpuEngine(Engine):
                     row_count = next(uploaded)
                     if self._tables:
                         self._tables.resolve(history, matrix, row_count)
-                for (path, history), plan in zip(self._units, plans, strict=True):
-                    path.run(lane, inputs, entries[history], list(islice(uploaded, len(plan))))
+                for (stage, history), plan in zip(self._stages, plans, strict=True):
+                    stage.run(lane, inputs, entries[history], list(islice(uploaded, len(plan))))
                 return lane.download(lane.run(_HEAD, {"inputs": inputs}, "logits", len(inputs)))
         finally:
             self._lanes.put(lane)

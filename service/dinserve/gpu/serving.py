@@ -30,7 +30,7 @@ def _places(features: Features) -> list[Place]:
     ]
     for history in features.histories:
         softmax = any(unit.softmax for unit in features.attention if unit.history == history.name)
-        if history.encoder_outputs or (softmax and (history.masked_by or history.length_from)):
+        if history.encoder_outputs or (softmax and history.reads in ("nonzero", "borrowed")):
             continue  # The host encodes the entries, or averages those that were sent if none is attended.
         column = 0
         for feature in history.features:

@@ -1,7 +1,6 @@
 """The fused attention kernel: it lays a ragged batch out in blocks and cells (see layers.py), and pools the keys."""
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from dinserve.arrays import Floats, Ints
 from dinserve.folded import Activation
@@ -22,7 +21,19 @@ from dinserve.kernels.packing import (
     WEIGHTS,
 )
 from dinserve.kernels.product import multiply, store_sums
-from dinserve.kernels.simd import LANES, QUAD, REGISTERS, TILE, Bf16, Pointer, address, aligned, copy_register, store
+from dinserve.kernels.simd import (
+    LANES,
+    QUAD,
+    REGISTERS,
+    TILE,
+    Bf16,
+    Pointer,
+    address,
+    aligned,
+    copy_register,
+    store,
+    to_fixed_tuple,
+)
 
 # The rows of `offsets`, which has a column for each register: a cell as layers.py takes it, and where its scores go.
 _IN_LANES, _PARTNER, _TARGET, _TARGET_STRIDE = range(4)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 import numba
 import xxhash
 
+from dinserve.kernels.simd import FOR_KERNELS_ONLY
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
@@ -32,11 +34,9 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call. It can't allocate, and so counts no references."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(**options, **_OPTIONS)(function))
+    return cast(Function, numba.njit(**FOR_KERNELS_ONLY, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A helper that is expanded in its callers, so that vectors stay in registers across the call."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(**options, **_OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, **FOR_KERNELS_ONLY, **_OPTIONS)(function))

@@ -1,6 +1,7 @@
 """A portable vector type for Numba: a tile of a few registers, which LLVM lowers to the host's instructions.
 
 Nothing here checks bounds. A pointer is valid for as long as some caller holds the array it came from.
+This is the one module that uses what Numba doesn't document.
 """
 
 import operator
@@ -12,6 +13,9 @@ from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.unsafe.ndarray import to_fixed_tuple as to_fixed_tuple
+
+FOR_KERNELS_ONLY = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 Tile = Any
 Pointer = Any

@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 from dinserve.bundle import Bundle, Manifest
 from dinserve.errors import RemoteError
 from dinserve.features import IdFeature
+from dinserve.options import DEFAULT_PREFIX, MIN_ROWS
 
-DEFAULT_PREFIX = "dinserve"
-MIN_ROWS = 1000  # Tables with more rows go to Redis by default.
 CATALOGUE = "catalogue"
 NO_KEY = np.uint64(2**64 - 1)  # The first word of a null id's key
 

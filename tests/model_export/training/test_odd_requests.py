@@ -17,8 +17,8 @@ from dinserve.features import DenseFeature, Features, Scaling, Seen
 from dinserve.model import Model, without_waiting
 from dinserve.notes import Notes
 from dinserve.oddities import oddity_checks
+from dinserve.options import Limits
 from dinserve.request import RequestParser
-from dinserve.request_schema import Limits
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, config_of, impressions, write
 from tests.models import assert_close
 

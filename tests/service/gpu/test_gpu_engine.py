@@ -311,7 +311,7 @@ def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bu
         async with app.router.lifespan_context(app), client:
             app.service.model.engine = engine
             assert await statuses(client) == [200] * 3
-            engine._units[0][0]._query_columns += 10**6  # From now on every call fails, as on a card that is gone.
+            engine._stages[0][0]._query_columns += 10**6  # From now on every call fails, as on a card that is gone.
             assert (await client.get("/readyz")).status_code == 503
             assert await statuses(client) == [503] * 3
 
