@@ -1,6 +1,10 @@
 """Networks and jobs in plain files, for checking a GPU on a machine that has none of the server's libraries."""
 
+import fnmatch
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,9 +14,23 @@ from dinserve.arrays import archive
 from dinserve.folded import FoldedUnit
 from dinserve.network import Network, Unit
 
-SYNTHETIC = Path(__file__).with_name("gpu_case_files")
-OUTSIDE = Path("build/gpu-check")
-"""For the cases that aren't the project's to keep."""
+FOLDER, BENCHMARK = Path("build/gpu-check"), "benchmark"
+
+
+def reference_folders(pattern: str = "*") -> dict[str, Path]:
+    """By name: the project's cases, and those of the outside data if that is there."""
+    root = Path(__file__).parents[1]
+    outside = Path(os.environ.get("OUTSIDE_DATA", root.parent / "shared"))
+    found = [*outside.glob("reference/*/*/model.json"), *root.glob("tests/reference/*/*/model.json")]
+    folders = {f"{each.parts[-3]}-{each.parts[-2]}": each.parent for each in found}
+    return {name: folders[name] for name in sorted(fnmatch.filter(folders, pattern))}
+
+
+def case_file(folder: Path, name: str) -> Path:
+    """It is made if it is missing, which takes the `dev` extra."""
+    if not (path := folder / f"{name}.npz").exists():
+        subprocess.run([sys.executable, "-m", "loadtest.prepare_gpu_cases", "--out", folder, name], check=True)
+    return path
 
 
 class Case(NamedTuple):

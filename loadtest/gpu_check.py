@@ -34,7 +34,7 @@ from dinserve.job import COUNT, ENTRY_EXTRAS, Job
 from dinserve.options import AttentionChoice, Precision
 from dinserve.probes import probes_from_bytes
 from loadtest import stand_in_card
-from loadtest.gpu_cases import OUTSIDE, SYNTHETIC, Case
+from loadtest.gpu_cases import BENCHMARK, FOLDER, Case, case_file, reference_folders
 
 _MODES: list[tuple[AttentionChoice, Precision]] = [
     ("fused", "fp32"),
@@ -56,13 +56,12 @@ def _expected_auc(scores: Floats, probabilities: Floats) -> float:
     return float((pairs * (np.sign(scores[:, None] - scores) + 1) / 2).sum() / pairs.sum())
 
 
-def parity(card: cuda.Card, pattern: str, failures: list[str]) -> Iterator[str]:
+def parity(card: cuda.Card, folder: Path, pattern: str, failures: list[str]) -> Iterator[str]:
     yield "## Largest difference from the framework's scores\n"
     yield "In brackets, the change in expected AUC if clicks followed the framework's scores.\n"
     yield f"| Case | {' | '.join(map(' '.join, _MODES))} |\n|{' --- |' * (len(_MODES) + 1)}"
-    if not any(OUTSIDE.glob("*.npz")):
-        yield "| kuairand_real | Not checked: it isn't part of the project, and hasn't been prepared |"
-    for path in sorted([*SYNTHETIC.glob(f"{pattern}.npz"), *OUTSIDE.glob(f"{pattern}.npz")]):
+    known = {case_file(folder, each) for each in reference_folders(pattern)}
+    for path in sorted(known.union(folder.glob(f"{pattern}.npz"))):
         case, cells = Case.load(path), []
         jobs, expected = probes_from_bytes(case.probes)
         for attention, precision in _MODES:
@@ -94,8 +93,8 @@ def _per_second(call: Callable[[], object], threads: int, seconds: float) -> flo
         return sum(pool.map(repeat, range(threads))) / (time.perf_counter() - start)
 
 
-def speed(card: cuda.Card, failures: list[str]) -> Iterator[str]:
-    case, random = Case.load(SYNTHETIC / "benchmark.npz"), np.random.default_rng(0)
+def speed(card: cuda.Card, folder: Path, failures: list[str]) -> Iterator[str]:
+    case, random = Case.load(case_file(folder, BENCHMARK)), np.random.default_rng(0)
     network, on_card = case.network, not stand_in_card.is_installed()
     seconds = 0.5 if on_card else 0
     query = network.units[0].query_columns
@@ -170,7 +169,8 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, help="by default all, but a rehearsal leaves out parity")
     parser.add_argument("--cases", default="*", help="a pattern of the cases' names")
-    parser.add_argument("--report", type=Path, default=OUTSIDE / "report.md")
+    parser.add_argument("--report", type=Path, default=FOLDER / "report.md")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="of the prepared cases")
     arguments = parser.parse_args()
     if arguments.rehearse and not stand_in_card.is_installed():
         os.execve(sys.executable, sys.orig_argv, stand_in_card.environment())
@@ -180,8 +180,8 @@ def main() -> None:
     versions = f"torch {torch.__version__}, Triton {triton.__version__}, ONNX Runtime {onnxruntime.__version__}"
     failures: list[str] = []
     sections = {
-        "parity": parity(card, arguments.cases, failures),
-        "speed": speed(card, failures),
+        "parity": parity(card, arguments.folder, arguments.cases, failures),
+        "speed": speed(card, arguments.folder, failures),
         "commands": commands(card, arguments.cases, failures),
     }
     arguments.report.parent.mkdir(parents=True, exist_ok=True)

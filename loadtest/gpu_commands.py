@@ -4,7 +4,6 @@ Each step yields lines of the report, and raises if the command fails or a score
 """
 
 import json
-import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -22,6 +21,7 @@ from dinserve import cuda
 from dinserve.bundle import Bundle
 from dinserve.probes import TOLERANCE
 from loadtest.benchmark_model import benchmark_din
+from loadtest.gpu_cases import reference_folders
 from loadtest.redis_servers import RedisServer
 from loadtest.servers import DINSERVE, Server, running, wait_for
 from loadtest.workloads import Workload, request_bodies
@@ -92,10 +92,8 @@ def _scored_on_the_cpu(bundle: Path, bodies: Sequence[bytes], *options: object) 
 
 def reference_cases(index: int, pattern: str, scratch: Path) -> Iterator[str]:
     """One server with the default workers, to which each case comes as a new version."""
-    outside = Path(os.environ.get("OUTSIDE_DATA", _ROOT.parent / "shared"))
-    found = [*outside.glob("reference/*/*/model.json"), *_ROOT.glob("tests/reference/*/*/model.json")]
-    configs = {f"{each.parts[-3]}-{each.parts[-2]}": each for each in found}
-    names = sorted(name for name in configs if Path(name).match(pattern))
+    configs = {name: each / "model.json" for name, each in reference_folders(pattern).items()}
+    names = list(configs)
 
     def export(name: str) -> Path:
         config, out = configs[name], scratch / "versions" / str(names.index(name))

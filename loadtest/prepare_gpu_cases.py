@@ -1,10 +1,10 @@
-"""Rewrites the files that `loadtest.gpu_check` reads. Run it when a reference case or the graphs change.
+"""Writes the files that the GPU check reads, for a machine that can't make them itself.
 
-python -m loadtest.prepare_gpu_cases [FOLDER_OF_AN_OUTSIDE_CASE ...]
+python -m loadtest.prepare_gpu_cases [NAME_OR_FOLDER_OF_A_CASE ...]
 """
 
+import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,7 @@ from dinserve.bundle import Bundle
 from dinserve.model import Model, without_waiting
 from dinserve.probes import probes_to_bytes
 from loadtest.benchmark_model import WIDTH, benchmark_din, stock_scores
-from loadtest.gpu_cases import OUTSIDE, SYNTHETIC, Case
-
-_REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
+from loadtest.gpu_cases import BENCHMARK, FOLDER, Case, reference_folders
 
 
 def reference_case(folder: Path, scratch: Path) -> Case:
@@ -60,12 +58,16 @@ def benchmark_case(scratch: Path) -> Case:
 
 
 def main() -> None:
-    folders = [(each.parent, SYNTHETIC) for each in _REFERENCE.glob("*/*/model.json")]
-    with tempfile.TemporaryDirectory() as name:
-        for folder, out in [*folders, *((Path(each), OUTSIDE) for each in sys.argv[1:])]:
-            out.mkdir(parents=True, exist_ok=True)
-            reference_case(folder, Path(name)).save(out / f"{folder.parent.name}-{folder.name}.npz")
-        benchmark_case(Path(name)).save(SYNTHETIC / "benchmark.npz")
+    parser, known = argparse.ArgumentParser(description=__doc__), reference_folders()
+    parser.add_argument("cases", nargs="*", default=[BENCHMARK, *known])
+    parser.add_argument("--out", type=Path, default=FOLDER)
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.cases:
+        folder = known.get(name, Path(name))
+        with tempfile.TemporaryDirectory() as scratch:
+            case = benchmark_case(Path(scratch)) if name == BENCHMARK else reference_case(folder, Path(scratch))
+        case.save(arguments.out / f"{'-'.join(folder.parts[-2:])}.npz")
 
 
 if __name__ == "__main__":

@@ -18,11 +18,17 @@ def unavailable(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
 
 
-def case_folder(case):
-    folder = (_REFERENCE if case in SYNTHETIC_CASES else OUTSIDE / "reference") / case
-    if not folder.exists():
-        unavailable(folder)
+def outside_data(*parts):
+    """A clone may have none beside it. If it has, it must have all."""
+    if not OUTSIDE.exists():
+        pytest.skip(f"there is no outside data in {OUTSIDE}")
+    if not (folder := OUTSIDE.joinpath(*parts)).exists():
+        pytest.fail(f"{folder} is missing from the outside data")
     return folder
+
+
+def case_folder(case):
+    return _REFERENCE / case if case in SYNTHETIC_CASES else outside_data("reference", case)
 
 
 def case_checkpoints(case):

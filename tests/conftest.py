@@ -32,13 +32,17 @@ def own_state_folder(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def case_bundle(tmp_path_factory, worker_id):
+def shared_folder(tmp_path_factory, worker_id):
+    """One for all the workers of a run."""
+    return tmp_path_factory.getbasetemp().parent if worker_id != "master" else tmp_path_factory.getbasetemp()
+
+
+@pytest.fixture(scope="session")
+def case_bundle(shared_folder):
     """A reference case's bundle, exported without its scores."""
 
-    shared = tmp_path_factory.getbasetemp().parent if worker_id != "master" else tmp_path_factory.getbasetemp()
-
     def export(case):
-        checkpoint, out = case_checkpoints(case)[0], shared / case.replace("/", "-")
+        checkpoint, out = case_checkpoints(case)[0], shared_folder / case.replace("/", "-")
         with FileLock(f"{out}.lock"):  # The workers of one run share it.
             if not out.exists():
                 export_checkpoint(checkpoint, checkpoint.with_name("model.json"), out, unverified=True)

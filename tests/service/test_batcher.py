@@ -1,12 +1,15 @@
 import asyncio
 import json
+import math
 import os
 import threading
 import time
+from itertools import count
 
 import numpy as np
 import pytest
 
+from dinserve import batcher as batching
 from dinserve.assembly import Assembled
 from dinserve.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
 from dinserve.caller import Caller
@@ -82,18 +85,20 @@ def test_a_lone_request_waits_for_no_timer_and_no_thread(model, engine):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_big_request_is_cut_by_work_and_lets_a_small_one_pass(model, engine, threads):
-    big, small, finished = job_of(model, 2000, 500), job_of(model, 5, 5), []
+def test_a_big_request_is_cut_by_work_and_lets_a_small_one_pass(model, engine, threads, monkeypatch):
+    big, small, turns, all_running = job_of(model, 2000, 500), job_of(model, 5, 5), count(), threading.Barrier(threads)
 
-    async def scenario(score):
-        async def note(job):
-            finished.append(await score(job))
+    def meet_then_score(jobs, logits=engine.logits):
+        if next(turns) < threads:  # So that no thread can run ahead while the system keeps another waiting
+            all_running.wait(60)
+        return logits(jobs)
 
-        await asyncio.gather(note(big), note(small))
-
-    run(engine, scenario, threads)
-    assert [len(scores) for scores in finished] == [5, 2000]
-    np.testing.assert_array_equal(finished[1], model.engine.run([big]))
+    monkeypatch.setattr(engine, "logits", meet_then_score)
+    monkeypatch.setattr(batching, "_LONGEST_ON_THE_LOOP", math.inf)  # Batches that turn out slow would leave the loop.
+    scores, _ = run(engine, lambda score: asyncio.gather(score(big), score(small)), threads)
+    assert len(engine.calls) > 4
+    assert any(job is small for call in engine.calls[:2] for job in call)
+    np.testing.assert_array_equal(scores, model.engine.run([big]))
     overshoot = SLICE_STEP * engine.seconds_per_candidate(big)
     for call in engine.calls:
         assert sum(len(job.inputs) * engine.seconds_per_candidate(job) for job in call) <= BATCH_SECONDS + overshoot

@@ -16,7 +16,7 @@ from dinserve.errors import InvalidRequest
 from dinserve.kernels.json_keys import may_repeat_a_key
 from dinserve.request_schema import check_keys
 from dinserve.sampling import RequestSampler
-from loadtest.servers import DINSERVE, running
+from loadtest.servers import DINSERVE, running, wait_for
 from tests.models import BRANDS, SHOP, as_rows, assert_close, shop_model, shop_request
 
 
@@ -373,16 +373,21 @@ def test_overload_is_a_503_with_retry_after(shop, serve):
 
 def test_small_requests_are_answered_while_a_huge_one_runs(client, predict):
     huge = json.dumps(RequestSampler(SHOP).request(10_000, 2000))
-    expected, answered = predict(shop_request()), 0
-    with ThreadPoolExecutor(1) as pool:
-        running_request = pool.submit(client.post, "/predict", content=huge)
-        time.sleep(0.1)
-        while not running_request.done():
-            assert client.get("/healthz").status_code == 200
-            assert predict(shop_request()) == expected
-            answered += 1
-    assert len(running_request.result().json()["scores"]) == 10_000
-    assert answered >= 5
+    expected = predict(shop_request())
+
+    def answered_during_one():
+        with ThreadPoolExecutor(1) as pool:
+            running_request, answered = pool.submit(client.post, "/predict", content=huge), 0
+            time.sleep(0.1)
+            while not running_request.done():
+                assert client.get("/healthz").status_code == 200
+                assert predict(shop_request()) == expected
+                answered += 1
+        assert len(running_request.result().json()["scores"]) == 10_000
+        return answered
+
+    # A server that made them wait could never show this. On a busy machine, this process may miss a chance to see it.
+    wait_for(lambda: answered_during_one() >= 5)
 
 
 @pytest.mark.parametrize(("method", "path", "status"), [("GET", "/predict", 405), ("POST", "/nowhere", 404)])

@@ -11,7 +11,7 @@ from dinexport.training.config import read_config
 from dinexport.training.designing import prepare
 from dinexport.training.resuming import fingerprint
 from dinserve.cli import main
-from tests.cases import OUTSIDE, ROOT, unavailable
+from tests.cases import ROOT, outside_data
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, config_of, impressions, write
 
 ITEMS = ["0104257", "104257", "9223372036854775809", "9223372036854775810", "NA"]
@@ -161,8 +161,7 @@ def test_nothing_is_fitted_on_later_rows_and_no_row_sees_its_own_time(tmp_path):
     ],
 )
 def test_the_examples_follow_the_protocol(name, rows, positives, entries):
-    if not (folder := OUTSIDE / "data" / name).exists():
-        unavailable(folder)
+    folder = outside_data("data", name)
     for model in ("gla", "din"):
         dataset = prepare(read_config(ROOT / "examples" / name / f"{model}.toml"), folder)
         assert [len(each) for each in dataset.splits] == rows

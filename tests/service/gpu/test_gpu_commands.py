@@ -13,9 +13,9 @@ from tests.cases import DICE, ROOT, SYNTHETIC_CASES, case_lines
 from tests.models import assert_close
 
 
-def test_the_rehearsal_passes(needs_redis, tmp_path):
-    """It is nice, since it takes every core for minutes while other tests run."""
-    command = ["nice", "make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--rehearse --report {tmp_path}/report"]
+def test_the_rehearsal_passes(needs_redis, prepared, tmp_path):
+    arguments = f"ARGS=--rehearse --folder {prepared} --report {tmp_path}/report"
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     env = {name: each for name, each in os.environ.items() if name not in ("DINSERVE_WORKERS", "TRITON_INTERPRET")}
     ended = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr

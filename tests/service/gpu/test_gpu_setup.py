@@ -25,9 +25,9 @@ from dinserve.errors import DeviceError
 from dinserve.folded import Activation, FoldedLayer
 from dinserve.gpu.engine import OUT_OF_MEMORY
 from dinserve.gpu.lane import cuda_options
-from loadtest.gpu_cases import SYNTHETIC, Case
+from loadtest.gpu_cases import Case
 from loadtest.servers import DINSERVE, free_port
-from tests.cases import ROOT, SYNTHETIC_CASES
+from tests.cases import ROOT
 
 without_a_card = pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
 with_the_gpu_build = pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime-gpu is for x86-64")
@@ -40,15 +40,15 @@ def compiled(case, precision, *capabilities):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_the_benchmarks_kernels_compile_without_spills(precision):
+def test_the_benchmarks_kernels_compile_without_spills(prepared, precision):
     spilled = dict.fromkeys(["score_pairs", "pool_keys", "resolve_references"], 0)
-    cards = compiled(SYNTHETIC / "benchmark.npz", precision, "80", "89", "90")
+    cards = compiled(prepared / "benchmark.npz", precision, "80", "89", "90")
     assert cards == {each: {"attention": ["fused"], "spilled": spilled} for each in ("80", "89", "90")}
 
 
-def test_every_activation_and_softmax_compile(tmp_path):
+def test_every_activation_and_softmax_compile(prepared, tmp_path):
     """In one deep unit, since the interpreter accepts much that the compiler doesn't."""
-    case = Case.load(SYNTHETIC / "deepctr-torch-softmax_sigmoid_bn.npz")
+    case = Case.load(prepared / "deepctr-torch-softmax_sigmoid_bn.npz")
     unit = case.network.units[0]
     first, *_, last = unit.folded.layers
     widths = [len(first.bias), *[40] * (len(Activation) - 1), len(last.weight)]
@@ -61,9 +61,9 @@ def test_every_activation_and_softmax_compile(tmp_path):
     assert len(compiled(tmp_path / "deep.npz", "fp32", "90")["90"]["spilled"]) == 3
 
 
-def test_a_unit_past_a_cards_tensor_memory_runs_in_onnx_runtime(tmp_path, capfd):
+def test_a_unit_past_a_cards_tensor_memory_runs_in_onnx_runtime(prepared, tmp_path, capfd):
     """A 64-wide key with layers (200, 80). The graph stays the benchmark's, which nothing here compares."""
-    case = Case.load(SYNTHETIC / "benchmark.npz")
+    case = Case.load(prepared / "benchmark.npz")
     unit = case.network.units[0]
     layers = [
         replace(layer, weight=np.zeros(shape, "f"), bias=np.zeros(shape[1], "f"), shape=np.zeros((4, shape[1]), "f"))
@@ -122,16 +122,16 @@ def test_auto_says_what_it_chose_and_why(serve):
     assert "Using the CPU, because there is no NVIDIA driver" in serve(DEMO_BUNDLE).log
 
 
-def test_the_gpu_check_needs_none_of_the_servers_libraries(tmp_path):
-    assert {path.stem for path in SYNTHETIC.glob("*-*")} == {each.replace("/", "-") for each in SYNTHETIC_CASES}
+def test_the_gpu_check_needs_none_of_the_servers_libraries(prepared, tmp_path):
     absent = "pydantic pydantic_core pydantic_settings numba llvmlite fastapi starlette uvicorn httpx orjson xxhash"
     absent += " farmhash redis cachetools onnx onnxscript polars dinexport"
     for name in absent.split():
         (tmp_path / f"{name}.py").write_text("raise ImportError")
-    arguments = f"ARGS=--rehearse --parts parity speed --cases '*relu_first*' --report {tmp_path}/report.md"
+    arguments = "ARGS=--rehearse --parts parity speed --cases '*sigmoid_bn'"
+    arguments += f" --folder {prepared} --report {tmp_path}/report.md"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True, capture_output=True)
     report = (tmp_path / "report.md").read_text()
-    assert "| deepctr-torch-relu_first_length |" in report
+    assert "| deepctr-torch-softmax_sigmoid_bn |" in report
     assert "| tiny | bf16 |" in report
     assert report.endswith("None.\n")
