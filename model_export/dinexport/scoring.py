@@ -161,6 +161,7 @@ def scored(
         answers[number] = reply["scores"], question.labels or [None] * count, question.groups or [None] * count
         notes.update({f"unknown:{name}": len(ids) for name, ids in reply.get("unknown", {}).items()})
         notes.update({reason: len(places) for reason, places in reply.get("degraded", {}).items()})
+        notes.update(f"ignored:{name}" for name in reply.get("ignored", ()))
         if (difference := _difference(model, question, reply["scores"])) > TOLERANCE:
             differences.append(difference)
     if not answers:

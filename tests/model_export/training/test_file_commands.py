@@ -84,6 +84,10 @@ def test_a_misspelt_column_and_what_the_catalogue_gave_are_named(trained, tmp_pa
     notes = capsys.readouterr().err
     assert "Columns that the model doesn't use: pirce\n" in notes
     assert "Taken from the catalogue, since they have no column: price\n" in notes
+    request = {"history": {"hist_item": [2]}, "candidates": {"item": [1], "tags": [["h1"]], "pirce": [60]}}
+    (tmp_path / "log.jsonl").write_text(json.dumps({"request": request}) + "\n")
+    run("score", trained / "bundle", tmp_path / "log.jsonl")
+    assert "ignored:pirce 1" in capsys.readouterr().err
 
 
 def test_calibrating_tells_of_unknown_ids(trained, tmp_path, capsys):
