@@ -14,7 +14,7 @@ RUN /opt/dinserve/bin/pip install --no-cache-dir --constraint /src/constraints.t
 
 FROM ${BASE_IMAGE} AS runtime
 RUN useradd --uid 10001 --create-home dinserve
-COPY service/dinserve/demo_bundle /demo
+COPY service/dinserve/cli/demo_bundle /demo
 ENV PATH=/opt/dinserve/bin:$PATH DINSERVE_HOST=0.0.0.0 DINSERVE_BUNDLE=/demo
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=3s --start-period=300s \

@@ -13,8 +13,8 @@ demo-model: $(VENV)/.developing
 	mkdir -p build
 	printf 'extends = "../examples/demo/din.toml"\nname = "dinserve-demo"\n' > build/demo.toml
 	$(BIN)/dinserve train build/demo.toml --data examples/demo --out build/demo
-	rm -r service/dinserve/demo_bundle
-	cp -r build/demo/bundle service/dinserve/demo_bundle
+	rm -r service/dinserve/cli/demo_bundle
+	cp -r build/demo/bundle service/dinserve/cli/demo_bundle
 
 test: $(VENV)/.developing redis-server chromium
 	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -37,10 +37,10 @@ $(TRITON)/.installed:
 # Installs nothing: it runs with PYTHON= if that is given or there is no venv.
 CHECK_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))
 gpu-check:
-	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m loadtest.gpu_check $(ARGS)
+	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m loadtest.gpu.check $(ARGS)
 
 # Fails unless the tests, of which the rehearsal is one, reach every line that only a card needs.
-GPU_CODE := '*/dinserve/gpu/*,*/dinserve/devices.py'
+GPU_CODE := '*/dinserve/engines/cuda/*,*/dinserve/engines/devices.py'
 gpu-coverage: $(VENV)/.developing redis-server
 	$(BIN)/coverage run -m pytest tests/service/gpu tests/model_export/test_exactness.py
 	$(BIN)/coverage combine --quiet

@@ -8,7 +8,7 @@ x-dinserve: &dinserve
     DINSERVE_REDIS_URL: redis://redis:6379
     DINSERVE_UPDATE_LOG: /home/dinserve/updates.sqlite
   volumes:
-    - ${BUNDLE:-./service/dinserve/demo_bundle}:/bundle:ro
+    - ${BUNDLE:-./service/dinserve/cli/demo_bundle}:/bundle:ro
     - home:/home/dinserve
 
 services:

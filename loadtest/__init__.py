@@ -1,1 +1,1 @@
-"""Load tests and benchmarks. Run them from the repository's root."""
+"""The locustfile, and a module for each benchmark's command. They may use every folder here."""

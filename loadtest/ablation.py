@@ -20,7 +20,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.linalg import svds
 
 from dinexport.training.config import CLICKED, Config, merged, read_settings
-from dinexport.training.designing import prepare
+from dinexport.training.data.designing import prepare
 from dinexport.training.figures import figures
 from dinexport.training.trainer import Trainer, predict, threads
 

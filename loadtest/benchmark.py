@@ -14,16 +14,16 @@ from pathlib import Path
 
 import numpy as np
 
-from dinserve.bundle import Bundle
-from loadtest import lone_request, open_loop
-from loadtest.benchmark_model import BUNDLE, FOLDER, build
-from loadtest.driver import seconds_each
-from loadtest.interfaces import Body
-from loadtest.peers import BASELINE, OURS, TRITON, Contender, check_same_scores, contenders, in_turns
-from loadtest.reporting import figure, heading, ratio, row, with_range
-from loadtest.servers import CORES
-from loadtest.workloads import WORKLOADS, Workload, requests
-from loadtest.wrk import requests_per_second
+from dinserve.bundle.reader import Bundle
+from loadtest.benchmarks import lone_request, open_loop
+from loadtest.benchmarks.contenders import BASELINE, OURS, TRITON, Contender, check_same_scores, contenders, in_turns
+from loadtest.benchmarks.interfaces import Body
+from loadtest.benchmarks.model import BUNDLE, FOLDER, build
+from loadtest.benchmarks.reporting import figure, heading, ratio, row, with_range
+from loadtest.traffic.driver import seconds_each
+from loadtest.traffic.workloads import WORKLOADS, Workload, requests
+from loadtest.traffic.wrk import requests_per_second
+from tests.servers import CORES
 
 _DISTINCT_REQUESTS = {"small": 5000, "standard": 500, "large": 20}
 _NAMES = (BASELINE, TRITON, OURS)

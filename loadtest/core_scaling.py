@@ -6,13 +6,13 @@ python -m loadtest.core_scaling
 import os
 from contextlib import ExitStack
 
-from dinserve.bundle import Bundle
-from loadtest.benchmark_model import BUNDLE, FOLDER, build
-from loadtest.driver import CONNECTIONS, seconds_each
-from loadtest.peers import Contender, in_turns
-from loadtest.reporting import heading, ratio, row, with_range
-from loadtest.servers import CORES, DINSERVE, running, wait_for
-from loadtest.workloads import WORKLOADS, requests
+from dinserve.bundle.reader import Bundle
+from loadtest.benchmarks.contenders import Contender, in_turns
+from loadtest.benchmarks.model import BUNDLE, FOLDER, build
+from loadtest.benchmarks.reporting import heading, ratio, row, with_range
+from loadtest.traffic.driver import CONNECTIONS, seconds_each
+from loadtest.traffic.workloads import WORKLOADS, requests
+from tests.servers import CORES, DINSERVE, running, wait_for
 
 _ROUNDS = 7
 _SETTINGS = {"One worker with one thread": (1, 1), "Two workers with one thread each": (2, 1), "The default": (0, 0)}

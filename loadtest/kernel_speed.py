@@ -18,15 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from dinexport import export_model
-from dinexport.graphs import export_graph
-from dinserve.bundle import Bundle
-from dinserve.cpu_attention import NO_WEIGHTS, FusedAttention
-from dinserve.job import ENTRY_EXTRAS
-from loadtest.benchmark_model import WIDTH, benchmark_din, stock_interest
-from loadtest.reporting import figure, heading, ratio, row
-from loadtest.servers import on_core
-from loadtest.stock_session import open_stock_session
-from loadtest.workloads import WORKLOADS
+from dinexport.export.graphs import export_graph
+from dinserve.bundle.job import ENTRY_EXTRAS
+from dinserve.bundle.reader import Bundle
+from dinserve.engines.cpu.attention import NO_WEIGHTS, FusedAttention
+from loadtest.benchmarks.model import WIDTH, benchmark_din, stock_interest
+from loadtest.benchmarks.reporting import figure, heading, ratio, row
+from loadtest.peers.stock_session import open_stock_session
+from loadtest.traffic.workloads import WORKLOADS
+from tests.servers import on_core
 
 _TARGETS = {"This CPU": {}, "AVX2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}}
 _ROUNDS, _SGEMM_SIZE = 15, 1024

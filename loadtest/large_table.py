@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loadtest.servers import DINSERVE, measured, running
+from tests.servers import DINSERVE, measured, running
 
 _REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
 _WIDTH = 8  # That of item_id in the two reference cases that are enlarged

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import orjson
 from locust import FastHttpUser, events, task
 
-from dinserve.features import Features
-from dinserve.request_log import read_request_log
-from loadtest.workloads import WORKLOADS, request_bodies
+from dinserve.bundle.features import Features
+from dinserve.telemetry.request_log import read_request_log
+from loadtest.traffic.workloads import WORKLOADS, request_bodies
 
 _DISTINCT_REQUESTS = 500
 

@@ -14,18 +14,18 @@ import orjson
 from sklearn.metrics import roc_auc_score
 
 from dinexport.training.config import read_config
-from dinexport.training.designing import prepare
-from dinexport.training.raw_rows import raw_request
+from dinexport.training.data.designing import prepare
+from dinexport.training.data.raw_rows import raw_request
 from dinexport.training.run import train
-from dinserve.bundle import Bundle
-from dinserve.cpu_engine import CpuEngine
-from dinserve.model import Model
+from dinserve.bundle.reader import Bundle
+from dinserve.engines.cpu.engine import CpuEngine
+from dinserve.scoring.model import Model
 from loadtest.benchmark import busy_rate, traffic_for
-from loadtest.benchmark_model import BUNDLE, FOLDER, build
-from loadtest.peers import baseline, in_turns, ours
-from loadtest.reporting import heading, ratio, row, with_range
-from loadtest.servers import CORES
-from loadtest.workloads import WORKLOADS
+from loadtest.benchmarks.contenders import baseline, in_turns, ours
+from loadtest.benchmarks.model import BUNDLE, FOLDER, build
+from loadtest.benchmarks.reporting import heading, ratio, row, with_range
+from loadtest.traffic.workloads import WORKLOADS
+from tests.servers import CORES
 
 _ROUNDS, _SECONDS = 5, 2
 

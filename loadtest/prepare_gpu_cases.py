@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from dinexport import export_model
-from dinexport.checkpoint import export_checkpoint
-from dinexport.checks import read_expected
-from dinexport.graphs import export_graph
-from dinserve.bundle import Bundle
-from dinserve.model import Model, without_waiting
-from dinserve.probes import probes_to_bytes
-from loadtest.benchmark_model import WIDTH, benchmark_din, stock_scores
-from loadtest.gpu_cases import BENCHMARK, FOLDER, Case, reference_folders
+from dinexport.export.checkpoint import export_checkpoint
+from dinexport.export.checks import read_expected
+from dinexport.export.graphs import export_graph
+from dinserve.bundle.reader import Bundle
+from dinserve.engines.probes import probes_to_bytes
+from dinserve.scoring.model import Model, without_waiting
+from loadtest.benchmarks.model import WIDTH, benchmark_din, stock_scores
+from loadtest.gpu.cases import BENCHMARK, FOLDER, Case, reference_folders
 
 
 def reference_case(folder: Path, scratch: Path) -> Case:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from dinserve.bundle import Bundle
-from loadtest.benchmark_model import BUNDLE, FOLDER, build
-from loadtest.servers import DINSERVE, Server, running, wait_for
-from loadtest.workloads import WORKLOADS, request_bodies
+from dinserve.bundle.reader import Bundle
+from loadtest.benchmarks.model import BUNDLE, FOLDER, build
+from loadtest.traffic.workloads import WORKLOADS, request_bodies
+from tests.servers import DINSERVE, Server, running, wait_for
 
 _RESTARTS = 7
 

@@ -17,16 +17,16 @@ import orjson
 import psutil
 
 from dinexport import export_model
-from dinserve.bundle import Bundle
-from dinserve.features import Features
+from dinserve.bundle.features import Features
+from dinserve.bundle.reader import Bundle
 from dinserve.updates import Updater
-from loadtest.benchmark_model import ITEMS, WIDTH, benchmark_din
-from loadtest.interfaces import PREDICT, Body
-from loadtest.peers import Contender, check_same_scores
-from loadtest.redis_servers import RedisServer
-from loadtest.servers import DINSERVE, Server, on_core, running, wait_for
-from loadtest.workloads import WORKLOADS, requests
-from loadtest.wrk import requests_per_second
+from loadtest.benchmarks.contenders import Contender, check_same_scores
+from loadtest.benchmarks.interfaces import PREDICT, Body
+from loadtest.benchmarks.model import ITEMS, WIDTH, benchmark_din
+from loadtest.traffic.workloads import WORKLOADS, requests
+from loadtest.traffic.wrk import requests_per_second
+from tests.redis_servers import RedisServer
+from tests.servers import DINSERVE, Server, on_core, running, wait_for
 
 _MOST_PER_SECOND = 2000  # A round has this many distinct requests for each second, so that none repeats.
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loadtest.servers import DINSERVE, measured
+from tests.servers import DINSERVE, measured
 
 _DEMO = Path(__file__).parents[1] / "examples" / "demo"
 

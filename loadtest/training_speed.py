@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from dinexport.training.config import Config, merged, read_settings
-from dinexport.training.dataset import Dataset
-from dinexport.training.designing import prepare
+from dinexport.training.data.dataset import Dataset
+from dinexport.training.data.designing import prepare
 from dinexport.training.trainer import Trainer
-from loadtest.deepctr import DIN, SparseFeat, VarLenSparseFeat
+from loadtest.peers.deepctr import DIN, SparseFeat, VarLenSparseFeat
 
 _ROWS, _ROUNDS, _BATCH = 30_000, 3, 256
 _SIZES = {"width": 16, "attention": [64, 16], "head": [256, 128]}

@@ -8,12 +8,12 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-from dinexport.checkpoint import export_checkpoint
-from loadtest.redis_servers import RedisServer
-from loadtest.servers import DINSERVE, running
-from loadtest.stand_in_card import Hardware, install
+from dinexport.export.checkpoint import export_checkpoint
+from loadtest.gpu.stand_in_card import Hardware, install
 from tests.cases import case_checkpoints, unavailable
 from tests.models import export_shop, shop_items
+from tests.redis_servers import RedisServer
+from tests.servers import DINSERVE, running
 
 # Triton reads this when it is imported, which only the GPU tests do.
 os.environ["TRITON_INTERPRET"] = "1"

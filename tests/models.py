@@ -6,16 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dinexport.activations import Dice
-from dinexport.export import write_bundle
-from dinexport.items import Items
-from dinexport.layers import MlpConfig
-from dinexport.model import Din
-from dinexport.padding import padded_batch
-from dinserve.bundle import Bundle
-from dinserve.catalogue import storable
-from dinserve.cpu_engine import CpuEngine
-from dinserve.features import (
+from dinexport.export.writing import write_bundle
+from dinexport.nn.activations import Dice
+from dinexport.nn.layers import MlpConfig
+from dinexport.nn.model import Din
+from dinexport.nn.padding import padded_batch
+from dinexport.tables.items import Items
+from dinserve.bundle.features import (
     Attention,
     Catalogue,
     DenseFeature,
@@ -27,10 +24,13 @@ from dinserve.features import (
     Table,
     Vocabulary,
 )
-from dinserve.model import Model, without_waiting
+from dinserve.bundle.reader import Bundle
+from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.options import Limits
-from dinserve.request import RequestParser
-from dinserve.tables import Tables
+from dinserve.request.parsing import RequestParser
+from dinserve.rows.catalogue import storable
+from dinserve.rows.tables import Tables
+from dinserve.scoring.model import Model, without_waiting
 
 BRANDS = {"acme": 1, 123: 2, "0123": 3, 2**53: 4, 2**53 + 1: 5, "商品": 6, "None": 7, 2**70: 8}
 

@@ -1,1 +1,1 @@
-"""The wide table: every feature and interface, at sizes drawn from a seed."""
+"""The benchmark across shapes, features and commands. It may use the other commands, and every folder."""

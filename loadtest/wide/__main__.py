@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from loadtest.servers import CORES
 from loadtest.wide import commands, features, shapes
+from tests.servers import CORES
 
 _PARTS = {"shapes": shapes.measure, "features": features.measure, "commands": commands.measure}
 

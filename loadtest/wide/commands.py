@@ -9,16 +9,16 @@ import orjson
 import polars as pl
 import torch
 
-from dinserve.bundle import Bundle
-from loadtest.benchmark_model import benchmark_din
-from loadtest.peers import ours
-from loadtest.redis_servers import RedisServer
-from loadtest.reporting import figure, heading, row
-from loadtest.servers import DINSERVE, measured, on_core
+from dinserve.bundle.reader import Bundle
+from loadtest.benchmarks.contenders import ours
+from loadtest.benchmarks.model import benchmark_din
+from loadtest.benchmarks.reporting import figure, heading, row
+from loadtest.traffic.workloads import WORKLOADS, requests
 from loadtest.training_scale import demo_config
 from loadtest.wide.models import write_items
 from loadtest.wide.shapes import between
-from loadtest.workloads import WORKLOADS, requests
+from tests.redis_servers import RedisServer
+from tests.servers import DINSERVE, measured, on_core
 
 
 def _write_questions(folder: Path, candidates: int) -> None:

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 
 from dinexport import export_model
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.client import Client
-from dinserve.sampling import RequestSampler
-from loadtest import interfaces
-from loadtest.baseline import item_name
-from loadtest.benchmark_model import BUNDLE, benchmark_din, build
-from loadtest.interfaces import Body
-from loadtest.peers import BASELINE, OURS, Contender, baseline, ours
-from loadtest.redis_servers import RedisServer
-from loadtest.reporting import heading, row
-from loadtest.servers import DINSERVE, on_core
+from dinserve.scoring.sampling import RequestSampler
+from loadtest.benchmarks import interfaces
+from loadtest.benchmarks.contenders import BASELINE, OURS, Contender, baseline, ours
+from loadtest.benchmarks.interfaces import Body
+from loadtest.benchmarks.model import BUNDLE, benchmark_din, build
+from loadtest.benchmarks.reporting import heading, row
+from loadtest.peers.baseline import item_name
 from loadtest.wide import models
 from loadtest.wide.shapes import between
 from loadtest.wide.timing import Cost, cost
+from tests.redis_servers import RedisServer
+from tests.servers import DINSERVE, on_core
 
 _ITEMS, _MAX_HISTORY, _LONG_PADDING = 200_000, 250, 1000
 _ROOMY = ("--max-body-bytes", 2**26)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dinexport.checkpoint import import_checkpoint
-from dinexport.export import write_bundle
-from dinexport.importing import model_of
-from dinexport.model import Din
-from dinserve.features import Features
-from loadtest.baseline import catalogue
-from loadtest.servers import DINSERVE
+from dinexport.export.checkpoint import import_checkpoint
+from dinexport.export.importing import model_of
+from dinexport.export.writing import write_bundle
+from dinexport.nn.model import Din
+from dinserve.bundle.features import Features
+from loadtest.peers.baseline import catalogue
 from loadtest.training_scale import demo_config
+from tests.servers import DINSERVE
 
 FRAMEWORKS = {
     "DeepCTR": "deepctr/default_dice/weights.h5",

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dinserve.bundle import Bundle
-from dinserve.sampling import RequestSampler
-from loadtest.benchmark_model import BUNDLE, benchmark_din, build
-from loadtest.peers import BASELINE, OURS, baseline, ours
-from loadtest.reporting import heading, row
+from dinserve.bundle.reader import Bundle
+from dinserve.scoring.sampling import RequestSampler
+from loadtest.benchmarks.contenders import BASELINE, OURS, baseline, ours
+from loadtest.benchmarks.model import BUNDLE, benchmark_din, build
+from loadtest.benchmarks.reporting import heading, row
 from loadtest.wide.timing import Cost, cost
 
 _ITEMS = 200_000

@@ -6,10 +6,10 @@ from functools import partial
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from loadtest.driver import seconds_each
-from loadtest.interfaces import Body
-from loadtest.peers import BASELINE, OURS, Contender, check_same_scores
-from loadtest.reporting import figure, ratio
+from loadtest.benchmarks.contenders import BASELINE, OURS, Contender, check_same_scores
+from loadtest.benchmarks.interfaces import Body
+from loadtest.benchmarks.reporting import figure, ratio
+from loadtest.traffic.driver import seconds_each
 
 _ROUNDS, _ROUND_SECONDS, _MOST_DISTINCT = 5, 0.12, 100
 

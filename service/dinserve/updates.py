@@ -10,22 +10,23 @@ from pydantic import ValidationError
 from pydantic_core import CoreSchema, SchemaValidator
 from pydantic_core import core_schema as schema
 
-from dinserve.bundle import Bundle
-from dinserve.catalogue import storable
+from dinserve.bundle.features import DenseFeature, Features, IdFeature
+from dinserve.bundle.reader import Bundle
 from dinserve.errors import RemoteError, UpdateError, field_path
-from dinserve.features import DenseFeature, Features, IdFeature
 from dinserve.json_lines import read_json_lines
 from dinserve.options import DEFAULT_PREFIX
-from dinserve.remote.connection import check_url, connected
-from dinserve.remote.editions import latest_edition
-from dinserve.remote.layout import Keys
-from dinserve.remote.lineage import Answer, enrol
-from dinserve.remote.log_file import opened_log
-from dinserve.remote.log_places import LogPlaces
-from dinserve.remote.stream import Streams
-from dinserve.remote.update_log import UpdateLog
-from dinserve.remote.versions import Lineage, list_versions
-from dinserve.request_schema import id_schema, value_schema
+from dinserve.request.schema import id_schema, value_schema
+from dinserve.rows.catalogue import storable
+from dinserve.rows.remote.connection import check_url, connected
+from dinserve.rows.remote.layout import Keys
+from dinserve.rows.remote.log_places import LogPlaces
+from dinserve.rows.remote.stream import Streams
+from dinserve.rows.remote.versions import list_versions
+from dinserve.rows.update_log.changes import UpdateLog
+from dinserve.rows.update_log.editions import latest_edition
+from dinserve.rows.update_log.enrolment import Answer, enrol
+from dinserve.rows.update_log.lineage import Lineage
+from dinserve.rows.update_log.log_file import opened_log
 
 __all__ = ["UpdateError", "Updater"]
 

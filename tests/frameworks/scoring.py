@@ -2,7 +2,7 @@
 
 import json
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
 from tests.models import assert_close, on_cpu
 

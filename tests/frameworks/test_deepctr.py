@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from dinexport import ExportError, export_model
-from dinexport.checkpoint import import_checkpoint
 from dinexport.exactness import exact_float32
-from dinexport.importing import model_of
+from dinexport.export.checkpoint import import_checkpoint
+from dinexport.export.importing import model_of
 from tests.cases import ROOT
 from tests.frameworks.scoring import assert_scores, check_file, export
 from tests.model_export.test_checkpoints import assert_same

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dinexport import export_model
-from loadtest.deepctr import randomize
+from loadtest.peers.deepctr import randomize
 from tests.frameworks.scoring import assert_scores, export
 
 pytest.importorskip("recbole")

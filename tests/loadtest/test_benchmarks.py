@@ -9,13 +9,13 @@ pytestmark = pytest.mark.skipif(not shutil.which("taskset"), reason="the benchma
 
 
 def test_every_interface_gives_the_baselines_scores_and_a_different_model_is_caught(tmp_path):
-    from dinserve.bundle import Bundle
+    from dinserve.bundle.reader import Bundle
     from dinserve.kernels.simd import HAS_BF16
-    from dinserve.sampling import RequestSampler
-    from loadtest import interfaces
-    from loadtest.benchmark_model import BUNDLE, benchmark_din, build
+    from dinserve.scoring.sampling import RequestSampler
+    from loadtest.benchmarks import interfaces
+    from loadtest.benchmarks.contenders import BASELINE, OURS, baseline, check_same_scores, ours
+    from loadtest.benchmarks.model import BUNDLE, benchmark_din, build
     from loadtest.drills import variant
-    from loadtest.peers import BASELINE, OURS, baseline, check_same_scores, ours
     from loadtest.wide.timing import cost
 
     build(tmp_path, benchmark_din(500, max_history=40, width=5))

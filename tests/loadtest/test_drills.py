@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from dinserve.bundle import Bundle
-from dinserve.demo import DEMO_BUNDLE
+from dinserve.bundle.reader import Bundle
+from dinserve.cli.demo import DEMO_BUNDLE
 from loadtest import drills
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc and pin cores")

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from loadtest.workloads import WORKLOADS, request_bodies
+from loadtest.traffic.workloads import WORKLOADS, request_bodies
 from tests.cases import ROOT
 from tests.models import SHOP
 

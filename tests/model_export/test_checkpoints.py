@@ -14,13 +14,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dinexport.checkpoint import export_checkpoint, import_checkpoint
-from dinexport.importers.fuxictr_encoders import read_encoders
-from dinexport.importing import model_of
+from dinexport.export.checkpoint import export_checkpoint, import_checkpoint
+from dinexport.export.importing import model_of
+from dinexport.importers.fuxictr_preprocessing import read_preprocessing
+from dinserve.bundle.features import Features, IdFeature, Table
 from dinserve.cli import main
 from dinserve.errors import ExportError
-from dinserve.features import Features, IdFeature, Table
-from loadtest.deepctr import DIN
+from loadtest.peers.deepctr import DIN
 from tests.cases import DICE, SYNTHETIC_CASES, case_checkpoints, case_folder
 from tests.model_export.test_live import small_din
 
@@ -357,7 +357,9 @@ def test_fuxictrs_tokens_keep_their_types_and_its_preprocessing_is_refused(tmp_p
 def test_fuxictrs_json_vocabulary_serves_alone_unless_it_repeats_an_id(tmp_path):
     features = Features(tables={"item": Table(rows=4, width=2)}, inputs=(IdFeature(name="item", table="item"),))
     (tmp_path / "feature_vocab.json").write_text('{"item": {"__PAD__": 0, "7.0": 1, "7.5": 2, "__OOV__": 3}}')
-    assert read_encoders(tmp_path, features) == {"item": {"vocabulary": {"7.0": 1, "7": 1, "7.5": 2}, "unknown_row": 3}}
+    assert read_preprocessing(tmp_path, features) == {
+        "item": {"vocabulary": {"7.0": 1, "7": 1, "7.5": 2}, "unknown_row": 3}
+    }
     (tmp_path / "feature_vocab.json").write_text('{"item": {"7": 1, "7": 2}}')
     with pytest.raises(ExportError, match="both as a number and as text"):
-        read_encoders(tmp_path, features)
+        read_preprocessing(tmp_path, features)

@@ -18,12 +18,12 @@ from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models.ranking import DIN as RechubDin
 
 from dinexport import ExportError, export_model
-from dinexport.check_rows import read_check
-from dinexport.checkpoint import export_checkpoint, import_checkpoint
-from dinexport.importing import model_of
-from dinserve.bundle import Bundle
+from dinexport.export.check_rows import read_check
+from dinexport.export.checkpoint import export_checkpoint, import_checkpoint
+from dinexport.export.importing import model_of
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from loadtest.deepctr import DenseFeat, randomize
+from loadtest.peers.deepctr import DenseFeat, randomize
 from tests.cases import DICE, ROOT, case_folder, case_lines
 from tests.model_export.test_checkpoints import FILES, SELF_DESCRIBING, name_of, with_config
 from tests.model_export.test_live import small_din

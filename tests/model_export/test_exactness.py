@@ -8,7 +8,7 @@ import torch
 
 from dinexport import export_model
 from dinexport.exactness import exact_float32
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from tests.model_export.test_live import small_din
 
 SETTINGS = [

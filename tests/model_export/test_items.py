@@ -7,11 +7,11 @@ from decimal import Decimal
 import polars
 import pytest
 
-from dinexport.items import read_items
-from dinserve.bundle import Bundle
+from dinexport.tables.items import read_items
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
 from dinserve.errors import ExportError
-from dinserve.model import Model
+from dinserve.scoring.model import Model
 from tests.cases import DICE, case_folder, case_lines
 from tests.models import SHOP, assert_close
 

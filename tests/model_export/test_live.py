@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from dinexport import ExportError, export_model
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.errors import InvalidRequest
-from dinserve.model import Model
-from loadtest.deepctr import DIN, DenseFeat, SparseFeat, VarLenSparseFeat, randomize
+from dinserve.scoring.model import Model
+from loadtest.peers.deepctr import DIN, DenseFeat, SparseFeat, VarLenSparseFeat, randomize
 from tests.models import assert_close, on_cpu
 
 ACTIVATIONS = ["Dice", "PReLU", "linear", "sigmoid", nn.Tanh, nn.LeakyReLU, nn.ELU, "relu"]

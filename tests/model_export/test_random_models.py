@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from dinexport.export import write_bundle
-from dinexport.layers import MlpConfig
-from dinexport.model import Din
-from dinserve.features import (
+from dinexport.export.writing import write_bundle
+from dinexport.nn.layers import MlpConfig
+from dinexport.nn.model import Din
+from dinserve.bundle.features import (
     Attention,
     DenseFeature,
     Features,

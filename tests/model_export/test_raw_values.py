@@ -17,20 +17,20 @@ from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models.ranking import DIN as RechubDin
 
 from dinexport import ExportError, export_model
-from dinexport.checkpoint import export_checkpoint, import_checkpoint
-from dinexport.encoders import with_encoders
-from dinexport.importing import model_of
+from dinexport.export.checkpoint import export_checkpoint, import_checkpoint
+from dinexport.export.importing import model_of
+from dinexport.export.preprocessing import with_preprocessing
 from dinexport.readers import read_checkpoint
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.dense import scaled
 from dinserve.errors import InvalidRequest
-from dinserve.model import Model
-from dinserve.notes import Notes
-from dinserve.oddities import oddity_checks
 from dinserve.options import Limits
-from dinserve.request import RequestParser
-from loadtest.deepctr import DenseFeat, randomize
+from dinserve.request.parsing import RequestParser
+from dinserve.scoring.dense import scaled
+from dinserve.scoring.model import Model
+from dinserve.scoring.oddities import oddity_checks
+from dinserve.scoring.reply_notes import Notes
+from loadtest.peers.deepctr import DenseFeat, randomize
 from tests.cases import DICE, ROOT, case_folder, case_lines
 from tests.model_export.test_checkpoints import imported
 from tests.model_export.test_live import small_din
@@ -69,7 +69,7 @@ def test_a_live_model_takes_raw_values_in_the_bundle_and_in_one_onnx_file(tmp_pa
     ids=repr,
 )
 def test_a_scaler_is_reproduced(tmp_path, scaler):
-    features, _ = with_encoders(dice_features(), {"price": scaler.fit([[-3], [5], [40]])}, tmp_path)
+    features, _ = with_preprocessing(dice_features(), {"price": scaler.fit([[-3], [5], [40]])}, tmp_path)
     raw = np.array([[-50], [0], [7.5], [99]])
     np.testing.assert_allclose(scaled(features.by_name["price"].scaling, raw), scaler.transform(raw), atol=1e-12)
 
@@ -89,7 +89,7 @@ def dice_features():
 )
 def test_each_kind_of_vocabulary_file_gives_the_same_rows(tmp_path, name, text, settings):
     (tmp_path / name).write_bytes(text.encode())
-    features, vocabularies = with_encoders(dice_features(), {"item_id": {"vocabulary": name} | settings}, tmp_path)
+    features, vocabularies = with_preprocessing(dice_features(), {"item_id": {"vocabulary": name} | settings}, tmp_path)
     assert vocabularies == {"item_id": {"0104": 1, "a b": 2}}
     assert features.by_name["hist_item_id"].coding == features.by_name["item_id"].coding
 
@@ -185,7 +185,7 @@ def test_weights_may_stand_on_the_other_side_from_their_ids_or_be_null(case_bund
 def test_a_scaler_tells_what_training_saw(kind):
     prices = pd.DataFrame({"age": np.arange(50.0), "price": np.log1p(np.linspace(1, 9, 50))})
     encoders = {"price": {"scaler": getattr(sklearn.preprocessing, kind)().fit(prices), "log": "log1p"}}
-    features, _ = with_encoders(SHOP, encoders, Path())
+    features, _ = with_preprocessing(SHOP, encoders, Path())
     request = RequestParser(features, Limits())(json.dumps(shop_request(price=[1, 9, 900])).encode())
     notes = Notes(features, request)
     for check in oddity_checks(features):

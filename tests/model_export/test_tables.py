@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 
-from dinexport.items import read_items, written_at
-from dinexport.table_file import read_every_row, read_table
-from dinexport.table_requests import table_requests
-from dinexport.times import SECOND, as_times
+from dinexport.tables.items import read_items, written_at
+from dinexport.tables.table_file import read_every_row, read_table
+from dinexport.tables.table_requests import table_requests
+from dinexport.tables.times import SECOND, as_times
 from dinserve.errors import TableError
 from tests.models import SHOP
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.model import Model
+from dinserve.scoring.model import Model
 from tests.models import assert_close
 
 SAMPLES = Path(__file__).with_name("0.1.0")

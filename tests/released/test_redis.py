@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dinserve.bundle import Bundle
-from dinserve.model import Model
+from dinserve.bundle.reader import Bundle
+from dinserve.scoring.model import Model
 from dinserve.updates import Updater
-from loadtest.servers import wait_for
 from tests.models import assert_close
 from tests.released.test_files import EXPECTED, SAMPLES, assert_replies
+from tests.servers import wait_for
 from tests.service.remote.days import dinserve
 
 

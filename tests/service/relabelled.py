@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dinserve.bundle import Bundle
-from dinserve.bundle_writer import BundleWriter
-from dinserve.demo import DEMO_BUNDLE
+from dinserve.bundle.reader import Bundle
+from dinserve.bundle.writer import BundleWriter
+from dinserve.cli.demo import DEMO_BUNDLE
 
 DEMO = Bundle.open(DEMO_BUNDLE)
 

@@ -9,19 +9,19 @@ from itertools import count
 import numpy as np
 import pytest
 
-from dinserve import batcher as batching
-from dinserve.assembly import Assembled
-from dinserve.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
-from dinserve.caller import Caller
-from dinserve.cpu_engine import CpuEngine
+from dinserve.bundle.job import Job
+from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.errors import DeadlinePassed
-from dinserve.job import Job
-from dinserve.metrics import Metrics
-from dinserve.model import Model
-from dinserve.sampling import RequestSampler
-from dinserve.service import Service
+from dinserve.runtime import batcher as batching
+from dinserve.runtime.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
+from dinserve.runtime.service import Service
+from dinserve.runtime.thread_share import BorrowingShare, ThreadShare, share_of_cores
+from dinserve.runtime.waiting_client import Caller
+from dinserve.scoring.assembly import Assembled
+from dinserve.scoring.model import Model
+from dinserve.scoring.sampling import RequestSampler
 from dinserve.settings import Settings
-from dinserve.thread_share import BorrowingShare, ThreadShare, share_of_cores
+from dinserve.telemetry.metrics import Metrics
 from tests.models import SHOP, jobs_of, shop_request
 
 

@@ -4,13 +4,13 @@ import shutil
 import numpy as np
 import pytest
 
-from dinexport.export import write_bundle
-from dinserve.bundle import MANIFEST, Bundle
-from dinserve.bundle_writer import BundleWriter
-from dinserve.describe import describe
+from dinexport.export.writing import write_bundle
+from dinserve.bundle.fused_weights import FoldedUnit
+from dinserve.bundle.reader import MANIFEST, Bundle
+from dinserve.bundle.writer import BundleWriter
+from dinserve.cli.describe import describe
 from dinserve.errors import BundleError, DinserveError
-from dinserve.folded import FoldedUnit
-from dinserve.model import Model
+from dinserve.scoring.model import Model
 from tests.models import export_shop, on_cpu, shop_model, shop_request
 
 BODY = json.dumps(shop_request()).encode()

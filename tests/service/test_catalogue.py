@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dinserve.errors import InvalidRequest
-from dinserve.model import Model
+from dinserve.scoring.model import Model
 from tests.models import as_rows, assert_close, by_ids, spelt_out
 
 

@@ -18,9 +18,9 @@ import pytest
 
 from dinserve import client as dinserve
 from dinserve.client import AsyncClient, Client
-from dinserve.sampling import RequestSampler
-from loadtest.servers import DINSERVE, free_port, running
+from dinserve.scoring.sampling import RequestSampler
 from tests.models import SHOP, assert_close, shop_request
+from tests.servers import DINSERVE, free_port, running
 
 
 @pytest.fixture(scope="module")

@@ -6,14 +6,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dinexport.checkpoint import export_checkpoint
-from dinserve.bundle import Bundle
+from dinexport.export.checkpoint import export_checkpoint
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.cpu_engine import CpuEngine
+from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.errors import InvalidRequest
 from dinserve.kernels.simd import HAS_BF16
-from dinserve.model import Model
-from dinserve.sampling import RequestSampler
+from dinserve.scoring.model import Model
+from dinserve.scoring.sampling import RequestSampler
 from tests.cases import DICE, SYNTHETIC_CASES, case_folder, case_lines
 from tests.models import assert_close, assert_weights_give_the_interest, on_cpu, shop_request
 

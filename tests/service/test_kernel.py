@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from dinexport.activations import Dice, PositionalPReLU, RowDice
-from dinexport.folding import fold
-from dinexport.layers import AttentionUnit, MlpConfig
-from dinserve.job import COUNT, ENTRY_EXTRAS, POSITION
+from dinexport.export.folding import fold
+from dinexport.nn.activations import Dice, PositionalPReLU, RowDice
+from dinexport.nn.layers import AttentionUnit, MlpConfig
+from dinserve.bundle.job import COUNT, ENTRY_EXTRAS, POSITION
 from dinserve.kernels.attention import attend
 from dinserve.kernels.packing import pack
 from dinserve.kernels.simd import HAS_BF16

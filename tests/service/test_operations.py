@@ -18,14 +18,14 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
 from dinserve.cores import usable_cores
-from dinserve.demo import DEMO_BUNDLE, DEMO_REQUEST
-from dinserve.request_log import read_request_log
-from dinserve.sampling import RequestSampler
-from loadtest.driver import message
-from loadtest.servers import DINSERVE, free_port, wait_for
+from dinserve.scoring.sampling import RequestSampler
+from dinserve.telemetry.request_log import read_request_log
+from loadtest.traffic.driver import message
 from tests.cases import ROOT
 from tests.models import SHOP, shop_request
+from tests.servers import DINSERVE, free_port, wait_for
 
 HUGE = json.dumps(RequestSampler(SHOP).request(10_000, 2000)).encode()
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from dinexport.training.resuming import Checkpoint
-from dinserve.bundle import MANIFEST, Bundle
-from dinserve.bundle_writer import BundleWriter
+from dinserve.bundle.reader import MANIFEST, Bundle
+from dinserve.bundle.writer import BundleWriter
 from dinserve.errors import DinserveError
 from dinserve.outputs import replace_text
 
 WRITER = """
 import sys
 from pathlib import Path
-from dinserve.bundle_writer import BundleWriter
+from dinserve.bundle.writer import BundleWriter
 with BundleWriter(Path(sys.argv[1])) as writer:
     writer.add("head", b"half")
     print(flush=True)

@@ -6,12 +6,12 @@ import torch
 from deepctr_torch.layers.sequence import SequencePoolingLayer
 from torch import nn
 
-from dinexport.export import write_bundle
-from dinexport.layers import MlpConfig
-from dinexport.model import Batch, Din
+from dinexport.export.writing import write_bundle
+from dinexport.nn.layers import MlpConfig
+from dinexport.nn.model import Batch, Din
+from dinserve.bundle.features import Attention, Features, History, IdFeature, MultiIdFeature, Table, WeightsFeature
 from dinserve.errors import InvalidRequest
-from dinserve.features import Attention, Features, History, IdFeature, MultiIdFeature, Table, WeightsFeature
-from dinserve.model import Model
+from dinserve.scoring.model import Model
 from tests.models import assert_close, jobs_of, randomized
 
 LEFT = {"max_length": 4, "padding": "left"}

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from dinserve.demo import DEMO_BUNDLE, DEMO_EXAMPLE, DEMO_REQUEST
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, DEMO_REQUEST
 from tests.cases import unavailable
 
 MARKUP = "<img src=x onerror='document.title=1'>"

@@ -11,13 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinexport.export import write_bundle
+from dinexport.export.writing import write_bundle
 from dinserve.errors import InvalidRequest
 from dinserve.kernels.json_keys import may_repeat_a_key
-from dinserve.request_schema import check_keys
-from dinserve.sampling import RequestSampler
-from loadtest.servers import DINSERVE, running, wait_for
+from dinserve.request.schema import check_keys
+from dinserve.scoring.sampling import RequestSampler
 from tests.models import BRANDS, SHOP, as_rows, assert_close, shop_model, shop_request
+from tests.servers import DINSERVE, running, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -2,23 +2,22 @@
 
 import base64
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-import dinserve
-from dinserve.bundle import Bundle
+from dinserve.bundle.features import Features, History, IdFeature, MultiIdFeature, Table, Vocabulary
+from dinserve.bundle.reader import Bundle
+from dinserve.cli.demo import DEMO_BUNDLE
 from dinserve.errors import InvalidRequest
-from dinserve.features import Features, History, IdFeature, MultiIdFeature, Table, Vocabulary
-from dinserve.model import Model
 from dinserve.options import Limits
-from dinserve.padded_rows import PaddedRows
-from loadtest.servers import DINSERVE, running
+from dinserve.request.padded_rows import PaddedRows
+from dinserve.scoring.model import Model
 from tests.cases import DICE, SYNTHETIC_CASES, case_folder, case_lines, comparable_lines
 from tests.models import assert_close
+from tests.servers import DINSERVE, running
 
 OVER_HTTP = [DICE, "deepctr/hashed_groups_max", "deepctr/softmax_weighted_bn"]
 
@@ -252,7 +251,7 @@ def test_a_key_that_comes_twice_is_refused(dice):
 
 
 def test_a_misspelt_optional_input_is_noted(serve):
-    client = serve(Path(dinserve.__file__).with_name("demo_bundle")).client
+    client = serve(DEMO_BUNDLE).client
     row = {
         "user_id": [52],
         "gender": [2],

@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from dinserve.cli import main
-from dinserve.demo import DEMO_BUNDLE, DEMO_REQUEST
-from dinserve.model import Model
-from loadtest.servers import DINSERVE, free_port, running, wait_for
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
+from dinserve.scoring.model import Model
 from tests.cases import ROOT
 from tests.models import shop_request
+from tests.servers import DINSERVE, free_port, running, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -120,6 +120,6 @@ def test_the_demo_runs_from_a_wheel_where_nothing_can_be_cached(tmp_path):
         assert "synthetic" in server.log
         if sys.platform == "linux":
             mapped = [each.path for each in psutil.Process(server.process.pid).memory_maps() if "table-" in each.path]
-            assert {Path(path).parent for path in mapped} == {site / "dinserve" / "demo_bundle"}
+            assert {Path(path).parent for path in mapped} == {site / "dinserve" / "cli" / "demo_bundle"}
     other, liked, *_ = json.loads(reply.text)["scores"]
     assert liked > 3 * other

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dinserve.bundle.features import Features, Hashed, IdFeature, RowNumbers, Table
 from dinserve.errors import ExportError
-from dinserve.features import Features, Hashed, IdFeature, RowNumbers, Table
 from dinserve.kernels.rows import search
-from dinserve.tables import Tables
-from dinserve.vocabulary import build_vocabulary, find_rows
+from dinserve.rows.tables import Tables
+from dinserve.rows.vocabulary import build_vocabulary, find_rows
 
 
 def row_numbers(coding, rows, ids):

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from dinserve.bundle import MANIFEST
-from dinserve.version_choice import Chooser
-from dinserve.version_folder import VersionFolder
+from dinserve.bundle.reader import MANIFEST
+from dinserve.runtime.version_choice import Chooser
+from dinserve.runtime.version_folder import VersionFolder
 from tests.service.relabelled import relabelled
 
 

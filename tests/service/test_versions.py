@@ -11,13 +11,13 @@ from functools import partial
 import psutil
 import pytest
 
-from dinserve.bundle import MANIFEST, Bundle
-from dinserve.demo import DEMO_BUNDLE, DEMO_REQUEST
-from dinserve.model import Model
-from dinserve.sampling import RequestSampler
+from dinserve.bundle.reader import MANIFEST, Bundle
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
+from dinserve.scoring.model import Model
+from dinserve.scoring.sampling import RequestSampler
 from loadtest.drills import variant
-from loadtest.servers import DINSERVE, free_port, wait_for
 from tests.models import SHOP, assert_close, shop_request
+from tests.servers import DINSERVE, free_port, wait_for
 from tests.service.relabelled import relabelled
 
 DEMO = Bundle.open(DEMO_BUNDLE)

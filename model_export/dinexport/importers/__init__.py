@@ -1,14 +1,14 @@
-"""One module for each framework, which maps its settings and weights onto a recipe without importing it."""
+"""Each framework's settings and weights as a recipe. It may use `readers` and the layers below."""
 
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from dinexport.importers import deepctr, deepctr_torch, fuxictr, neutral, recbole, torch_rechub
-from dinexport.importers.source import Imported, Source
-from dinexport.model import Batch
-from dinserve.features import Features
-from dinserve.request import Request
+from dinexport.importers.interface import Imported, Trained
+from dinexport.nn.model import Batch
+from dinserve.bundle.features import Features
+from dinserve.request.parsing import Request
 
 
 class Importer(Protocol):
@@ -17,7 +17,7 @@ class Importer(Protocol):
     def describes_itself(self, content: Any) -> bool:
         """Whether this is a model of the framework that holds its own settings."""
 
-    def load(self, source: Source) -> Imported: ...
+    def load(self, trained: Trained) -> Imported: ...
 
     def live_scores(self, model: Any, features: Features, batch: Batch, request: Request) -> Tensor:
         """What the framework's own forward pass gives. `features` are the recipe's."""

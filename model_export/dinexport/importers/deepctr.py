@@ -20,16 +20,16 @@ from dinexport.importers.deepctr_columns import (
     history_of,
     pooled_feature,
 )
+from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed
 from dinexport.importers.keras_graph import Net, Wiring, coding, read_wiring
-from dinexport.importers.source import FROM_CONFIG, SIDES, Imported, Source, agreed
-from dinexport.model import Batch
-from dinexport.padding import padded
+from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Norm, Part, Recipe, UnitRecipe
+from dinexport.importers.tensors import Tensors
+from dinexport.nn.model import Batch
+from dinexport.nn.padding import padded
 from dinexport.readers.keras import KerasModel
-from dinexport.recipe import Activation, Dense, HeadRecipe, Norm, Part, Recipe, UnitRecipe
-from dinexport.tensors import Tensors
+from dinserve.bundle.features import Feature, Features, IdFeature, MultiIdFeature, Vocabulary, WeightsFeature
 from dinserve.errors import ExportError
-from dinserve.features import Feature, Features, IdFeature, MultiIdFeature, Vocabulary, WeightsFeature
-from dinserve.request import Request
+from dinserve.request.parsing import Request
 
 TITLE = "DeepCTR"
 _BATCH_NORM_EPS, _DICE_EPS = 1e-3, 1e-9
@@ -181,22 +181,22 @@ def describes_itself(content: Any) -> bool:
     return isinstance(content, KerasModel) and content.graph is not None
 
 
-def load(source: Source) -> Imported:
-    if not isinstance(model := source.content, KerasModel):
+def load(trained: Trained) -> Imported:
+    if not isinstance(model := trained.content, KerasModel):
         raise ExportError("the config's framework is deepctr, and the checkpoint isn't a Keras .h5 or a SavedModel")
-    args, graph = source.args(Args), source.config.keras_graph
+    args, graph = trained.args(Args), trained.config.keras_graph
     own = read_wiring(model.graph) if model.graph else None
     configured = _wiring(args) if args else read_wiring(graph) if graph else None
     recipe = agreed(own and _recipe(own), configured and _recipe(configured))
 
     vocabularies = {}
     for name, path in _vocabulary_paths(configured or own).items():  # type: ignore[arg-type]
-        if name != Path(path).name and not any((folder / path).is_file() for folder in source.folders):
+        if name != Path(path).name and not any((folder / path).is_file() for folder in trained.folders):
             raise ExportError(f"can't find the vocabulary {path}, and another one has the same file name")
         # A SavedModel holds a copy, which is the one that it scores with.
         copy = model.assets / name if model.assets and name == Path(path).name else None
         vocabularies[name] = _read_vocabulary(
-            copy if copy and copy.is_file() else source.locate(Path(path), "the vocabulary")
+            copy if copy and copy.is_file() else trained.locate(Path(path), "the vocabulary")
         )
     masked = [*recipe.features.history_features]
     masked += [each for each in recipe.features.inputs if isinstance(each, MultiIdFeature) and each.pools == "nonzero"]

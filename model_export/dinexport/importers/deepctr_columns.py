@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field, PositiveInt
 
-from dinserve.errors import ExportError
-from dinserve.features import (
+from dinserve.bundle.features import (
     Attention,
     DenseFeature,
     Feature,
@@ -18,6 +17,7 @@ from dinserve.features import (
     MultiIdFeature,
     Table,
 )
+from dinserve.errors import ExportError
 
 UNIT = "attention to history"
 ActivationName = str | dict[Literal["class"], str]

@@ -17,7 +17,8 @@ from dinexport.importers.deepctr_columns import (
     history_of,
     pooled_feature,
 )
-from dinexport.importers.source import FROM_CONFIG, SIDES, Imported, Source, agreed
+from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed
+from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
 from dinexport.importers.torch_modules import (
     batch_norm,
     check_unaltered,
@@ -27,12 +28,11 @@ from dinexport.importers.torch_modules import (
     torch_activation,
     unwrapped,
 )
-from dinexport.model import Batch
+from dinexport.nn.model import Batch
 from dinexport.readers.pickles import class_name, origin_of
-from dinexport.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
+from dinserve.bundle.features import Feature, Features, IdFeature, RowNumbers
 from dinserve.errors import ExportError
-from dinserve.features import Feature, Features, IdFeature, RowNumbers
-from dinserve.request import Request
+from dinserve.request.parsing import Request
 
 TITLE = "DeepCTR-Torch"
 _DICE_EPS = 1e-8
@@ -142,10 +142,10 @@ def describes_itself(content: Any) -> bool:
     return is_a(content, "deepctr_torch.models.din.DIN")
 
 
-def load(source: Source) -> Imported:
-    own = _recipe(_args_of(source.content)) if describes_itself(source.content) else None
-    recipe = agreed(own, source.configured(Args, _recipe))
-    return Imported(recipe, source.tensors(recipe), SIDES if own else FROM_CONFIG)
+def load(trained: Trained) -> Imported:
+    own = _recipe(_args_of(trained.content)) if describes_itself(trained.content) else None
+    recipe = agreed(own, trained.configured(Args, _recipe))
+    return Imported(recipe, trained.tensors(recipe), SIDES if own else FROM_CONFIG)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

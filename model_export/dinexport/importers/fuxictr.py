@@ -7,17 +7,26 @@ import torch
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from dinexport.importers.fuxictr_encoders import Cut, read_cuts, read_encoders, read_processor
-from dinexport.importers.source import SIDES, Imported, Setting, Source
+from dinexport.importers.fuxictr_preprocessing import Cut, read_cuts, read_preprocessing, read_processor
+from dinexport.importers.interface import SIDES, Imported, Setting, Trained
+from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
+from dinexport.importers.tensors import Tensors
 from dinexport.importers.torch_modules import batch_norm, linear, torch_activation, unwrapped
-from dinexport.json_files import read_json
-from dinexport.model import Batch
+from dinexport.nn.model import Batch
 from dinexport.readers.pickles import Inert, class_name
-from dinexport.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
-from dinexport.tensors import Tensors
+from dinexport.tables.json_files import read_json
+from dinserve.bundle.features import (
+    Attention,
+    DenseFeature,
+    Feature,
+    Features,
+    History,
+    IdFeature,
+    MultiIdFeature,
+    Table,
+)
 from dinserve.errors import ExportError
-from dinserve.features import Attention, DenseFeature, Feature, Features, History, IdFeature, MultiIdFeature, Table
-from dinserve.request import Request
+from dinserve.request.parsing import Request
 
 TITLE = "FuxiCTR"
 _DICE_EPS = 1e-9
@@ -113,11 +122,11 @@ def _tuples(fields: Fields) -> list[tuple[str, ...]]:
 
 
 def _pooling(name: str, spec: Spec) -> Any:
-    """An encoder is Python that the framework evaluates. Only the known ones are matched."""
-    encoders = [spec.feature_encoder] if isinstance(spec.feature_encoder, str) else spec.feature_encoder or []
-    if not encoders:
+    """A feature_encoder is Python that the framework evaluates. Only the known ones are matched."""
+    texts = [spec.feature_encoder] if isinstance(spec.feature_encoder, str) else spec.feature_encoder or []
+    if not texts:
         return None
-    if spec.type == "sequence" and len(encoders) == 1 and (pooling := _POOLINGS.get(encoders[0].replace(" ", ""))):
+    if spec.type == "sequence" and len(texts) == 1 and (pooling := _POOLINGS.get(texts[0].replace(" ", ""))):
         return pooling
     raise ExportError(f"{name} has the feature_encoder {spec.feature_encoder!r}, which can't be reproduced")
 
@@ -261,13 +270,13 @@ def describes_itself(content: Any) -> bool:
     return from_fuxictr and not isinstance(content, Inert) and hasattr(content, "din_sequence_field")
 
 
-def load(source: Source) -> Imported:
+def load(trained: Trained) -> Imported:
     unsure = set[Setting]()
-    if describes_itself(model := source.content):
+    if describes_itself(model := trained.content):
         args, folder = _args_of(model), Path(model.feature_map.data_dir)
         specs = {name: Spec.model_validate(spec) for name, spec in model.feature_map.features.items()}
     else:
-        args, path = source.required_args(Args), source.locate(source.config.feature_map, "the feature map")
+        args, path = trained.required_args(Args), trained.locate(trained.config.feature_map, "the feature map")
         folder, specs = path.parent, _specs(path, args)
         unsure.add("layout")
         for key, setting in _OVERRIDES.items():
@@ -278,15 +287,15 @@ def load(source: Source) -> Imported:
     if not cuts:
         unsure |= SIDES
     if not processor:  # Only it says whether code prepared a column.
-        unsure.add("encoders")
+        unsure.add("preprocessing")
     recipe = _recipe(args, specs, cuts)
-    tensors = source.tensors(recipe)
+    tensors = trained.tensors(recipe)
     _drop_repeats(tensors, _owners(specs))
     for name, table in recipe.features.tables.items():
         if specs[name].pretrained_emb:
             _join_pretrained(tensors, name, specs[name], table)
-    encoders = read_encoders(folder, recipe.features, processor) if source.raw_values else {}
-    return Imported(recipe, tensors, unsure, cuts_lists=True, encoders=encoders)
+    preprocessing = read_preprocessing(folder, recipe.features, processor) if trained.raw_values else {}
+    return Imported(recipe, tensors, unsure, cuts_lists=True, preprocessing=preprocessing)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

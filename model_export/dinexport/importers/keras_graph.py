@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dinexport.importers.deepctr_columns import check_task, pooled_feature
+from dinserve.bundle.features import DenseFeature, Hashed, IdFeature, MultiIdFeature, RowNumbers, Table, Vocabulary
 from dinserve.errors import ExportError
-from dinserve.features import DenseFeature, Hashed, IdFeature, MultiIdFeature, RowNumbers, Table, Vocabulary
 
 _JOINS = {"Concat", "Concatenate", "Flatten", "NoMask"}
 _LAYERS = _JOINS | {
@@ -87,11 +87,11 @@ class _Reader:
         """Also how many the input has."""
         (given,) = call.expect("Embedding").inputs
         hashing = given.config if given.kind == "Hash" else None
-        source = (given.inputs[0] if hashing else given).expect("InputLayer")
+        entry = (given.inputs[0] if hashing else given).expect("InputLayer")
         table = self.tables[call.name] = Table(rows=call.config["input_dim"], width=call.config["output_dim"])
-        (length,) = source.config["batch_input_shape"][1:]
-        how = coding(source.name, source.config["dtype"], table, hashing)
-        return IdFeature(name=source.name, table=call.name, coding=how), length
+        (length,) = entry.config["batch_input_shape"][1:]
+        how = coding(entry.name, entry.config["dtype"], table, hashing)
+        return IdFeature(name=entry.name, table=call.name, coding=how), length
 
     def one_id(self, call: _Call) -> IdFeature:
         feature, length = self.ids(call)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dinexport.importers.source import FROM_CONFIG, Imported, Source
-from dinexport.recipe import Recipe
+from dinexport.importers.interface import FROM_CONFIG, Imported, Trained
+from dinexport.importers.recipe import Recipe
 from dinserve.errors import ExportError
 
 TITLE = "hand-written"
@@ -15,11 +15,11 @@ def describes_itself(content: Any) -> bool:
     return False
 
 
-def load(source: Source) -> Imported:
-    recipe = source.required_args(Recipe)
+def load(trained: Trained) -> Imported:
+    recipe = trained.required_args(Recipe)
     if recipe.features.catalogue or any(each.coding.kind == "vocabulary" for each in recipe.features.id_features):
         raise ExportError("give vocabularies with --encoders and a catalogue with --items, and not in the config")
-    return Imported(recipe, source.tensors(recipe), {*FROM_CONFIG, "masks", "encoders"})
+    return Imported(recipe, trained.tensors(recipe), {*FROM_CONFIG, "masks", "preprocessing"})
 
 
 def live_scores(*_: Any) -> Tensor:

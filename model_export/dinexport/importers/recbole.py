@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinexport.importers.source import Imported, Source
+from dinexport.importers.interface import Imported, Trained
+from dinexport.importers.recipe import HeadRecipe, Part, Recipe, UnitRecipe
+from dinexport.importers.tensors import Tensors
 from dinexport.importers.torch_modules import batch_norm, is_a, linear
-from dinexport.model import Batch
+from dinexport.nn.model import Batch
 from dinexport.readers.pickles import origin_of
-from dinexport.recipe import HeadRecipe, Part, Recipe, UnitRecipe
-from dinexport.tensors import Tensors
+from dinserve.bundle.features import Attention, Features, History, IdFeature, Table
 from dinserve.errors import ExportError
-from dinserve.features import Attention, Features, History, IdFeature, Table
-from dinserve.request import Request
+from dinserve.request.parsing import Request
 
 TITLE = "RecBole"
 _DIN = "recbole.model.sequential_recommender.din.DIN"
@@ -107,8 +107,8 @@ def describes_itself(content: Any) -> bool:
     return isinstance(content, torch.nn.Module) and is_a(content, _DIN)
 
 
-def load(source: Source) -> Imported:
-    if not describes_itself(content := source.content):
+def load(trained: Trained) -> Imported:
+    if not describes_itself(content := trained.content):
         raise ExportError(
             "a RecBole model needs the checkpoint that its trainer saved, which has the items' attributes"
         )
@@ -120,7 +120,7 @@ def load(source: Source) -> Imported:
     else:
         layer, weights = content.embedding_layer, content
         settings = layer.dataset.config.final_config_dict | {"mlp_hidden_size": content.mlp_hidden_size}
-    for key, value in (source.config.args or {}).items():
+    for key, value in (trained.config.args or {}).items():
         if key in _SETTINGS and value != settings[key]:
             raise ExportError(
                 f"the config doesn't fit the checkpoint, which needs none: {key} is {settings[key]!r} there"
@@ -130,11 +130,11 @@ def load(source: Source) -> Imported:
     for name in tensors.names("embedding_layer."):
         if name.split(".")[2] == "user":  # They never reach the score.
             tensors.remove(name)
-    recipe, encoders = _recipe(settings, _item_vectors(layer, tensors)), {}
-    if source.raw_values:
+    recipe, preprocessing = _recipe(settings, _item_vectors(layer, tensors)), {}
+    if trained.raw_values:
         tokens = np.asarray(layer.dataset.field2id_token[settings["ITEM_ID_FIELD"]]).tolist()
-        encoders[settings["ITEM_ID_FIELD"]] = {"vocabulary": tokens[1:], "first_row": 1}
-    return Imported(recipe, tensors, unsure=(), cuts_lists=True, encoders=encoders)
+        preprocessing[settings["ITEM_ID_FIELD"]] = {"vocabulary": tokens[1:], "first_row": 1}
+    return Imported(recipe, tensors, unsure=(), cuts_lists=True, preprocessing=preprocessing)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from dinexport.importers.recipe import PLAIN_ACTIVATIONS, Activation, Dense, Norm
 from dinexport.readers.pickles import Inert, class_name, named_modules, origin_of
-from dinexport.recipe import PLAIN_ACTIVATIONS, Activation, Dense, Norm
 from dinserve.errors import ExportError
 
 BATCH_NORM_EPS = 1e-5

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from dinexport.importers.source import FROM_CONFIG, SIDES, Imported, Source, agreed
+from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed
+from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
 from dinexport.importers.torch_modules import (
     batch_norm,
     check_unaltered,
@@ -15,12 +16,11 @@ from dinexport.importers.torch_modules import (
     torch_activation,
     unwrapped,
 )
-from dinexport.model import Batch
+from dinexport.nn.model import Batch
 from dinexport.readers.pickles import class_name
-from dinexport.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
+from dinserve.bundle.features import Attention, Features, Frozen, History, IdFeature, MultiIdFeature, Table
 from dinserve.errors import ExportError
-from dinserve.features import Attention, Features, Frozen, History, IdFeature, MultiIdFeature, Table
-from dinserve.request import Request
+from dinserve.request.parsing import Request
 
 TITLE = "torch-rechub"
 _DICE_EPS = 1e-3
@@ -171,13 +171,13 @@ def describes_itself(content: Any) -> bool:
     return is_a(content, "torch_rechub.models.ranking.din.DIN")
 
 
-def load(source: Source) -> Imported:
+def load(trained: Trained) -> Imported:
     def recipe_of(args: Args) -> Recipe:
-        return _recipe(args, source.config.maxlen)
+        return _recipe(args, trained.config.maxlen)
 
-    own = recipe_of(_args_of(source.content)) if describes_itself(source.content) else None
-    recipe = agreed(own, source.configured(Args, recipe_of))
-    return Imported(recipe, source.tensors(recipe), {*SIDES, "maxlen"} if own else FROM_CONFIG)
+    own = recipe_of(_args_of(trained.content)) if describes_itself(trained.content) else None
+    recipe = agreed(own, trained.configured(Args, recipe_of))
+    return Imported(recipe, trained.tensors(recipe), {*SIDES, "maxlen"} if own else FROM_CONFIG)
 
 
 def live_scores(model: Any, features: Features, batch: Batch, request: Request) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading checkpoint files. No reader runs code from a file, or needs the framework that wrote it."""
+"""Checkpoint files as named tensors and plain data, without running their code. It may use only `dinserve`."""
 
 import pickle
 import zipfile

@@ -1,1 +1,1 @@
-"""Training our models on a click log."""
+"""`dinserve train`. It may use `export` and the layers below."""

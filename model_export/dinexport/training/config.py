@@ -16,10 +16,10 @@ from pydantic import (
     model_validator,
 )
 
-from dinexport.columns import plain
-from dinserve.bundle import ModelName
+from dinexport.tables.columns import plain
+from dinserve.bundle.features import Frozen
+from dinserve.bundle.reader import ModelName
 from dinserve.errors import TrainingError, first_problem
-from dinserve.features import Frozen
 
 CLICKED, NOT_CLICKED = "clicked", "not_clicked"
 Moment = int | float | str | datetime | date
@@ -100,7 +100,7 @@ class Neighbours(Frozen):
     visit_minutes: PositiveFloat = 30
 
 
-class Network(Frozen):
+class Architecture(Frozen):
     width: PositiveInt = 16
     attention: tuple[PositiveInt, ...] = (80, 40)
     head: tuple[PositiveInt, ...] = (200, 80)
@@ -147,7 +147,7 @@ class Config(Frozen):
     hits: dict[str, HitColumn] = Field(default_factory=dict)
     history: Histories = Histories()
     neighbours: Neighbours | None = None
-    network: Network = Network()
+    network: Architecture = Architecture()
     training: Training = Training()
 
     @property

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from dinexport.evaluation import Metrics, calibration, evaluate
 from dinexport.training.config import CLICKED, Config
-from dinexport.training.dataset import Dataset
-from dinexport.training.events import Ids
-from dinexport.training.past import Window
-from dinexport.training.splits import moment_text
+from dinexport.training.data.dataset import Dataset
+from dinexport.training.data.events import Ids
+from dinexport.training.data.past import Window
+from dinexport.training.data.splits import moment_text
 from dinexport.training.trainer import Progress
 
 _PRIOR_ROWS = 10  # An item's click rate is smoothed with so many rows of the overall rate.

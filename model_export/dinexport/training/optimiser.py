@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dinexport.model import Din
+from dinexport.nn.model import Din
 from dinexport.training.config import Training
-from dinexport.training.dataset import MANY_ROWS
+from dinexport.training.data.dataset import MANY_ROWS
 from dinserve.arrays import Floats
 
 _BETAS, _EPS = (0.9, 0.999), 1e-8

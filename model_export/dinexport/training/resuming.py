@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from dinexport.training.config import Config
-from dinexport.training.dataset import Dataset
+from dinexport.training.data.dataset import Dataset
 from dinserve.errors import TrainingError
 from dinserve.outputs import replacing
 

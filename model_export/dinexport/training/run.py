@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from dinexport.checks import Expected
-from dinexport.columns import plain
 from dinexport.evaluation import summary
 from dinexport.exactness import exact_float32
-from dinexport.export import Original, write_bundle
-from dinexport.items import written_at
+from dinexport.export.checks import Expected
+from dinexport.export.writing import Original, write_bundle
+from dinexport.tables.columns import plain
+from dinexport.tables.items import written_at
 from dinexport.terminal import logging_to_the_terminal
 from dinexport.training.config import read_config
-from dinexport.training.designing import prepare
+from dinexport.training.data.designing import prepare
+from dinexport.training.data.raw_rows import raw_request
 from dinexport.training.figures import figures
-from dinexport.training.raw_rows import raw_request
 from dinexport.training.report import report_page
 from dinexport.training.resuming import Checkpoint, fingerprint
 from dinexport.training.trainer import Trainer, predict, threads
-from dinserve.bundle import checksum
-from dinserve.bundle_writer import BundleWriter
+from dinserve.bundle.reader import checksum
+from dinserve.bundle.writer import BundleWriter
 from dinserve.errors import TrainingError
 from dinserve.outputs import replace_text
 

@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from dinexport.evaluation import evaluate
-from dinexport.model import Din
+from dinexport.nn.model import Din
+from dinexport.training.architectures import Objective, build_model
 from dinexport.training.config import Config, Training
-from dinexport.training.dataset import Dataset
-from dinexport.training.networks import Objective, build_model
+from dinexport.training.data.dataset import Dataset
 from dinexport.training.optimiser import Optimiser
 from dinexport.training.resuming import Checkpoint
 from dinserve import cuda
-from dinserve.allocator import keep_freed_memory
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError, first_line
+from dinserve.runtime.allocator import keep_freed_memory
 
 log = logging.getLogger(__name__)
 

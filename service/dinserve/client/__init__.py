@@ -1,4 +1,4 @@
-"""A client for /predict and /explain. Importing it loads no engine."""
+"""Calling a server from Python. It may use every layer, and so far needs only the ranking rule."""
 
 import asyncio
 import time

@@ -21,7 +21,7 @@ from dinserve.client.results import (
     Unavailable,
     VersionNotLoaded,
 )
-from dinserve.ranking import Ranking
+from dinserve.request.ranking import Ranking
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _MOST_SECONDS = 86_400

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import DinserveError
-from dinserve.ranking import Ranking
+from dinserve.request.ranking import Ranking
 
 
 class ClientError(DinserveError):

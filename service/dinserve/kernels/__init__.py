@@ -1,1 +1,1 @@
-"""Everything that Numba compiles. No kernel is specialised to a model, so a new model compiles nothing."""
+"""What Numba compiles. It may use `bundle`."""

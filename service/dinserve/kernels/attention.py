@@ -3,8 +3,8 @@
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.folded import Activation
-from dinserve.job import COUNT, POSITION
+from dinserve.bundle.fused_weights import Activation
+from dinserve.bundle.job import COUNT, POSITION
 from dinserve.kernels.activations import constant, weigh
 from dinserve.kernels.jit import helper, inlined, kernel
 from dinserve.kernels.layers import biases, score_cells

@@ -16,16 +16,16 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
 @functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return xxhash.xxh3_64_hexdigest(b"".join(source.read_bytes() for source in sources))
+def _code_digest() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
 def kernel(function: Function) -> Function:
     """Compile a function for Python to call, caching the code where some cache folder is writable."""
     # Numba invalidates its cache only when the function's own file changes, and names the cache after the
     # function. With the digest in the name, an upgrade that changes a helper can't run stale code.
-    function.__qualname__ += f"_{_source_digest()}"
+    function.__qualname__ += f"_{_code_digest()}"
     try:
         return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # Neither the install nor the user's cache folder is writable.

@@ -7,7 +7,7 @@ take the lanes, and a pair gets the same arithmetic wherever it sits.
 """
 
 from dinserve.arrays import Ints
-from dinserve.folded import Activation
+from dinserve.bundle.fused_weights import Activation
 from dinserve.kernels.activations import constant, gate_by_row, leaky, sigmoid
 from dinserve.kernels.jit import helper, inlined
 from dinserve.kernels.packing import (

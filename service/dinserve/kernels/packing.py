@@ -3,7 +3,7 @@
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.folded import Activation, FoldedLayer, FoldedUnit
+from dinserve.bundle.fused_weights import Activation, FoldedLayer, FoldedUnit
 from dinserve.kernels.activations import LOG2_E
 from dinserve.kernels.simd import QUAD
 

@@ -144,8 +144,8 @@ def aligned(builder: Any, pointer: Any) -> Any:
 
 @_instruction(_TILE(_POINTER))
 def load(builder: Any, pointer: Any) -> Any:
-    sources = _register_addresses(builder, pointer)
-    return cgutils.pack_array(builder, [builder.load(source, align=4) for source in sources])
+    origins = _register_addresses(builder, pointer)
+    return cgutils.pack_array(builder, [builder.load(origin, align=4) for origin in origins])
 
 
 @_instruction(types.none(_POINTER, _TILE))
@@ -157,8 +157,8 @@ def store(builder: Any, pointer: Any, tile: Any) -> None:
 @_instruction(_TILE(_POINTER, _OFFSETS))
 def load_each(builder: Any, pointer: Any, offsets: Any) -> Any:
     """Each register from its own offset."""
-    sources = [_vector_at(builder, pointer, offset) for offset in _registers(builder, offsets)]
-    return cgutils.pack_array(builder, [builder.load(source, align=4) for source in sources])
+    origins = [_vector_at(builder, pointer, offset) for offset in _registers(builder, offsets)]
+    return cgutils.pack_array(builder, [builder.load(origin, align=4) for origin in origins])
 
 
 @_instruction(_TILE(_POINTER, _OFFSETS))
@@ -169,8 +169,8 @@ def splat_each(builder: Any, pointer: Any, offsets: Any) -> Any:
 
 
 @_instruction(types.none(_POINTER, _POINTER))
-def copy_register(builder: Any, target: Any, source: Any) -> None:
-    register = builder.load(_vector_at(builder, source, _INT(0)), align=4)
+def copy_register(builder: Any, target: Any, origin: Any) -> None:
+    register = builder.load(_vector_at(builder, origin, _INT(0)), align=4)
     builder.store(register, _vector_at(builder, target, _INT(0)), align=4)
 
 

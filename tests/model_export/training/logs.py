@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from dinexport.training.config import Config, merged
-from dinexport.training.designing import prepare
+from dinexport.training.data.designing import prepare
 from dinexport.training.trainer import Trainer, predict
 
 FIRST_DAY, DAY = 1_767_225_600, 86_400

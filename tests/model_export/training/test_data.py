@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from dinexport.training.config import read_config
-from dinexport.training.designing import prepare
+from dinexport.training.data.designing import prepare
 from dinexport.training.resuming import fingerprint
 from dinserve.cli import main
 from tests.cases import ROOT, outside_data

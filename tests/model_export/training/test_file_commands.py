@@ -9,7 +9,7 @@ import sys
 import polars as pl
 import pytest
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
 from tests.model_export.training.logs import as_toml, clicks, impressions
 from tests.service.test_outputs import room_for

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dinexport.activations import Dice
-from dinexport.cpu_training import Linear
 from dinexport.evaluation import evaluate
-from dinexport.sequence_encoders import Convolutions, OneHistory, Transformer, encode_ragged
+from dinexport.nn.activations import Dice
+from dinexport.nn.cpu_training import Linear
+from dinexport.nn.sequence_encoders import Convolutions, OneHistory, Transformer, encode_ragged
 from dinexport.training import trainer
-from dinexport.training.designing import prepare
-from dinexport.training.networks import Objective, build_model
+from dinexport.training.architectures import Objective, build_model
+from dinexport.training.data.designing import prepare
 from dinexport.training.optimiser import Optimiser
 from dinexport.training.resuming import Checkpoint, fingerprint
 from dinserve.errors import TrainingError

@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 from pydantic import ValidationError
 
-from dinexport.scoring import scored
-from dinexport.table_file import read_table
-from dinexport.training.designing import prepare
+from dinexport.offline.scoring import scored
+from dinexport.tables.table_file import read_table
+from dinexport.training.data.designing import prepare
 from dinexport.training.resuming import fingerprint
 from dinserve.errors import TableError
 from tests.model_export.training.logs import clicks, config_of, impressions, trained

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dinexport.training.designing import prepare
-from dinexport.training.raw_rows import raw_request
-from dinserve.bundle import Bundle
+from dinexport.training.data.designing import prepare
+from dinexport.training.data.raw_rows import raw_request
+from dinserve.bundle.features import DenseFeature, Features, Scaling, Seen
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
 from dinserve.errors import InvalidRequest
-from dinserve.features import DenseFeature, Features, Scaling, Seen
-from dinserve.model import Model, without_waiting
-from dinserve.notes import Notes
-from dinserve.oddities import oddity_checks
 from dinserve.options import Limits
-from dinserve.request import RequestParser
+from dinserve.request.parsing import RequestParser
+from dinserve.scoring.model import Model, without_waiting
+from dinserve.scoring.oddities import oddity_checks
+from dinserve.scoring.reply_notes import Notes
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, config_of, impressions, write
 from tests.models import assert_close
 

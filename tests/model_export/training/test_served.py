@@ -10,14 +10,14 @@ import polars as pl
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from dinexport.scoring import scored
-from dinserve.bundle import Bundle
-from dinserve.caller import Caller
+from dinexport.offline.scoring import scored
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.cpu_engine import CpuEngine
+from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.errors import InvalidRequest
-from dinserve.model import Model
-from dinserve.service import Service
+from dinserve.runtime.service import Service
+from dinserve.runtime.waiting_client import Caller
+from dinserve.scoring.model import Model
 from dinserve.settings import Settings
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, impressions, write
 from tests.models import assert_close, assert_weights_give_the_interest
@@ -142,7 +142,7 @@ def test_encoders_run_once_for_a_request_of_many_slices(shop_files, run_of, monk
         method = getattr(CpuEngine, name)
         monkeypatch.setattr(CpuEngine, name, lambda *given, m=method: calls.update([m.__name__]) or m(*given))
 
-    monkeypatch.setattr("dinserve.batcher.BATCH_SECONDS", 1e-4)
+    monkeypatch.setattr("dinserve.runtime.batcher.BATCH_SECONDS", 1e-4)
 
     async def scores_of(*counts):
         service = Service(Settings(bundle=run_of("gla") / "bundle"), shop_files)

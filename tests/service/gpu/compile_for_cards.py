@@ -16,10 +16,10 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dinserve.gpu.engine import GpuEngine
-from dinserve.gpu.tables import CardTables, Place
-from loadtest.gpu_cases import Case
-from loadtest.stand_in_card import Hardware, StandInCard, install
+from dinserve.engines.cuda.engine import GpuEngine
+from dinserve.engines.cuda.tables import CardTables, Place
+from loadtest.gpu.cases import Case
+from loadtest.gpu.stand_in_card import Hardware, StandInCard, install
 
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 

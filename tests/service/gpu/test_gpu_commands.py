@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 from dinserve import cuda
-from loadtest import stand_in_card
-from loadtest.servers import DINSERVE, free_port
+from loadtest.gpu import stand_in_card
 from tests.cases import DICE, ROOT, SYNTHETIC_CASES, case_lines
 from tests.models import assert_close
+from tests.servers import DINSERVE, free_port
 
 
 def test_the_rehearsal_passes(needs_redis, prepared, tmp_path):

@@ -16,26 +16,26 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dinexport.folding import fold
+from dinexport.export.folding import fold
 from dinexport.training.config import Training
 from dinexport.training.trainer import _card
 from dinserve import cuda
-from dinserve.app import App
-from dinserve.bundle import Bundle
+from dinserve.api.app import App
+from dinserve.bundle.job import Job
+from dinserve.bundle.network import Network, Unit
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.cpu_engine import CpuEngine
-from dinserve.devices import open_engine
-from dinserve.engine import TOLERANCES, bounds_of
+from dinserve.engines.cpu.engine import CpuEngine
+from dinserve.engines.cuda.attention import FusedAttention, OnnxAttention
+from dinserve.engines.cuda.engine import GpuEngine
+from dinserve.engines.cuda.lane import Lane
+from dinserve.engines.cuda.serving import table_budget, tables_that_fit
+from dinserve.engines.devices import open_engine
+from dinserve.engines.engine import TOLERANCES, bounds_of
 from dinserve.errors import BundleError, DeviceError, DinserveError, TrainingError, Unavailable
-from dinserve.gpu.attention import FusedAttention, OnnxAttention
-from dinserve.gpu.engine import GpuEngine
-from dinserve.gpu.lane import Lane
-from dinserve.gpu.serving import table_budget, tables_that_fit
-from dinserve.job import Job
-from dinserve.model import Model
-from dinserve.network import Network, Unit
-from dinserve.remote.source import RedisSource
-from dinserve.sampling import RequestSampler
+from dinserve.rows.remote.redis_source import RedisSource
+from dinserve.scoring.model import Model
+from dinserve.scoring.sampling import RequestSampler
 from dinserve.settings import Settings
 from dinserve.updates import Updater
 from tests.cases import CASES, DICE, case_lines, comparable_lines
@@ -169,7 +169,7 @@ def test_a_card_that_gives_way_gets_its_memory_back(shop, hardware, monkeypatch)
 
 
 def test_libraries_that_are_installed_and_do_not_load_are_a_failure(shop, monkeypatch):
-    monkeypatch.setitem(sys.modules, "dinserve.gpu.serving", None)
+    monkeypatch.setitem(sys.modules, "dinserve.engines.cuda.serving", None)
     assert "don't load" in open_engine(shop.bundle, Settings(bundle=shop.bundle.path)).gpu_failure
     with pytest.raises(DeviceError, match="can't use cuda: the GPU libraries don't load"):
         on_card(shop.bundle)

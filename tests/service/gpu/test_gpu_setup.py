@@ -19,15 +19,15 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from dinserve import cuda
-from dinserve.bundle import Bundle
-from dinserve.demo import DEMO_BUNDLE
+from dinserve.bundle.fused_weights import Activation, FoldedLayer
+from dinserve.bundle.reader import Bundle
+from dinserve.cli.demo import DEMO_BUNDLE
+from dinserve.engines.cuda.engine import OUT_OF_MEMORY
+from dinserve.engines.cuda.lane import cuda_options
 from dinserve.errors import DeviceError
-from dinserve.folded import Activation, FoldedLayer
-from dinserve.gpu.engine import OUT_OF_MEMORY
-from dinserve.gpu.lane import cuda_options
-from loadtest.gpu_cases import Case
-from loadtest.servers import DINSERVE, free_port
+from loadtest.gpu.cases import Case
 from tests.cases import ROOT
+from tests.servers import DINSERVE, free_port
 
 without_a_card = pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
 with_the_gpu_build = pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime-gpu is for x86-64")

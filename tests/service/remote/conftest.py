@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.model import Model
+from dinserve.scoring.model import Model
 from dinserve.updates import Updater
 from tests.models import BRANDS, by_ids, spelt_out
 from tests.service.remote.days import Worker

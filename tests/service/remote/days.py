@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from dinserve.bundle_writer import BundleWriter
-from dinserve.calibration import Calibration
-from dinserve.catalogue import build_catalogue, storable
+from dinserve.bundle.calibration import Calibration
+from dinserve.bundle.writer import BundleWriter
 from dinserve.cli import main
-from dinserve.model import Model
-from dinserve.remote.source import RedisSource
+from dinserve.rows.catalogue import build_catalogue, storable
+from dinserve.rows.remote.redis_source import RedisSource
+from dinserve.scoring.model import Model
 from dinserve.settings import Settings
 from tests.models import attributes_of, by_ids, spelt_out
 

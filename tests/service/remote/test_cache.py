@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinserve.remote.cache import BUSY_AFTER_MISSES, RecordCache
-from dinserve.remote.layout import NumberedRows
+from dinserve.rows.remote.cache import BUSY_AFTER_MISSES, RecordCache
+from dinserve.rows.remote.layout import NumberedRows
 
 STORE = NumberedRows(1, "table", rows=300, width=1)
 

@@ -11,8 +11,8 @@ from functools import partial
 
 import pytest
 
-from loadtest.servers import wait_for
 from tests.models import assert_close, by_ids, spelt_out
+from tests.servers import wait_for
 
 LOGS_KERNELS = os.environ | {"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
 

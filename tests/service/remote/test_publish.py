@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
 from dinserve.errors import BundleError
-from dinserve.model import Model
-from loadtest.servers import wait_for
+from dinserve.scoring.model import Model
 from tests.models import by_ids
+from tests.servers import wait_for
 
 
 def versions(deployment, capsys, *options):

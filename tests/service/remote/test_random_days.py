@@ -10,9 +10,9 @@ from itertools import count
 
 import pytest
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.errors import Unavailable
-from dinserve.remote import update_log
+from dinserve.rows.update_log import changes as update_log
 from dinserve.updates import UpdateError, Updater
 from tests.models import assert_close
 from tests.service.remote.days import Worker, calibrated, dinserve, items_file, retrained, scores_with

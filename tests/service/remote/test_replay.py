@@ -6,11 +6,11 @@ import shutil
 import polars as pl
 import pytest
 
-from dinserve.remote import update_log
+from dinserve.rows.update_log import changes as update_log
 from dinserve.updates import Updater
-from loadtest.servers import DINSERVE, running, wait_for
 from tests.models import assert_close
 from tests.released.test_files import EXPECTED, SAMPLES
+from tests.servers import DINSERVE, running, wait_for
 from tests.service.remote.days import dinserve
 
 

@@ -11,16 +11,16 @@ import polars as pl
 import pytest
 
 from dinserve import updates
-from dinserve.bundle import Bundle
-from dinserve.bundle_writer import BundleWriter
-from dinserve.demo import DEMO_BUNDLE
-from dinserve.model import Model
-from dinserve.remote import update_log
+from dinserve.bundle.reader import Bundle
+from dinserve.bundle.writer import BundleWriter
+from dinserve.cli.demo import DEMO_BUNDLE
+from dinserve.rows.update_log import changes as update_log
+from dinserve.scoring.model import Model
 from dinserve.updates import Updater
-from loadtest.redis_servers import RedisServer
-from loadtest.servers import wait_for
 from tests.models import assert_close
+from tests.redis_servers import RedisServer
 from tests.released.test_files import SAMPLES
+from tests.servers import wait_for
 from tests.service.remote.days import ATTRIBUTES, calibrated, dinserve, items_file, retrained, scores_with
 
 ITEMS = items_file()

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dinserve.bundle import Bundle
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.model import Model
-from dinserve.remote.source import RedisSource
+from dinserve.rows.remote.redis_source import RedisSource
+from dinserve.scoring.model import Model
 from dinserve.settings import Settings
-from loadtest.redis_servers import RedisServer, cluster
-from loadtest.servers import DINSERVE, free_port, wait_for
 from tests.models import by_ids, spelt_out
+from tests.redis_servers import RedisServer, cluster
+from tests.servers import DINSERVE, free_port, wait_for
 
 PASSWORD = "s3cret-word"
 

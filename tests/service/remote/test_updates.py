@@ -15,8 +15,8 @@ import torch
 from dinserve import updates
 from dinserve.cli import main
 from dinserve.updates import UpdateError, Updater
-from loadtest.servers import wait_for
 from tests.models import assert_close, attributes_of, by_ids, export_shop, shop_items, spelt_out
+from tests.servers import wait_for
 
 
 def predict(server, request):

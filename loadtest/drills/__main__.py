@@ -1,0 +1,3 @@
+from loadtest.drills import main
+
+main()

@@ -1,0 +1,1 @@
+"""The GPU check, and its stand-in for a card. It may use `benchmarks` and the layers below."""

@@ -1,0 +1,1 @@
+"""Making requests and sending them. It may use no other part of `loadtest`."""

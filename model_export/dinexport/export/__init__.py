@@ -1,0 +1,1 @@
+"""From a trained model to a verified bundle. It may use `importers` and the layers below."""

@@ -1,0 +1,87 @@
+"""`dinserve calibrate`: fitting a monotone correction of a bundle's scores to labelled rows."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dinexport.evaluation import evaluate, summary
+from dinexport.offline.replaying import Replay
+from dinexport.offline.scoring import NO_LIMITS, scored, stand_ins
+from dinexport.terminal import logging_to_the_terminal
+from dinserve.bundle.calibration import Calibration
+from dinserve.bundle.reader import Bundle
+from dinserve.bundle.writer import BundleWriter
+from dinserve.engines.cpu.engine import CpuEngine
+from dinserve.errors import DinserveError
+from dinserve.scoring.model import Model
+
+_FEWEST_OF_A_LABEL = 20
+_ROWS_OF_A_LABEL_PER_PIECE, _MOST_PIECES = 300, 12
+_LEAST_SLOPE = 0.01  # Above 0, so that the order of scores survives.
+_PULL_TO_SLOPE_ONE, _PULL_TO_STRAIGHT = 1.0, 10.0  # In rows' worth of log loss
+_CERTAINTY = 1e-30, 1 - 2**-24
+
+
+def fit(logits: NDArray[np.float64], labels: NDArray[Any]) -> Calibration:
+    """The likeliest rising, piecewise linear map of the logits. Few rows get one line, as in Platt's scaling."""
+    rarer = int(min(labels.sum(dtype=np.int64), len(labels) - labels.sum(dtype=np.int64)))
+    if rarer < _FEWEST_OF_A_LABEL:
+        raise DinserveError(f"calibrating needs at least {_FEWEST_OF_A_LABEL} rows of each label, and one has {rarer}")
+    pieces = np.clip(rarer // _ROWS_OF_A_LABEL_PER_PIECE, 1, _MOST_PIECES)
+    knots = np.unique(np.quantile(logits, np.linspace(0, 1, pieces + 1)))
+    climbed = torch.tensor((logits[:, None] - knots[:-1]).clip(0, np.diff(knots)))
+    middle, targets = climbed.mean(0), torch.tensor(labels, dtype=torch.float64)
+    level = torch.logit(targets.mean()).requires_grad_()
+    log_slopes = torch.zeros(len(knots) - 1, dtype=torch.float64, requires_grad=True)
+
+    def mapped(amounts: torch.Tensor) -> torch.Tensor:
+        return level + (amounts - middle) @ (_LEAST_SLOPE + (1 - _LEAST_SLOPE) * log_slopes.exp())
+
+    def loss() -> torch.Tensor:
+        optimiser.zero_grad()
+        total = torch.nn.functional.binary_cross_entropy_with_logits(mapped(climbed), targets, reduction="sum")
+        total = (
+            total
+            + _PULL_TO_SLOPE_ONE * log_slopes.square().sum()
+            + _PULL_TO_STRAIGHT * log_slopes.diff().square().sum()
+        )
+        torch.autograd.backward(total := total / rarer)
+        return total
+
+    optimiser = torch.optim.LBFGS([level, log_slopes], max_iter=200, line_search_fn="strong_wolfe")
+    optimiser.step(loss)  # type: ignore[no-untyped-call]
+    at_knots = mapped(torch.tensor((knots[:, None] - knots[:-1]).clip(0, np.diff(knots)))).detach().numpy()
+    return Calibration(knots.tolist(), (at_knots - knots).tolist(), f"on {len(labels):,} labelled rows")
+
+
+@logging_to_the_terminal()
+def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None, replay: Replay) -> Bundle:
+    """It is fitted to the raw scores, and so replaces any calibration that the bundle has."""
+    if out.exists() and out.samefile(bundle.path):
+        raise DinserveError("--out is the bundle itself: give the new version a folder of its own")
+    writer, manifest = BundleWriter(out), bundle.manifest
+    raw = Model(bundle, CpuEngine(bundle.network()._replace(calibration=None)), NO_LIMITS, replay.source)
+    frame, notes = scored(raw, path, label, replay=replay)
+    for line in replay.summary() + [stand_ins(notes)] * bool(notes):
+        print(line)
+    if (rows := frame.drop_nulls("label")).is_empty():
+        raise DinserveError(
+            f"{path} has no labels: name a table's column with --label, or add labels to a log's records"
+        )
+    labels, scores = rows["label"].to_numpy(), rows["score"].to_numpy().astype(np.float64).clip(*_CERTAINTY)
+    logits = np.log(scores / (1 - scores))
+    calibration = fit(logits, labels)
+    with writer:
+        for role in (each for each in manifest.files if each != "calibration"):
+            writer.add(role, bundle.map(role))
+        writer.add("calibration", calibration.to_bytes())
+        writer.seal_like(bundle)
+        written = writer.commit()
+    for title, correction in (("Before", bundle.calibration()), ("After", calibration)):
+        corrected = correction(logits) if correction else logits
+        print(f"{title}, on these {len(labels):,} rows: {summary(evaluate(labels, 1 / (1 + np.exp(-corrected))))}")
+    print(f"Wrote model {written.manifest.model_version} to {written.path}.")
+    return written

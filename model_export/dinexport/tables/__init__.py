@@ -1,0 +1,1 @@
+"""Reading users' tables and JSON files. It may use only `dinserve`."""

@@ -1,0 +1,69 @@
+"""Events as rows of the model's tables, from which batches are cut. No history is stored twice."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dinexport.nn.model import Batch
+from dinexport.tables.items import Items
+from dinexport.tables.times import SECOND
+from dinexport.training.data.events import Events
+from dinexport.training.data.past import Window
+from dinexport.training.data.splits import Splits
+from dinserve.arrays import Floats, Ints
+from dinserve.bundle.features import Features
+from dinserve.scoring.dense import scaled_ages
+
+MANY_ROWS = 500  # A table with more has ids that are rare or new all the time.
+_RARELY = 0.01
+
+
+@dataclass
+class Encoded:
+    values: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """By feature, for each event."""
+    lengths: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """By multi-valued feature, for each event."""
+    windows: dict[str, Window] = field(default_factory=dict)
+    """By history."""
+    history_columns: dict[str, str] = field(default_factory=dict)
+    """For each history feature, the events' column that it shows."""
+    vocabularies: dict[str, dict[int | str, int]] = field(default_factory=dict)
+    counts: dict[str, Floats] = field(default_factory=dict)
+    """For each regularised table, how often the training rows use each of its rows."""
+    pretrained: dict[str, Floats] = field(default_factory=dict)
+    items: Items | None = None
+
+
+@dataclass
+class Dataset:
+    features: Features
+    events: Events
+    splits: Splits
+    encoded: Encoded
+
+    def batch(self, rows: Ints, device: torch.device, hiding: tuple[np.random.Generator, float] | None = None) -> Batch:
+        """With `hiding`, that share of the ids is made unknown, so that the model learns what such an id is worth."""
+        features, encoded = self.features, self.encoded
+        values = {each.name: encoded.values[each.name][rows] for each in features.inputs if each.name in encoded.values}
+        lengths = {name: each[rows] for name, each in encoded.lengths.items()}
+        for history in features.histories:
+            entries, sizes = encoded.windows[history.name].padded(rows)
+            for each in history.features:
+                values[each.name], lengths[each.name] = encoded.values[each.name][entries], sizes
+            if history.times:
+                ages = self.events.times[rows, None] / SECOND - self.events.times[entries] / SECOND
+                values[history.times.name] = scaled_ages(history.times, ages)
+        if hiding:
+            random, share = hiding
+            for each in features.id_features:
+                table, ids = features.tables[each.table], values[each.name]
+                if table.unknown_row:
+                    rate = share if table.rows > MANY_ROWS else min(share, _RARELY)
+                    ids[random.random(ids.shape, np.float32) < rate] = table.unknown_row
+        return Batch(
+            *({name: torch.from_numpy(each).to(device) for name, each in part.items()} for part in (values, lengths))
+        )

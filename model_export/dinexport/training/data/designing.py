@@ -1,0 +1,278 @@
+"""Which features each model has, and the events encoded as those features."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from pydantic import ValidationError
+
+from dinexport.tables.items import Items
+from dinexport.tables.times import SECOND
+from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, HitColumn
+from dinexport.training.data.dataset import MANY_ROWS, Dataset, Encoded
+from dinexport.training.data.events import PADDING, Events, Ids, places_in, read_events, read_vectors
+from dinexport.training.data.fitting import (
+    FittedTable,
+    dense_column,
+    fit_buckets,
+    fit_dense,
+    fit_scaling,
+    fit_table,
+    fit_vocabulary,
+    occurrences,
+)
+from dinexport.training.data.neighbours import neighbours_of
+from dinexport.training.data.past import Window, earlier_alike
+from dinexport.training.data.recording import seen_in, seen_map
+from dinexport.training.data.splits import split
+from dinserve.bundle.features import (
+    Attention,
+    Buckets,
+    Catalogue,
+    DenseFeature,
+    Feature,
+    Features,
+    History,
+    Hit,
+    IdFeature,
+    MapFeature,
+    MultiIdFeature,
+    Scaling,
+    SeenMap,
+    Table,
+    Times,
+)
+from dinserve.errors import TrainingError, first_problem
+from dinserve.scoring.derived_inputs import hit_inputs
+
+CLICKS, SKIPS, CROSS = "hist", "skipped", "cross"
+"""The histories, whose names start their features' names."""
+ACTION, NEIGHBOURS, VECTORS = "action", "neighbours", "item_vector"
+
+_HISTORIES = {"din": [CLICKS], "palm": [], "fb-palm": [CLICKS, SKIPS], "gla": [CLICKS, SKIPS, CROSS]}
+_SMALL_WIDTH = 4
+_HIT_BUCKETS = 10
+_AGES_FROM_ROWS = 20_000
+
+
+class _Reading(NamedTuple):
+    """A feature that looks one of the events' columns up in a table."""
+
+    feature: str
+    column: str
+    table: str
+    history: str | None = None
+
+
+def prepare(config: Config, folder: Path) -> Dataset:
+    return design(config, read_events(config, folder), folder)
+
+
+def design(config: Config, events: Events, folder: Path) -> Dataset:
+    try:
+        return _Designer(config, events).dataset(folder)
+    except ValidationError as error:
+        raise TrainingError(f"the features don't make a model: {first_problem(error)}") from None
+
+
+class _Designer:
+    def __init__(self, config: Config, events: Events) -> None:
+        self._config, self._events, self._item = config, events, config.log.item
+        self._splits, self._encoded = split(events, config), Encoded()
+        self._columns = dict(config.columns)
+        self._tables: dict[str, Table] = {}
+        self._fitted: dict[str, FittedTable] = {}
+        self._inputs: list[Feature] = []
+        self._derived: dict[str, dict[str, Any]] = {"lengths_of": {}, "copies": {}, "hits": {}}
+        self._seen_maps: dict[str, SeenMap] = {}
+        described = [name for name in events.item_table if self._columns[name].kind in ("id", "buckets")]
+        attributes = described if config.history.attributes is None else config.history.attributes
+        self._attributes = [name for name in attributes if name != self._item and not self._columns[name].history_only]
+
+    def dataset(self, folder: Path) -> Dataset:
+        config, encoded = self._config, self._encoded
+        candidate = {name: each for name, each in self._columns.items() if not each.history_only}
+        readings = [_Reading(name, name, name) for name, each in candidate.items() if each.kind != "number"]
+        for name in _HISTORIES[config.model]:
+            readings += self._open_history(name)
+        self._fit_tables(readings)
+        self._inputs += [self._input(name, column) for name, column in candidate.items()]
+        for name, hit in config.hits.items():
+            self._add_hit(name, hit)
+        if config.item_vectors:
+            self._add_vectors(folder)
+        self._add_catalogue()
+        histories = [self._history(name, readings) for name in encoded.windows]
+        attention = [
+            Attention(
+                name=f"attention to {each.name}" + f" by {config.network.convolutions[stream]}" * (each.streams > 1),
+                history=each.name,
+                stream=stream,
+                query=(self._item, *self._attributes),
+                softmax=config.network.softmax,
+            )
+            for each in histories
+            for stream in range(each.streams)
+        ]
+        features = Features(
+            tables=self._tables,
+            inputs=tuple(self._inputs),
+            histories=tuple(histories),
+            attention=tuple(attention),
+            separators={name: each.separator for name, each in candidate.items() if each.kind == "ids"},
+            **self._derived,
+        )
+        dataset = Dataset(features, self._events, self._splits, encoded)
+        dataset.features = features.model_copy(update={"seen": seen_in(dataset, self._seen_maps)})
+        return dataset
+
+    def _open_history(self, name: str) -> list[_Reading]:
+        config, events = self._config, self._events
+        shown = self._attributes + [each for each, column in config.columns.items() if column.history_only]
+        if name == CROSS:
+            if ACTION in config.columns:
+                raise TrainingError(
+                    f"gla has a feature {ACTION} of its own: give yours another name, and set its column"
+                )
+            events.columns[ACTION], self._columns[ACTION] = events.actions, Column(width=_SMALL_WIDTH)
+            window = Window.over(events, np.ones(len(events.times), bool), config.history.cross_max_length)
+            tables = {each: each for each in (*shown, ACTION)}
+        else:
+            members = events.with_action(CLICKED if name == CLICKS else NOT_CLICKED)
+            window = Window.over(events, members, config.history.max_length)
+            tables = {self._item: self._item if config.model == "din" else f"{name}_{self._item}"}
+            tables |= {each: each for each in shown}
+        if not window.lengths[self._splits.train].any():
+            raise TrainingError(
+                f"no training row has an earlier event of its user for the history {name}: check log.user, or use palm"
+            )
+        self._encoded.windows[name] = window
+        return [_Reading(f"{name}_{column}", column, table, name) for column, table in tables.items()]
+
+    def _fit_tables(self, readings: list[_Reading]) -> None:
+        config, encoded, train = self._config, self._encoded, self._splits.train
+        uses_by: dict[str | None, Any] = {name: window.uses(train) for name, window in encoded.windows.items()}
+        uses_by[None] = np.bincount(train, minlength=len(self._events.times))
+        for name in dict.fromkeys(each.table for each in readings):
+            own = [each for each in readings if each.table == name]
+            column, values = self._columns[own[0].column], self._events.columns[own[0].column]
+            uses = np.sum([uses_by[each.history] for each in own], axis=0)
+            width = column.width or (_SMALL_WIDTH if column.history_only else config.network.width)
+            fitted = self._add_table(name, fit_table(name, column, values, uses, width))
+            rows = fitted.rows_of(values)
+            encoded.values |= {each.feature: rows for each in own}
+            encoded.history_columns |= {each.feature: each.column for each in own if each.history}
+            by_default = config.model == "din" or fitted.table.rows > MANY_ROWS or own[0].column == self._item
+            if by_default if column.regularise is None else column.regularise:
+                encoded.counts[name] = occurrences(rows, uses, fitted.table.rows).astype(np.float32)
+
+    def _add_table(self, name: str, fitted: FittedTable) -> FittedTable:
+        self._fitted[name], self._tables[name] = fitted, fitted.table
+        if fitted.vocabulary:
+            self._encoded.vocabularies[name] = fitted.vocabulary
+        return fitted
+
+    def _ids(self, name: str, table: str) -> dict[str, Any]:
+        return {"name": name, "table": table, "coding": self._fitted[table].coding}
+
+    def _input(self, name: str, column: Column) -> Feature:
+        values = self._events.columns[name]
+        if isinstance(values, Ids) and column.kind == "ids":
+            self._encoded.lengths[name] = (values.codes != PADDING).sum(1, dtype=np.int32)
+            ids = self._ids(name, name)
+            return MultiIdFeature(**ids, max_length=column.max_length, keeps="first", pooling=column.pooling)
+        if isinstance(values, Ids) or column.kind == "buckets":
+            return IdFeature(**self._ids(name, name))
+        feature = fit_dense(name, values[self._splits.train], column.log)
+        self._encoded.values[name] = dense_column(feature, values)
+        return feature
+
+    def _add_hit(self, map_name: str, given: HitColumn) -> None:
+        counts = earlier_alike(self._events, self._events.with_action(given.action), self._events.ids(given.key))
+        name, train = f"{map_name}_hit", counts[self._splits.train]
+        self._inputs.append(MapFeature(name=map_name))
+        self._seen_maps[map_name] = seen_map(self._events.ids(given.key), counts)
+        if given.gives == "value":
+            hit = Hit(map=map_name, key=given.key)
+            self._inputs.append(feature := DenseFeature(name=name, scaling=Scaling(log="signed_log1p")))
+            self._encoded.values[name] = dense_column(feature, hit_inputs(hit, counts).astype(float))
+        else:
+            buckets = fit_buckets(name, train[train > 0].astype(float), _HIT_BUCKETS, _SMALL_WIDTH).coding
+            assert isinstance(buckets, Buckets)
+            hit = Hit(map=map_name, key=given.key, buckets=buckets)
+            self._tables[name] = Table(rows=len(buckets.boundaries) + 2, width=_SMALL_WIDTH)
+            self._inputs.append(IdFeature(name=name, table=name))
+            self._encoded.values[name] = hit_inputs(hit, counts).astype(np.int32)
+        self._derived["hits"][name] = hit
+
+    def _add_vectors(self, folder: Path) -> None:
+        """They have a vocabulary of their own, since they matter most for items that training never saw."""
+        given = self._config.item_vectors
+        assert given
+        (ids, vectors), items = read_vectors(given, self._item, folder), self._events.ids(self._item)
+        places_in(ids, pl.Series(items.texts), folder / given.file)
+        fitted = self._add_table(
+            VECTORS, fit_vocabulary(VECTORS, ids.to_list(), np.ones(len(ids)), 1, vectors.shape[1])
+        )
+        self._encoded.pretrained[VECTORS] = np.pad(vectors, [(1, 1), (0, 0)])
+        self._encoded.values[VECTORS] = fitted.rows_of(items)
+        self._inputs.append(IdFeature(**self._ids(VECTORS, VECTORS)))
+        self._derived["copies"][VECTORS] = self._item
+
+    def _add_catalogue(self) -> None:
+        table = self._events.item_table
+        names = [name for name in table if name != self._item]
+        rows = zip(*(table[name].to_list() for name in (self._item, *names)), strict=True) if table else ()
+        entries: dict[int | str, list[Any]] = {item: values for item, *values in rows}
+        if settings := self._config.neighbours:
+            items = self._events.ids(self._item)
+            by_item = neighbours_of(self._events, items, self._splits.train, settings)
+            codes = by_item[items.codes]
+            self._encoded.values[NEIGHBOURS] = self._fitted[self._item].rows_of(Ids(codes, items.texts))
+            self._encoded.lengths[NEIGHBOURS] = (codes != PADDING).sum(1, dtype=np.int32)
+            self._inputs.append(MultiIdFeature(**self._ids(NEIGHBOURS, self._item), max_length=settings.count))
+            lists = {
+                items.texts[code]: [items.texts[each] for each in by_item[code] if each != PADDING]
+                for code in np.unique(items.codes[self._splits.train]).clip(min=0)
+            }
+            entries = {item: [None] * len(names) for item in lists} | entries
+            entries = {item: [*values, lists.get(str(item), [])] for item, values in entries.items()}
+            names.append(NEIGHBOURS)
+        kept = [at for at, name in enumerate(names) if name == NEIGHBOURS or not self._columns[name].history_only]
+        if kept:
+            catalogue = Catalogue(key=self._item, attributes=tuple(names[at] for at in kept))
+            self._encoded.items = Items(
+                catalogue, {item: [values[at] for at in kept] for item, values in entries.items()}
+            )
+
+    def _history(self, name: str, readings: list[_Reading]) -> History:
+        config, window = self._config, self._encoded.windows[name]
+        features = tuple(
+            IdFeature(
+                **self._ids(each.feature, each.table),
+                attribute=each.column if each.column in (self._item, *self._attributes) else None,
+            )
+            for each in readings
+            if each.history == name
+        )
+        max_length = config.history.cross_max_length if name == CROSS else config.history.max_length
+        if config.model != "din":  # Additive attention has no sure way to count.
+            length = fit_dense(f"{name}_length_input", window.lengths[self._splits.train].astype(float), log=True)
+            self._inputs.append(length)
+            self._encoded.values[length.name] = dense_column(length, window.lengths.astype(float))
+            self._derived["lengths_of"][length.name] = features[0].name
+        outputs = (len(config.network.convolutions) if name == CROSS else 1) * (config.model == "gla")
+        times = None
+        if config.history.time_aware:  # Its callers may send entries in any order, so the files' can't settle ties.
+            times = Times(name=f"{name}_time", scaling=self._age_scaling(window), ties="by_value")
+            columns = [self._events.columns[self._encoded.history_columns[each.name]] for each in features]
+            self._encoded.windows[name] = window.with_ties_by_value(self._events, columns)
+        return History(name=name, features=features, max_length=max_length, times=times, encoder_outputs=outputs)
+
+    def _age_scaling(self, window: Window) -> Scaling:
+        rows = self._splits.train[window.lengths[self._splits.train] > 0]
+        rows = rows[:: len(rows) // _AGES_FROM_ROWS + 1]
+        entries, lengths = window.padded(rows)
+        ages = (self._events.times[rows, None] - self._events.times[entries]) / SECOND
+        return fit_scaling(ages[np.arange(ages.shape[1]) < lengths[:, None]], log=True)

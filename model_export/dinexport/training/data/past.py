@@ -1,0 +1,61 @@
+"""What each event may know of its user's past: events with a strictly smaller time, and nothing else."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dinexport.training.data.events import NULL, Events, Ids, Values
+from dinserve.arrays import Ints
+
+Flags = NDArray[np.bool_]
+Counts = NDArray[np.int32]
+
+
+def _members_before(is_member: Flags, *keys: NDArray[Any]) -> Counts:
+    """For each event, how many members come before the run of equal keys that it is in."""
+    starts_run = np.r_[True, np.logical_or.reduce([each[1:] != each[:-1] for each in keys])]
+    before: Counts = np.maximum.accumulate((is_member.cumsum(dtype=np.int32) - is_member) * starts_run)
+    return before
+
+
+class Window(NamedTuple):
+    """Each event's history is `members[end - length : end]`."""
+
+    members: Ints
+    ends: Counts
+    lengths: Counts
+
+    @classmethod
+    def over(cls, events: Events, is_member: Flags, max_length: int) -> Self:
+        ends = _members_before(is_member, events.users.codes, events.times)
+        lengths = np.minimum(ends - _members_before(is_member, events.users.codes), max_length)
+        return cls(np.flatnonzero(is_member), ends, lengths)
+
+    def with_ties_by_value(self, events: Events, columns: list[Values]) -> Self:
+        """A user's members of one time, in the order that the server gives them. Ids' codes follow their text."""
+        ranks = [each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in columns]
+        keys = [each[self.members] for each in (events.users.codes, events.times, *ranks)]
+        return self._replace(members=self.members[np.lexsort(keys[::-1])])
+
+    def padded(self, rows: Ints) -> tuple[Ints, Counts]:
+        """The rows' histories as events, oldest first and padded with any event, and their lengths."""
+        lengths = self.lengths[rows]
+        places = (self.ends[rows] - lengths)[:, None] + np.arange(max(lengths.max(), 1))
+        return self.members.take(places, mode="clip") if len(self.members) else places * 0, lengths
+
+    def uses(self, rows: Ints) -> Ints:
+        """In how many of these rows' histories each event stands."""
+        ends, size, uses = self.ends[rows], len(self.members) + 1, np.zeros(len(self.ends), np.int64)
+        steps = np.bincount(ends - self.lengths[rows], minlength=size) - np.bincount(ends, minlength=size)
+        uses[self.members] = steps.cumsum()[:-1]
+        return uses
+
+
+def earlier_alike(events: Events, is_member: Flags, ids: Ids) -> Counts:
+    """For each event, how many members in its user's past have its id."""
+    order = np.lexsort((ids.codes, events.users.codes))
+    flags, keys = (is_member & (ids.codes != NULL))[order], (events.users.codes[order], ids.codes[order])
+    counts = np.empty(len(order), np.int32)
+    counts[order] = _members_before(flags, *keys, events.times[order]) - _members_before(flags, *keys)
+    return counts

@@ -1,0 +1,1 @@
+"""HTTP: the application, its routes and protocols, and running it. It may use `runtime` and the layers below."""

@@ -1,0 +1,90 @@
+"""The OpenAPI description of POST /predict and /explain, with one model's real features."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+from pydantic.json_schema import GenerateJsonSchema
+
+from dinserve.api.scoring_endpoint import DEADLINE_HEADER
+from dinserve.errors import (
+    BodyTooLarge,
+    DeadlinePassed,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unauthorized,
+    UnknownVersion,
+)
+from dinserve.request.schema import request_schema
+from dinserve.scoring.model import Model
+
+_ERRORS: dict[type[RequestError], str] = {
+    Unauthorized: "The server has API keys, and none of them was sent.",
+    UnknownVersion: "`model_version` names no loaded version.",
+    BodyTooLarge: "The body is over the size limit.",
+    InvalidRequest: "The message names the field and what was expected.",
+    Overloaded: "The server is overloaded, or can't get rows from Redis. Try again after `Retry-After` seconds.",
+    DeadlinePassed: "The deadline passed.",
+}
+
+
+class Reply(BaseModel):
+    scores: list[float] = Field(description="One click probability per candidate, in the order sent.")
+    model_version: str
+    unknown: dict[str, list[int | str]] = Field(
+        {}, description="Ids and hit keys that the model doesn't know, by feature."
+    )
+    ignored: list[str] = Field([], description="Features that were sent and that the model doesn't use.")
+    degraded: dict[str, list[int]] = Field(
+        {}, description="Candidates whose scores rest on a stand-in or an odd value, by reason."
+    )
+    ecpm: list[float] = Field([], description="With bids: 1000 x score^alpha x bid, in the order sent.")
+    order: list[int] = Field([], description="With bids or top_k: the candidates' positions, best first.")
+
+
+class Weights(BaseModel):
+    features: list[str] = Field(description="The history's features.")
+    weights: list[list[float]] = Field(description="For each candidate, the weight of each entry that was sent.")
+    padding: list[float] = Field(description="For each candidate, the weight of the padding.")
+
+
+class Explanation(Reply):
+    attention: dict[str, dict[str, Any]] = Field(
+        json_schema_extra={"additionalProperties": Weights.model_json_schema()}
+    )
+
+
+class Error(BaseModel):
+    code: str
+    message: str
+    field: str | None
+
+
+def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema, **more}}}
+
+
+def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
+    body = GenerateJsonSchema().generate(request_schema(model.features, model.limits))
+    error = {"type": "object", "required": ["error"], "properties": {"error": Error.model_json_schema()}}
+    deadline = "Milliseconds from the request's arrival, after which the answer is 504."
+
+    def operation(name: str, summary: str, reply: type[Reply]) -> dict[str, Any]:
+        return {
+            "operationId": name,
+            "summary": summary,
+            "description": "Each feature that isn't a history goes under either `user` or `candidates`.",
+            "parameters": [
+                {"name": DEADLINE_HEADER, "in": "header", "schema": {"type": "number"}, "description": deadline}
+            ],
+            "requestBody": {"required": True, **_json(body, example=example)},
+            "responses": {
+                "200": {"description": "The scores.", **_json(reply.model_json_schema())},
+                **{str(kind.status): {"description": text, **_json(error)} for kind, text in _ERRORS.items()},
+            },
+        }
+
+    return {
+        "/predict": {"post": operation("predict", "Score candidates", Reply)},
+        "/explain": {"post": operation("explain", "Score candidates, and give the attention weights", Explanation)},
+    }

@@ -1,0 +1,1 @@
+"""Each protocol's bodies, as our requests and replies. It may use what `api` may."""

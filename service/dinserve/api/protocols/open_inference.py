@@ -1,0 +1,194 @@
+"""The Open Inference Protocol over HTTP, with its extension for binary tensors."""
+
+import math
+import struct
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import orjson
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from starlette.types import Scope
+
+from dinserve.api.protocols.base import JSON, Answer, StandardProtocol, collector_paused
+from dinserve.errors import InvalidRequest, RequestError, first_problem
+from dinserve.request.padded_rows import Array
+from dinserve.runtime.waiting_client import Caller
+from dinserve.scoring.model import Model
+
+OUTPUT = "scores"
+_HEADER_LENGTH = b"inference-header-content-length"
+_BINARY = {"INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
+_IN_JSON: dict[str, set[type]] = {"INT64": {int}, "FP32": {int, float}, "FP64": {int, float}, "BYTES": {str}}
+_SIZE = struct.Struct("<I")
+_MOST_AXES, _MOST_TENSORS = 8, 4096
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Parameters(_Strict):
+    binary_data_size: NonNegativeInt | None = None
+    binary_data: bool | None = None
+    binary_data_output: bool = False
+    classification: None = None
+    shared_memory_region: None = None
+
+
+class _Output(_Strict):
+    name: str
+    parameters: _Parameters = _Parameters()
+
+
+class _Tensor(_Output):
+    shape: list[NonNegativeInt] = Field(max_length=_MOST_AXES, fail_fast=True)
+    datatype: str
+    data: Any = None
+
+
+class _Request(_Strict):
+    id: str | None = None
+    parameters: _Parameters = _Parameters()
+    inputs: list[_Tensor] = Field(max_length=_MOST_TENSORS, fail_fast=True)
+    outputs: list[_Output] = Field([], max_length=_MOST_TENSORS, fail_fast=True)
+
+
+def _texts(data: memoryview, count: int, start: int = 0) -> tuple[list[str], int]:
+    """Each is its size, then its UTF-8. Also where they end."""
+    texts = []
+    for _ in range(count):
+        end = start + _SIZE.size + _SIZE.unpack_from(data, start)[0]
+        texts.append(str(data[start + _SIZE.size : end], "utf-8"))
+        start = end
+    return texts, start
+
+
+def _from_bytes(tensor: _Tensor, data: memoryview) -> Array:
+    if tensor.datatype != "BYTES":
+        return np.frombuffer(data, _BINARY[tensor.datatype]).reshape(tensor.shape)
+    rows, *rest = tensor.shape
+    first, size = _texts(data, math.prod(rest) * bool(rows))
+    if rows and size * rows == len(data) and data[:size].tobytes() * rows == data.tobytes():  # A shared history
+        return np.broadcast_to(np.array(first, object).reshape(rest), tensor.shape)
+    others, end = _texts(data, math.prod(tensor.shape) - len(first), size)
+    if end != len(data):
+        raise ValueError
+    return np.array(first + others, object).reshape(tensor.shape)
+
+
+def _from_json(tensor: _Tensor) -> Array:
+    values = np.array(tensor.data, object)
+    if values.shape not in (tuple(tensor.shape), (math.prod(tensor.shape),)):
+        raise ValueError
+    if not set(map(type, values.flat)) <= _IN_JSON[tensor.datatype]:
+        raise InvalidRequest(f"its data aren't all {tensor.datatype}", tensor.name)
+    return (values.astype(np.int64) if tensor.datatype == "INT64" else values).reshape(tensor.shape)
+
+
+def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[str, Array]:
+    tensors, start = {}, 0
+    for tensor in request.inputs:
+        name, size = tensor.name, tensor.parameters.binary_data_size
+        data = None if size is None else binary[start : (start := start + size)]
+        if not (expected := model.padded_rows.inputs.get(name)):
+            continue
+        takes_integers = expected.datatype == "BYTES"
+        if tensor.datatype != expected.datatype and not (takes_integers and tensor.datatype == "INT64"):
+            raise InvalidRequest(f"has datatype {tensor.datatype[:20]}; expected {expected.datatype}", name)
+        if name in tensors or (data is None) == (tensor.data is None):
+            raise InvalidRequest("expected it once, with either data or binary_data_size", name)
+        if math.prod(tensor.shape) > (most := model.limits.max_candidates) * expected.width:
+            raise InvalidRequest(f"has shape {tensor.shape}, over the limit of [{most}, {expected.width}]", name)
+        try:
+            tensors[name] = _from_json(tensor) if data is None else _from_bytes(tensor, data)
+        except (ValueError, OverflowError, RuntimeError, struct.error):
+            raise InvalidRequest(f"its data aren't {tensor.datatype} of shape {tensor.shape}", name) from None
+    if start != len(binary):
+        raise InvalidRequest(f"has {len(binary)} bytes after its JSON, and its inputs name {start}", "body")
+    return tensors
+
+
+class OpenInference(StandardProtocol):
+    async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+        path, headers = scope["path_params"], dict(scope["headers"])
+        self.check_model(path["name"])
+        with self._service.holding(path["version"], caller) as model:
+            if headers.get(b"content-encoding", b"identity") != b"identity":
+                raise InvalidRequest("expected a body that isn't compressed", "content-encoding")
+            size = headers.get(_HEADER_LENGTH, b"%d" % len(body))
+            if not size.isdigit() or len(size) > 18 or int(size) > len(body):
+                raise InvalidRequest("expected the size of the body's JSON", _HEADER_LENGTH.decode())
+            with collector_paused():
+                try:
+                    request = _Request.model_validate(self._parse(body[: int(size)]))
+                except ValidationError as error:
+                    raise InvalidRequest(first_problem(error)) from None
+                if any(each.name != OUTPUT for each in request.outputs):
+                    raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
+                tensors = _tensors(model, request, memoryview(body)[int(size) :])
+                ignored = model.padded_rows.may_be_misspelt(each.name for each in request.inputs)
+                request.inputs.clear()  # Frees the parsed lists before the collector resumes.
+            scores, parts = await self._service.score_rows(model, tensors, caller, times)
+
+        notes = self._notes_header(parts, ignored)
+        output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores), 1]}
+        reply = {"model_name": path["name"], "model_version": model.manifest.model_version, "outputs": [output]}
+        reply |= {} if request.id is None else {"id": request.id}
+        binary = request.outputs[0].parameters.binary_data if request.outputs else None
+        if not (request.parameters.binary_data_output if binary is None else binary):
+            output["data"] = scores
+            return Answer(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), [*JSON, *notes], parts)
+        output["parameters"] = {"binary_data_size": scores.nbytes}
+        text = orjson.dumps(reply)
+        kind = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(text))]
+        return Answer(text + scores.astype("<f4").tobytes(), [*kind, *notes], parts)
+
+    def routes(self) -> APIRouter:
+        """All but inference."""
+        router, service = APIRouter(prefix="/v2", include_in_schema=False), self._service
+
+        async def status(check: Any, key: str, **more: str) -> Response:
+            """The protocol says no with a 4xx."""
+            try:
+                await check()
+            except RequestError:
+                return Response(orjson.dumps(more | {key: False}), 400, media_type="application/json")
+            return Response(orjson.dumps(more | {key: True}), media_type="application/json")
+
+        @router.get("")
+        async def server() -> dict[str, Any]:
+            return {"name": "dinserve", "version": version("dinserve"), "extensions": ["binary_tensor_data"]}
+
+        @router.get("/health/live")
+        async def live() -> Response:
+            return await status(service.check_alive, "live")
+
+        @router.get("/health/ready")
+        async def ready() -> Response:
+            return await status(service.check_ready, "ready")
+
+        @router.get("/models/{name}/ready")
+        @router.get("/models/{name}/versions/{version}/ready")
+        async def model_ready(name: str, version: str | None = None) -> Response:
+            self.check_model(name)
+            service.versions.named(version)
+            return await status(service.check_ready, "ready", name=name)
+
+        @router.get("/models/{name}")
+        @router.get("/models/{name}/versions/{version}")
+        async def metadata(name: str, version: str | None = None) -> dict[str, Any]:
+            self.check_model(name)
+            inputs = service.versions.named(version).model.padded_rows.inputs
+            return {
+                "name": name,
+                "versions": [each.model.manifest.model_version for each in service.versions.loaded],
+                "platform": "dinserve",
+                "inputs": [
+                    {"name": key, "datatype": each.datatype, "shape": [-1, each.width]} for key, each in inputs.items()
+                ],
+                "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1, 1]}],
+            }
+
+        return router

@@ -1,0 +1,224 @@
+"""The bundle format, and reading it: a folder with a manifest and the files that it names."""
+
+import hashlib
+import json
+import mmap
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from pydantic import AwareDatetime, Field, NonNegativeInt, ValidationError
+
+from dinserve.arrays import Floats
+from dinserve.bundle.calibration import Calibration
+from dinserve.bundle.features import Features, Frozen
+from dinserve.bundle.fused_weights import FoldedUnit
+from dinserve.bundle.network import Encoder, Network, Unit
+from dinserve.errors import BundleError, first_problem
+
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)  # The second only adds fields, whose defaults say what the first meant.
+MANIFEST = "manifest.json"
+_HASH: Any = xxhash.xxh3_128
+
+# A file's role is its kind, then a slash and a name where there can be several.
+SUFFIXES = {
+    "table": ".f32",  # [rows, width] little-endian float32
+    "special_rows": ".f32",  # A table's padding row, then what stands in for its unknown ids
+    "vocabulary": ".u64",  # See vocabulary.py.
+    "catalogue": ".jsonl",  # See catalogue.py.
+    "catalogue_index": ".u64",
+    "head": ".onnx",
+    "attention": ".onnx",
+    "encoder": ".onnx",  # See network.py.
+    "folded": ".npz",  # See fused_weights.py. A unit that the fused kernels don't cover has none.
+    "calibration": ".json",  # See calibration.py.
+    "probes": ".npz",  # See probes.py.
+}
+
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+ModelName = Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
+class File(Frozen):
+    checksum: str = Field(pattern="^[0-9a-f]{32}$")
+    size: NonNegativeInt
+
+
+def checksum(data: Any) -> str:
+    return str(_HASH(data).hexdigest())
+
+
+def file_name(role: str, file: File) -> str:
+    """Files are named by their content, so that copying a new model over a served one changes no mapped page."""
+    kind = role.partition("/")[0]
+    return f"{kind}-{file.checksum[:16]}{SUFFIXES[kind]}"
+
+
+def _digest(*parts: Any) -> str:
+    return checksum(json.dumps(parts, sort_keys=True).encode())[:12]
+
+
+def _contents(files: Mapping[str, File], but: Collection[str]) -> dict[str, Any]:
+    return {role: [file.checksum, file.size] for role, file in files.items() if role not in but}
+
+
+def model_version(features: Any, files: Mapping[str, File], name: str | None) -> str:
+    """A digest of all that decides a score. The name does, by choosing the live updates."""
+    return _digest(features, _contents(files, but=["probes"]), *filter(None, [name]))
+
+
+class Identity(Frozen):
+    """What tells one model's versions from another's."""
+
+    name: ModelName | None = None
+    purpose: str | None = None
+    """A digest of what training was told to predict, which two models with the same features may differ in."""
+    items_time: AwareDatetime | None = None
+    """When the file of the catalogue was last written."""
+
+
+class Manifest(Identity):
+    format_version: int
+    model_version: str
+    description: str
+    verified_against: str | None
+    """What the export reproduced the scores of, or read every setting from. None if anything is in doubt."""
+    unverified: tuple[str, ...] = ()
+    """The settings that change scores and that no comparison has confirmed, each in words."""
+    features: Features
+    files: dict[Annotated[str, Field(pattern=f"^({'|'.join(SUFFIXES)})(/|$)")], File]
+    left_out: tuple[str, ...] = ()
+    """In a thin bundle, the roles whose content is only in Redis."""
+
+    def count(self, role: str) -> int:
+        """How many ids a vocabulary has."""
+        return self.files[role].size // 24
+
+    @property
+    def signature(self) -> str:
+        """A digest of the features' names and kinds, which retraining leaves as they are."""
+        key = self.features.catalogue and self.features.catalogue.key
+        return _digest(key, {name: each.kind for name, each in self.features.by_name.items()})
+
+    @property
+    def model(self) -> str:
+        """Which model this is a version of, as far as the bundle can say."""
+        return self.name or f"unnamed-{self.signature}"
+
+    @property
+    def weights_digest(self) -> str:
+        """The same for every calibration and catalogue of one set of weights, and so for all that can share a row."""
+        tables = {each.name: each.table for each in self.features.id_features}
+        return _digest(tables, _contents(self.files, but=["probes", "calibration", "catalogue", "catalogue_index"]))
+
+    @property
+    def verification(self) -> str:
+        if self.unverified:
+            return f"unverified: no comparison on real rows has confirmed {'; '.join(self.unverified)}"
+        if self.verified_against:
+            return f"verified against {self.verified_against}"
+        return (
+            "unverified: its scores were never compared with the framework's, so a config with the wrong "
+            "column order or softmax setting would go unnoticed. Export it with a check file of real requests"
+        )
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Every read checks the file against the manifest."""
+
+    path: Path
+    manifest: Manifest
+    stored_features: Any
+    """The description as its release wrote it, which the model version is a digest of."""
+    resident: bool = True
+    """Whether a mapped file stays in this process's memory once it is checked."""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            stored = json.loads((path / MANIFEST).read_bytes())
+            version = stored["format_version"]
+        except OSError as error:
+            raise BundleError(f"{path} is not a bundle: {MANIFEST}: {error.strerror}") from None
+        except (ValueError, TypeError, KeyError):
+            raise BundleError(f"{path} is not a bundle: its {MANIFEST} is damaged or isn't ours") from None
+        if version not in _READABLE_VERSIONS:
+            raise BundleError(f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}")
+        try:
+            manifest = Manifest.model_validate(stored)
+        except ValidationError as error:
+            raise BundleError(f"{path / MANIFEST} is damaged: {first_problem(error)}") from None
+        if manifest.model_version != model_version(stored["features"], manifest.files, manifest.name):
+            raise BundleError(f"{path / MANIFEST} was changed after the export")
+        return cls(path, manifest, stored["features"])
+
+    def file(self, role: str) -> Path:
+        if role not in self.manifest.files:
+            raise BundleError(f"{self.path} has no {role}")
+        return self.path / file_name(role, self.manifest.files[role])
+
+    def map(self, role: str) -> mmap.mmap:
+        """Pages that all workers share. Checking them also faults them in, so that no request has to."""
+        if role in self.manifest.left_out:
+            raise BundleError(f"{self.path} is a thin bundle, whose {role} is only in Redis: it needs --redis-url")
+        path = self.file(role)
+        try:
+            with path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                found = checksum(pages) if self.resident else hashlib.file_digest(file, _HASH).hexdigest()
+        except (OSError, ValueError) as error:
+            raise BundleError(f"can't read {path} ({role}): {error}") from None
+        if found != self.manifest.files[role].checksum:
+            raise BundleError(f"{path} ({role}) is damaged or incomplete: its checksum differs")
+        return pages
+
+    def read(self, role: str) -> bytes:
+        with self.map(role) as pages:
+            return pages.read()
+
+    def network(self) -> Network:
+        features, units = self.manifest.features, []
+        for unit in features.attention:
+            role = f"folded/{unit.name}"
+            units.append(
+                Unit(
+                    unit.name,
+                    features.first_stream(features.history_of(unit)) + unit.stream,
+                    features.column_numbers(unit.query),
+                    features.columns[unit.name],
+                    unit.softmax,
+                    self.read(f"attention/{unit.name}"),
+                    FoldedUnit.from_bytes(self.read(role)) if role in self.manifest.files else None,
+                )
+            )
+        streams = [history for history in features.histories for _ in range(history.streams)]
+        encoders = [
+            Encoder(self.read(f"encoder/{each.name}"), features.key_width(each), each.encoder_outputs)
+            if each.encoder_outputs
+            else None
+            for each in features.histories
+        ]
+        widths, max_lengths = [features.entry_width(each) for each in streams], [each.max_length for each in streams]
+        return Network(
+            features.input_width, widths, max_lengths, units, self.read("head"), encoders, self.calibration()
+        )
+
+    def calibration(self) -> Calibration | None:
+        return Calibration.from_bytes(self.read("calibration")) if "calibration" in self.manifest.files else None
+
+    def special_rows(self, table: str) -> Floats:
+        return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)
+
+    def vocabulary(self, role: str) -> NDArray[np.uint64]:
+        return np.frombuffer(self.map(role), np.uint64).reshape(3, -1)
+
+    def table(self, name: str) -> Floats:
+        table = self.manifest.features.tables[name]
+        return np.frombuffer(self.map(f"table/{name}"), np.float32).reshape(table.rows, table.width)

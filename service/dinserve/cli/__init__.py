@@ -1,0 +1,243 @@
+"""The `dinserve` command, which may use every layer. Each subcommand imports what it needs, and no more."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from dinserve.bundle.reader import Bundle
+from dinserve.errors import DinserveError, first_problem
+from dinserve.options import DEFAULT_PREFIX, MIN_ROWS
+from dinserve.settings import Settings
+
+
+def _settings(arguments: argparse.Namespace, **fixed: Any) -> Settings:
+    given = {name: value for name in Settings.model_fields if (value := getattr(arguments, name, None)) is not None}
+    try:
+        return Settings(**given | fixed)
+    except ValidationError as error:
+        raise DinserveError(f"setting {first_problem(error)}") from None
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from dinserve.api.server import serve
+
+    serve(_settings(arguments))
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, run_demo
+
+    run_demo(_settings(arguments, bundle=DEMO_BUNDLE, example=DEMO_EXAMPLE))
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from dinserve.cli.describe import describe
+
+    print(describe(Bundle.open(arguments.bundle)))
+
+
+def _need_export_extra(command: str) -> None:
+    libraries = ("torch", "onnx", "onnxscript", "polars", "h5py", "safetensors", "matplotlib")
+    if missing := [name for name in libraries if not find_spec(name)]:
+        raise DinserveError(f"{command} needs {', '.join(missing)}: install dinserve with its [export] extra")
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    _need_export_extra("training")
+    from dinexport.training.run import train
+
+    train(arguments.config, arguments.out, arguments.data, arguments.seed)
+
+
+def _utf8(argument: str) -> str:
+    """An ASCII locale leaves an argument's other bytes undecoded."""
+    return argument.encode(errors="surrogateescape").decode()
+
+
+def _with_updates(arguments: argparse.Namespace) -> tuple[Bundle, Any]:
+    from dinexport.offline.replaying import Replay
+    from dinserve.rows.remote.log_places import beside
+
+    bundle = Bundle.open(arguments.bundle)
+    log = Path(arguments.update_log or beside(bundle.path, arguments.redis_prefix))
+    return bundle, Replay(bundle, log, arguments.updates)
+
+
+def _score(arguments: argparse.Namespace) -> None:
+    _need_export_extra("scoring a file")
+    from dinexport.offline.scoring import score_file
+
+    bundle, replay = _with_updates(arguments)
+    score_file(bundle, arguments.file, arguments.out, arguments.label, arguments.group, replay)
+
+
+def _calibrate(arguments: argparse.Namespace) -> None:
+    _need_export_extra("calibrating")
+    from dinexport.offline.calibrating import calibrate
+
+    bundle, replay = _with_updates(arguments)
+    calibrate(bundle, arguments.file, arguments.out, arguments.label, replay)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    _need_export_extra("exporting")
+    from dinexport.export.checkpoint import export_checkpoint
+
+    names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate", "name")
+    options = {name: getattr(arguments, name) for name in (*names, "unverified")}
+    bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
+    manifest = bundle.manifest
+    print(f"Wrote model {manifest.model_version} to {bundle.path}.\nIt is {manifest.verification}.")
+    if numbered := [each.name for each in manifest.features.id_features if each.coding.kind == "rows"]:
+        print(f"It takes the framework's row numbers, and not raw ids, for {', '.join(numbered)}.")
+    if catalogue := manifest.features.catalogue:
+        count = manifest.count("catalogue_index")
+        print(f"Its catalogue has {', '.join(catalogue.attributes)} for {count:,} values of {catalogue.key}.")
+
+
+def _in_redis(name: str) -> Callable[[argparse.Namespace], None]:
+    def run(arguments: argparse.Namespace) -> None:
+        from dinserve.cli import redis_commands
+
+        getattr(redis_commands, name)(arguments)
+
+    return run
+
+
+def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool, with_url: bool = True) -> None:
+    def add(name: str, text: str, default: str | None = None, required: bool = False) -> None:
+        variable = f"DINSERVE_{name.upper()}"
+        value = os.environ.get(variable) or default
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, default=value, required=required and not value, help=f"{text} (or {variable})")
+
+    if with_url:
+        add("redis_url", "redis://... or rediss://..., of a standalone Redis or any node of a Cluster", required=True)
+    add("redis_prefix", "of Redis keys", DEFAULT_PREFIX)
+    if with_log:
+        add("update_log", "the durable file of live updates; by default the one that `publish` used")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each setting is also an environment variable, such as DINSERVE_PORT. A flag wins over it."
+    for name, field in Settings.model_fields.items():
+        if not field.is_required():
+            choices = [each for each in get_args(field.annotation) if isinstance(each, str)] or None
+            text = field.description if field.default is None else f"{field.description} (default: {field.default})"
+            kind: Any = {"action": argparse.BooleanOptionalAction} if field.annotation is bool else {"choices": choices}
+            parser.add_argument(f"--{name.replace('_', '-')}", help=text, **kind)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("dinserve", description="Click-through rates from a Deep Interest Network.")
+    parser.add_argument("--version", action="version", version=f"dinserve {version('dinserve')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    demo = command("demo", _demo, "serve the shipped synthetic model and show a scored request")
+    _add_settings(demo)
+    demo.set_defaults(workers=1, log_format="text")
+
+    export = command("export", _export, "turn a checkpoint into a bundle")
+    export.add_argument("checkpoint", type=Path, help="a PyTorch, Keras .h5, safetensors or npz file, or a SavedModel")
+    export.add_argument("--config", type=Path, help="JSON with the framework and args, unless the checkpoint has them")
+    export.add_argument("--check", type=Path, help="a table of raw rows with the framework's score, or requests")
+    export.add_argument("--unverified", action="store_true", help="export even with settings that no check confirms")
+    export.add_argument("--encoders", type=Path, help="JSON with your vocabularies and scalers, to take raw values")
+    export.add_argument(
+        "--raw-values", action="store_true", help="take raw values, through FuxiCTR's or RecBole's tokens"
+    )
+    export.add_argument("--onnx", type=Path, metavar="FILE", help="also write one self-contained ONNX model")
+    export.add_argument(
+        "--negative-rate", type=float, default=1, metavar="W", help="undo keeping this share of negatives"
+    )
+    export.add_argument("--items", type=Path, help="CSV or Parquet with each item's attributes, for the catalogue")
+    export.add_argument(
+        "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"
+    )
+    export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
+    export.add_argument("--name", help="of the model, the same for all its versions, which then share item updates")
+    export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
+
+    train = command("train", _train, "train a model on a click log, and write its bundle and a report")
+    train.add_argument("config", type=Path, help="TOML that names the files, the columns and the model")
+    train.add_argument("--data", type=Path, metavar="DIR", help="where its files are (default: beside the config)")
+    train.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    train.add_argument("--out", type=Path, required=True, metavar="DIR", help="an interrupted run there is resumed")
+
+    score = command("score", _score, "score a file offline, with metrics if it has labels")
+    score.add_argument("bundle", type=Path)
+    score.add_argument(
+        "file", type=Path, help="a table with a row for each candidate, or a request log: a file, folder or quoted glob"
+    )
+    score.add_argument("--out", type=Path, help="a CSV or Parquet file for the scores (default: standard output)")
+    score.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label, if there is one)")
+    score.add_argument(
+        "--group", type=_utf8, help="a table's column of users, for GAUC (default: group, if there is one)"
+    )
+
+    calibrate = command("calibrate", _calibrate, "fit a monotone correction of the scores, and write a new version")
+    calibrate.add_argument("bundle", type=Path)
+    calibrate.add_argument("file", type=Path, help="labelled rows, as `score` takes them")
+    calibrate.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label)")
+    calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
+
+    for each in (score, calibrate):
+        text = "apply all live updates, or none (default: those that a logged request's server had)"
+        each.add_argument("--updates", action=argparse.BooleanOptionalAction, help=text)
+        _add_redis_options(each, with_log=True, with_url=False)
+
+    serve = command("serve", _serve, "serve a bundle, or the newest in a folder of them")
+    serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
+    _add_settings(serve)
+
+    publish = command("publish", _in_redis("publish_command"), "write a bundle's tables and catalogue to Redis")
+    publish.add_argument("bundle", type=Path)
+    publish.add_argument("--thin", type=Path, metavar="DIR", help="also write a bundle without what was published")
+    publish.add_argument(
+        "--min-rows", type=int, default=MIN_ROWS, help="publish tables with more rows (default: %(default)s)"
+    )
+    answers = publish.add_mutually_exclusive_group()
+    answers.add_argument("--continues", metavar="VERSION", help="it is a new version of that one's model")
+    answers.add_argument("--new-model", action="store_true", help="it shares no live updates with what is there")
+    _add_redis_options(publish, with_log=True)
+
+    versions = command("versions", _in_redis("versions_command"), "list the versions in Redis, or remove one")
+    versions.add_argument("--remove", metavar="VERSION")
+    _add_redis_options(versions, with_log=False)
+
+    update = command("update", _in_redis("update_command"), "change items and embedding rows on running servers")
+    update.add_argument("bundle", type=Path, help="full or thin")
+    update.add_argument(
+        "file", type=Path, nargs="?", help="JSON lines, one update on each; with none, Redis is caught up"
+    )
+    _add_redis_options(update, with_log=True)
+
+    inspect = command("inspect", _inspect, "check a bundle, and show its features, sizes and an example request")
+    inspect.add_argument("bundle", type=Path)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Ids and names are UTF-8, whatever the locale.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (DinserveError, OSError) as error:
+        sys.exit(f"dinserve: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,77 @@
+"""What `dinserve inspect` prints."""
+
+import json
+
+from dinserve.bundle.features import DenseFeature, Feature, History, MultiIdFeature
+from dinserve.bundle.reader import Bundle
+from dinserve.scoring.sampling import example_request
+
+_CODINGS = {"rows": "row numbers of", "vocabulary": "a vocabulary into", "hash": "hashed into"}
+
+
+def _feature(feature: Feature) -> str:
+    if isinstance(feature, DenseFeature):
+        return ("a number" if feature.width == 1 else f"{feature.width} numbers") + ", raw" * bool(feature.scaling)
+    if feature.kind == "weights":
+        return "a number for each id of its list"
+    if feature.kind == "map":
+        return "an object from ids to numbers"
+    if feature.coding.kind == "buckets":
+        return f"a number, put in one of {len(feature.coding.boundaries) + 1} buckets"
+    coding = f"{_CODINGS[feature.coding.kind]} table {feature.table}"
+    if isinstance(feature, MultiIdFeature):
+        weights = f", weighted by {feature.weighted_by}" if feature.weighted_by else ""
+        most = f"the {feature.keeps}" if feature.keeps else "up to"
+        return f"{most} {feature.max_length} ids{weights}, pooled by {feature.pooling}: {coding}"
+    return f"id: {coding}"
+
+
+def _history(history: History) -> str:
+    kept = "oldest" if history.keeps == "first" else "newest"
+    text = f"Under history, oldest first (the {kept} {history.max_length} are kept"
+    if not history.keeps:
+        text += ", with a note, since training's cut isn't known"
+    if history.padding == "left":
+        text += "; the model pads on the left"
+    if history.length_from:
+        text += f"; the length of {history.length_from} says how many are attended"
+    return text + ")"
+
+
+def describe(bundle: Bundle) -> str:
+    """Also checks every file."""
+    manifest, features = bundle.manifest, bundle.manifest.features
+    megabytes = {role: len(bundle.map(role)) / 1e6 for role in manifest.files if role not in manifest.left_out}
+
+    def place(role: str) -> str:
+        return f"{megabytes[role]:,.2f} MB" if role in megabytes else "in Redis"
+
+    sections = {"Under user or candidates": {each.name: _feature(each) for each in features.sent_inputs}}
+    for history in features.histories:
+        sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in history.features})
+        if history.times:
+            sections[_history(history)][history.times.name] = 'Unix time in seconds, with the current time as "now"'
+    sections["Attention"] = {
+        unit.name: f"query {', '.join(unit.query)}; {'' if unit.softmax else 'no '}softmax; "
+        + ("fused kernel" if f"folded/{unit.name}" in manifest.files else "ONNX only")
+        for unit in features.attention
+    }
+    sections["Tables"] = {
+        name: f"{table.rows:,} x {table.width}, {place(f'table/{name}')}" for name, table in features.tables.items()
+    }
+    if features.catalogue:
+        title = f"Catalogue of {manifest.count('catalogue_index'):,} items ({place('catalogue')}), which can supply"
+        sections[title] = {f"by {key}": ", ".join(names) for key, names in features.from_catalogue.items()}
+    lines = [
+        f"Model {manifest.model_version}: {manifest.description}",
+        f"A version of {manifest.model}, with weights {manifest.weights_digest}",
+        f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",
+        f"It is {manifest.verification}.",
+    ]
+    if calibration := bundle.calibration():
+        lines.append(f"Its scores are calibrated {calibration.description}.")
+    for title, rows in sections.items():
+        if rows:
+            width = max(map(len, rows))
+            lines += ["", title, *(f"  {name:{width}}  {text}" for name, text in rows.items())]
+    return "\n".join([*lines, "", "Example request", json.dumps(example_request(features), ensure_ascii=False)])

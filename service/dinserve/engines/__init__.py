@@ -1,0 +1,1 @@
+"""Scoring jobs on a device, behind one interface. It may use `kernels` and `bundle`."""

@@ -1,0 +1,1 @@
+"""The CPU engine. It may use `kernels`, `bundle` and the engines' interface."""

@@ -1,0 +1,43 @@
+"""Jobs stored with their expected scores, which an engine must reproduce before it serves."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from dinserve.arrays import Floats, archive
+from dinserve.bundle.job import Job
+from dinserve.engines.engine import TOLERANCES, Engine
+from dinserve.errors import DinserveError
+
+TOLERANCE = TOLERANCES["fp32"]
+
+
+def probes_to_bytes(jobs: Sequence[Job], scores: Floats) -> bytes:
+    arrays = {"scores": scores, "counts": np.array([len(jobs), len(jobs[0].histories)])}
+    for index, job in enumerate(jobs):
+        arrays[f"inputs{index}"] = job.inputs
+        arrays |= {f"history{index}.{number}": entries for number, entries in enumerate(job.histories)}
+    return archive(arrays)
+
+
+def probes_from_bytes(data: bytes) -> tuple[list[Job], Floats]:
+    with np.load(io.BytesIO(data)) as saved:
+        jobs, histories = map(range, saved["counts"])
+        return [
+            Job(saved[f"inputs{index}"], tuple(saved[f"history{index}.{number}"] for number in histories))
+            for index in jobs
+        ], saved["scores"]
+
+
+def replay_probes(data: bytes, engine: Engine) -> None:
+    jobs, expected = probes_from_bytes(data)
+    difference, tolerance = (
+        np.abs(engine.run([engine.encode(job) for job in jobs], calibrated=False) - expected).max(),
+        TOLERANCES[engine.precision],
+    )
+    if not difference <= tolerance:
+        raise DinserveError(
+            f"the engine's scores for the model's probes are up to {difference:.2g} from the torch model's "
+            f"(allowed in {engine.precision}: {tolerance:g}), with attention {engine.paths}"
+        )

@@ -1,1 +1,0 @@
-"""The GPU engine. It reaches the card only through `dinserve.cuda`."""

@@ -1,1 +1,0 @@
-"""Rows, the catalogue and live updates in Redis."""

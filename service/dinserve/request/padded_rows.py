@@ -1,0 +1,205 @@
+"""A framework's padded rows, one for each candidate, as our requests. Rows that share a history make one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from dinserve.arrays import Ints
+from dinserve.bundle.features import Feature, Features, History, IdFeature, MultiIdFeature
+from dinserve.bundle.padding import PaddedList
+from dinserve.errors import InvalidRequest
+from dinserve.options import Limits
+from dinserve.request.schema import check_keys
+
+Array = NDArray[Any]
+_NOW = "now"
+
+
+class Input(NamedTuple):
+    datatype: str
+    """As the Open Inference Protocol names it."""
+    width: int = 1
+    optional: bool = False
+
+
+class _List(NamedTuple):
+    """Tensors that are padded alike."""
+
+    names: list[str]
+    paddings: dict[str, tuple[Any, ...]]
+    """The values that may be padding, for each of the id features."""
+    length: str | None
+    """The input that says where the padding starts. Without one, the padding is whatever trails, or leads."""
+    on_left: bool
+    reads_past_length: bool = False
+    """The length doesn't hide the ids beyond it: it is needed for something else, or they come first."""
+    caps_length: bool = False
+    averages_padding: bool = False
+
+
+def _datatype(feature: Feature) -> str:
+    if isinstance(feature, IdFeature):
+        return {"rows": "INT64", "buckets": "FP64"}.get(feature.coding.kind, "BYTES")
+    return "BYTES" if feature.kind == "map" else "FP64" if feature.kind == "dense" and feature.scaling else "FP32"
+
+
+class PaddedRows:
+    def __init__(self, features: Features, limits: Limits) -> None:
+        self._features, self._limits = features, limits
+        optional = {name for supplied in features.from_catalogue.values() for name in supplied}
+        self.inputs: dict[str, Input] = {}
+        for each in features.sent_inputs:
+            width = getattr(each, "max_length", 0) or getattr(each, "width", 1)
+            self.inputs[each.name] = Input(_datatype(each), width, each.name in optional)
+        for history in features.histories:
+            for each in history.features:
+                self.inputs[each.name] = Input(_datatype(each), history.max_length, each.name in optional)
+            if history.times:
+                self.inputs |= {history.times.name: Input("FP64", history.max_length), _NOW: Input("FP64")}
+        self._histories = [self._history(each) for each in features.histories]
+        self._pooled = [self._list(each) for each in features.sent_inputs if isinstance(each, MultiIdFeature)]
+        for names, _, length, *_ in self._histories + self._pooled:
+            if length:
+                self.inputs[length] = Input("INT64", 1, all(self.inputs[name].optional for name in names))
+        self._optional = optional
+        self._known = {*self.inputs, *features.length_inputs.values(), *features.lengths_of}
+        lengths = [each.length for each in self._histories if each.length]
+        self._shared = [*(name for each in self._histories for name in each.names), *lengths, _NOW]
+        self._plain = [each.name for each in features.sent_inputs if each.kind not in ("multi_id", "weights")]
+
+    def may_be_misspelt(self, names: Iterable[str]) -> bool:
+        """Whether an input that the model doesn't know came without one that the catalogue then supplies."""
+        given = set(names) if self._optional else set()
+        return not given <= self._known and not self._optional <= given
+
+    def _padded(self, rules: PaddedList, members: tuple[IdFeature, ...], others: list[str]) -> _List:
+        by_length, on_left = rules.reads == "sent", rules.padding == "left"
+        features, paddings, counted = self._features, dict[str, tuple[Any, ...]](), False
+        groups = (*features.same_length, features.lengths_of.values())
+        for each in members:
+            is_zero = each.coding.kind == "rows" or getattr(each.coding, "reserve_padding", False)
+            unknown_is_zero = each.coding.kind == "vocabulary" and features.tables[each.table].unknown_row == 0
+            paddings[each.name] = (0, "0") if is_zero else ("",)  # A vocabulary may give "0" a row.
+            counted = counted or any(each.name in group for group in groups)
+            by_length = by_length or not (is_zero or unknown_is_zero)
+        length = features.length_inputs[members[0].name] if by_length or counted else None
+        if on_left and by_length:
+            paddings = dict.fromkeys(paddings, (0, "0", ""))
+        return _List([*paddings, *others], paddings, length, on_left, on_left or (counted and not by_length))
+
+    def _history(self, history: History) -> _List:
+        softmax = any(unit.softmax for unit in self._features.attention if unit.history == history.name)
+        return self._padded(history, history.features, [history.times.name] if history.times else [])._replace(
+            caps_length=history.features[0].name not in self._features.lengths_of.values(),
+            averages_padding=softmax and history.features[0].coding.kind == "rows",
+        )
+
+    def _list(self, feature: MultiIdFeature) -> _List:
+        return self._padded(feature, (feature,), [feature.weighted_by] if feature.weighted_by else [])
+
+    def requests(self, given: Mapping[str, Array]) -> Iterator[tuple[Ints | slice, dict[str, Any]]]:
+        """Each request as /predict would take it, with the rows that it is for. Other inputs are ignored."""
+        tensors = self._checked(given)
+        if not len(next(iter(tensors.values()))):
+            return
+        for rows in _groups([tensors[name] for name in self._shared if name in tensors]):
+            first = rows[:1] if isinstance(rows, np.ndarray) else slice(1)
+            body: dict[str, Any] = {"history": {}, "candidates": {}}
+            for each in self._histories:
+                body["history"] |= {name: lists[0] for name, lists in _unpadded(each, tensors, first).items()}
+            for each in self._pooled:
+                body["candidates"] |= _unpadded(each, tensors, rows)
+            for name in filter(tensors.__contains__, self._plain):
+                values = tensors[name][rows]
+                body["candidates"][name] = (values if self.inputs[name].width > 1 else values[:, 0]).tolist()
+                if self._features.by_name[name].kind == "map":
+                    body["candidates"][name] = _maps(name, body["candidates"][name])
+            if _NOW in tensors and _NOW not in self._features.by_name:
+                body[_NOW] = tensors[_NOW][first].tolist()[0][0]
+            yield rows, body
+
+    def _checked(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        """As [rows, width]."""
+        tensors: dict[str, Array] = {}
+        for name, (_, width, optional) in self.inputs.items():
+            if (tensor := given.get(name)) is None:
+                if optional:
+                    continue
+                raise InvalidRequest(f"missing; expected it with shape [rows, {width}]", name)
+            shapes = [(width,), (width, 1), *[()] * (width == 1)]
+            rows = len(next(iter(tensors.values()))) if tensors else "rows"
+            if not tensor.ndim or (tensor.shape[1:] not in shapes and len(tensor)) or (tensors and len(tensor) != rows):
+                raise InvalidRequest(f"has shape {list(tensor.shape)}; expected [{rows}, {width}]", name)
+            if len(tensor) > self._limits.max_candidates:
+                raise InvalidRequest(f"over the limit of {self._limits.max_candidates} candidates", name)
+            tensors[name] = tensor.reshape(len(tensor), width)
+        return tensors
+
+
+def _groups(tensors: list[Array]) -> list[Ints | slice]:
+    """The rows that are equal in all of these."""
+    if all(len(each) and (each.strides[0] == 0 or not (each[1:] != each[:-1]).any()) for each in tensors):
+        return [slice(None)]
+    groups: dict[tuple[bytes, ...], list[int]] = {}
+    keys = [[orjson.dumps(row.tolist()) if row.dtype == object else row.tobytes() for row in each] for each in tensors]
+    for row, key in enumerate(zip(*keys, strict=True)):
+        groups.setdefault(key, []).append(row)
+    return [np.array(each) for each in groups.values()]
+
+
+def _unpadded(padded: _List, tensors: Mapping[str, Array], rows: Ints | slice) -> dict[str, list[list[Any]]]:
+    if not (present := {name: tensors[name][rows] for name in padded.names if name in tensors}):
+        return {}
+    width = next(iter(present.values())).shape[1]
+    if padded.length:
+        lengths = _lengths(padded, tensors, rows, width)
+    if not padded.length or padded.reads_past_length or (padded.averages_padding and 0 in lengths):
+        real = np.zeros_like(next(iter(present.values())), bool)
+        for name in padded.paddings.keys() & present.keys():
+            values = present[name]
+            real |= (
+                np.logical_and.reduce([values != each for each in padded.paddings[name]])
+                if values.dtype == object
+                else (values != 0) | (0 not in padded.paddings[name])
+            )
+        ends = ((real[:, ::-1] if padded.on_left else real) * np.arange(1, width + 1)).max(1)
+        if not padded.length:
+            lengths = ends.tolist()
+        elif (ends > lengths).any():  # The framework would attend or average these ids.
+            where = "before its last so many ids: the model pads on the left" if padded.on_left else "past this length"
+            raise InvalidRequest(f"expected nothing but padding in {padded.names[0]} {where}", padded.length)
+    longest = max(lengths)
+    if padded.on_left:
+        return {
+            name: [row[longest - n :] for row, n in zip(values[:, width - longest :].tolist(), lengths, strict=True)]
+            for name, values in present.items()
+        }
+    return {
+        name: [row[:length] for row, length in zip(values[:, :longest].tolist(), lengths, strict=True)]
+        for name, values in present.items()
+    }
+
+
+def _lengths(padded: _List, tensors: Mapping[str, Array], rows: Ints | slice, width: int) -> list[int]:
+    if not padded.length or padded.length not in tensors:
+        raise InvalidRequest(f"missing; expected the length of {padded.names[0]}", padded.length)
+    lengths = tensors[padded.length][rows][:, 0].tolist()
+    if not all(
+        type(each) in (int, float) and each % 1 == 0 <= each and (each <= width or padded.caps_length)
+        for each in lengths
+    ):
+        raise InvalidRequest(f"expected whole numbers from 0 to {width}", padded.length)
+    return [min(int(each), width) for each in lengths]
+
+
+def _maps(name: str, texts: list[Any]) -> list[Any]:
+    try:
+        parsed = {text: orjson.loads(text) for text in set(texts)}
+    except (orjson.JSONDecodeError, TypeError):
+        raise InvalidRequest("expected a JSON object as text", name) from None
+    for text in parsed:
+        check_keys(text.encode())
+    return [parsed[text] for text in texts]

@@ -1,0 +1,174 @@
+"""Reading a /predict body into columns, by the rules that span several fields."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dinserve.bundle.features import Features
+from dinserve.errors import InvalidRequest, field_path
+from dinserve.options import Limits
+from dinserve.request.ranking import Ranking
+from dinserve.request.schema import BodyValidator
+from dinserve.request.sent_padding import FILLERS, SentPadding, sent_padding
+from dinserve.request.timeline import Timeline
+
+Section = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    count: int
+    """How many candidates there are. With none, `columns` may lack features."""
+    columns: dict[str, list[Any]]
+    """For an input, each candidate's value, or one value for all. For a history feature, the entries kept."""
+    ignored: list[str]
+    doubts: list[str]
+    """Reasons for `degraded` that lie in the histories, such as null lists, which may hide entries."""
+    omitted: dict[str, Collection[int]]
+    """The places in a column that were left to the catalogue. They hold None until it fills them."""
+    sent_lengths: dict[str, int]
+    """How many entries each history had, before any were cut."""
+    now: float | None = None
+    ranking: Ranking | None = None
+    orders: dict[str, Sequence[int]] | None = None
+    """For each history that had to be sorted by time: where each of its entries was sent, the cut ones too."""
+    padded: dict[str, SentPadding] | None = None
+    """By history, for those that look padded."""
+
+
+class RequestParser:
+    def __init__(self, features: Features, limits: Limits) -> None:
+        self._limits = limits
+        self._validate = BodyValidator(features, limits)
+        self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
+        self._optional = {name for targets in features.from_catalogue.values() for name in targets}
+        self._histories = [(each.name, each.list_names, each.max_length, each.kept_part) for each in features.histories]
+        self._timelines = {each.name: Timeline(each, features.seen) for each in features.histories if each.times}
+        self._cut_is_unknown = {each.name for each in features.histories if not each.keeps}
+        self._filler_runs = features.seen.filler_runs
+        self._history_features = {name for each in features.histories for name in each.list_names}
+
+    def __call__(self, body: bytes | dict[str, Any]) -> Request:
+        sections = self._validate(body)
+        user, history, candidates = (sections.get("user") or {}, sections.get("history"), sections["candidates"])
+        request = Request(0, {}, [], ["null:history"] if history is None and "history" in sections else [], {}, {})
+        if isinstance(candidates, list):
+            request.count, candidates = len(candidates), self._transpose(request, candidates)
+        else:
+            request.count = self._count(candidates)
+
+        for name, value in user.items():
+            if name not in self._inputs:
+                self._ignore(request, "user", name)
+            elif name in candidates:
+                raise InvalidRequest("also sent under candidates; expected it in one place", f"user.{name}")
+            else:
+                request.columns[name] = [value]
+        for name, values in candidates.items():
+            if name in self._inputs:
+                request.columns[name] = [None] if values is None else values
+            else:
+                self._ignore(request, "candidates", name)
+        if request.count and len(request.columns) < len(self._inputs):
+            for name in self._inputs:
+                if name not in request.columns:
+                    if name not in self._optional:
+                        raise InvalidRequest("missing; expected it under user or candidates", name)
+                    request.columns[name], request.omitted[name] = [None], range(request.count)
+
+        if self._timelines:
+            request.now = sections.get("now")
+        self._read_history(request, history or {})
+        bids, top_k = sections.get("bids"), sections.get("top_k")
+        if bids is not None or top_k is not None:
+            if bids is not None and len(bids) != request.count:
+                raise InvalidRequest(
+                    f"expected {request.count} values, one for each candidate, got {len(bids)}", "bids"
+                )
+            request.ranking = Ranking(bids, sections.get("alpha"), top_k)
+        if request.ignored:
+            request.ignored = list(dict.fromkeys(request.ignored))
+        return request
+
+    def _ignore(self, request: Request, section: str, name: str) -> None:
+        """A feature that the model does use is never ignored for being in the wrong place."""
+        if name in self._history_features:
+            raise InvalidRequest("a history feature; expected it under history", f"{section}.{name}")
+        if name in self._inputs:
+            raise InvalidRequest("not a history feature; expected it under user or candidates", f"history.{name}")
+        request.ignored.append(name)
+
+    def _transpose(self, request: Request, rows: list[Section]) -> Section:
+        columns: Section = dict.fromkeys(sorted(set().union(*rows)))
+        for name in filter(columns.__contains__, self._inputs):
+            try:
+                columns[name] = [row[name] for row in rows]
+            except KeyError:
+                positions = [position for position, row in enumerate(rows) if name not in row]
+                if name not in self._optional:
+                    field = field_path("candidates", positions[0], name)
+                    raise InvalidRequest("missing; expected it in every candidate, null if not known", field) from None
+                columns[name], request.omitted[name] = [row.get(name) for row in rows], set(positions)
+        return columns
+
+    def _count(self, columns: Section) -> int:
+        lists = {name: each for name, each in columns.items() if name in self._inputs and each is not None}
+        # Features that the model doesn't use say how many candidates there are only if nothing else does.
+        lists = lists or {name: each for name, each in columns.items() if isinstance(each, list)}
+        if columns and not lists:
+            raise InvalidRequest("expected a list with a value for each candidate", f"candidates.{min(columns)}")
+        count = _common_length("candidates", lists)
+        if count > self._limits.max_candidates:
+            raise InvalidRequest(f"over the limit of {self._limits.max_candidates} candidates", "candidates")
+        return count
+
+    def _read_history(self, request: Request, history: Section) -> None:
+        new_user = True
+        for name, values in history.items():
+            if name not in self._history_features:
+                self._ignore(request, "history", name)
+            new_user = new_user and values == []
+        for title, names, max_length, kept in self._histories:
+            lists = {}
+            for name in names:
+                if (values := history.get(name)) is not None:
+                    lists[name] = values
+                elif name not in history and not new_user:
+                    if name not in self._optional:
+                        raise InvalidRequest("missing; expected it unless the history is empty", f"history.{name}")
+                    request.omitted[name] = range(max_length)
+            length = request.sent_lengths[title] = _common_length("history", lists)
+            if (ids := lists.get(names[0])) and (ids[-1] in FILLERS or ids[0] in FILLERS):
+                self._look_for_padding(request, title, ids, max_length)
+            if length > max_length and title in self._cut_is_unknown:
+                request.doubts.append(f"cut:{names[0]}")
+            if length and title in self._timelines:
+                lists = self._in_order_of_time(request, title, lists, kept)
+            for name in names:
+                request.columns[name] = (lists.get(name) or [None] * length)[kept]
+            if not lists:
+                request.doubts += [f"null:{name}" for name in names if name in history]
+
+    def _look_for_padding(self, request: Request, title: str, ids: list[Any], max_length: int) -> None:
+        if padding := sent_padding(ids, max_length, self._filler_runs.get(title, 0)):
+            request.padded = (request.padded or {}) | {title: padding}
+
+    def _in_order_of_time(self, request: Request, title: str, lists: Section, kept: slice) -> Section:
+        if request.now is None:
+            raise InvalidRequest("missing; expected the current Unix time in seconds", "now")
+        timeline = self._timelines[title]
+        if order := timeline.order(lists):
+            request.orders = (request.orders or {}) | {title: order}
+            lists = {name: [values[place] for place in order] for name, values in lists.items()}
+        request.doubts += timeline.doubts(lists.get(timeline.name, [None]), kept, request.now)
+        return lists
+
+
+def _common_length(section: str, lists: Section) -> int:
+    first, length = None, 0
+    for name, values in lists.items():
+        if first is None:
+            first, length = name, len(values)
+        elif len(values) != length:
+            raise InvalidRequest(f"expected {length} values, as in {first}, got {len(values)}", f"{section}.{name}")
+    return length

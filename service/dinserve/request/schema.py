@@ -1,0 +1,218 @@
+"""The pydantic schema of one model's /predict body: it settles each value's type, and describes the API."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+from pydantic_core import CoreSchema, SchemaValidator
+from pydantic_core import core_schema as schema
+
+from dinserve.bundle.features import Feature, Features, IdFeature, MultiIdFeature
+from dinserve.errors import InvalidRequest, field_path
+from dinserve.kernels.json_keys import may_repeat_a_key
+from dinserve.options import Limits
+
+MAX_ID_LENGTH = 1024
+_FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
+_SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "top_k"}
+_MOST_ALPHA = 100
+_LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
+_MAX_MAP_KEYS = 100_000
+_MAX_LIST_TO_CUT = 10_000
+_MAX_CONTAINERS_PER_CANDIDATE = 30
+_OBJECTS_WITH_COLUMNS = 8
+_CURLY = ord("{") ^ ord("[")  # The one bit in which they differ, so that one pass counts both
+_CANDIDATE_FORMS = ("columns", "rows")
+
+
+def _one_of(expected: str, *choices: CoreSchema) -> CoreSchema:
+    return schema.nullable_schema(
+        schema.union_schema(
+            list(choices),
+            mode="left_to_right",
+            auto_collapse=False,
+            custom_error_type="expected",
+            custom_error_message=f"expected {expected}",
+        )
+    )
+
+
+def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSchema:
+    return schema.list_schema(item, min_length=at_least, max_length=at_most, fail_fast=True)
+
+
+_NUMBER = _one_of(
+    "a number that is finite in float32",
+    schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
+)
+_COUNT = _one_of(
+    "a count of 0 or more that is finite in float32",
+    schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX),
+)["schema"]
+_TIME = _one_of(
+    "Unix time in seconds, and not milliseconds",
+    schema.float_schema(strict=True, gt=-_LATEST_TIME, lt=_LATEST_TIME, allow_inf_nan=False),
+)
+
+
+def id_schema(feature: IdFeature) -> CoreSchema:
+    if feature.coding.kind == "buckets":
+        return _NUMBER
+    integer = schema.int_schema(strict=True)
+    # From 2^53 on, a float may be the rounding of another integer.
+    exact = schema.float_schema(strict=True, allow_inf_nan=False, gt=-(2**53), lt=2**53)
+    whole_float = schema.chain_schema([exact, schema.int_schema()])
+    if feature.coding.kind != "rows":
+        text = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH)
+        return _one_of(f"an integer, or text of at most {MAX_ID_LENGTH} characters", integer, text, whole_float)
+    digits = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH, pattern="^(0|-?[1-9][0-9]*)$")
+    expected = "an integer (this model knows only row numbers for it, and no text)"
+    return _one_of(expected, integer, schema.chain_schema([digits, schema.int_schema()]), whole_float)
+
+
+def _longest(feature: MultiIdFeature) -> int:
+    return max(feature.max_length, _MAX_LIST_TO_CUT) if feature.keeps else feature.max_length
+
+
+def value_schema(feature: Feature) -> CoreSchema:
+    if feature.kind == "dense":
+        return _NUMBER if feature.width == 1 else schema.nullable_schema(_list(_NUMBER, feature.width, feature.width))
+    if feature.kind == "weights":
+        return schema.nullable_schema(_list(_NUMBER, feature.max_length))
+    if feature.kind == "map":
+        key = schema.str_schema(max_length=MAX_ID_LENGTH)
+        return schema.nullable_schema(schema.dict_schema(key, _COUNT, max_length=_MAX_MAP_KEYS, fail_fast=True))
+    if isinstance(feature, MultiIdFeature):
+        return schema.nullable_schema(_list(id_schema(feature), _longest(feature)))
+    return id_schema(feature)
+
+
+def _optional(value: CoreSchema) -> schema.TypedDictField:
+    return schema.typed_dict_field(schema.nullable_schema(value), required=False)
+
+
+def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
+    fields = {name: schema.typed_dict_field(value, required=False) for name, value in values.items()}
+    return schema.typed_dict_schema(fields, extra_behavior="allow")
+
+
+_VERSION_FIELD = _optional(schema.str_schema(strict=True))
+_version_of = SchemaValidator(schema.typed_dict_schema({"model_version": _VERSION_FIELD})).validate_json
+
+
+def check_shape(body: bytes, limits: Limits) -> None:
+    """Parsing costs hundreds of bytes for each list or object, however empty, so they are counted first."""
+    allowed = _MAX_CONTAINERS_PER_CANDIDATE * max(limits.max_candidates, Limits.max_candidates)
+    if len(body) > 2 * allowed and np.count_nonzero(np.frombuffer(body, np.uint8) | _CURLY == ord("{")) > allowed:
+        message = f"over the limit of {allowed} lists and objects, for at most {limits.max_candidates} candidates"
+        raise InvalidRequest(message, "body")
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidRequest("sent twice in one object; expected each key once", key[:MAX_ID_LENGTH])
+
+
+def check_keys(text: bytes) -> None:
+    """Of valid JSON. Its parsers keep the last value of a key that comes twice, and say nothing."""
+    if may_repeat_a_key(text):
+        try:
+            json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=bool, parse_float=bool)
+        except RecursionError:
+            raise InvalidRequest("nested too deeply", "body") from None
+
+
+def named_version(body: bytes) -> str | None:
+    """It decides whose schema reads the rest. If the body is malformed, that schema will say how."""
+    if b"model_version" in body or (b"\\" in body and b"\\u" in body):  # One byte is found ten times as fast.
+        with suppress(ValidationError):
+            name: str | None = _version_of(body).get("model_version")
+            return name
+    return None
+
+
+def request_schema(features: Features, limits: Limits, rows_first: bool = False) -> CoreSchema:
+    """The order in which the forms of `candidates` are tried changes only the speed."""
+    values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
+    for cut in features.cut_lists:
+        if cut.weighted_by:
+            values[cut.weighted_by] = schema.nullable_schema(_list(_NUMBER, _longest(cut)))
+    columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
+    history = {
+        feature.name: schema.nullable_schema(_list(id_schema(feature), limits.max_history))
+        for feature in features.history_features
+    }
+    timed = [each.times.name for each in features.histories if each.times]
+    history |= dict.fromkeys(timed, schema.nullable_schema(_list(_TIME, limits.max_history)))
+    forms = (_section(columns), _list(_section(values), limits.max_candidates))
+    choices: list[Any] = list(zip(forms, _CANDIDATE_FORMS, strict=True))
+    candidates = schema.union_schema(choices[::-1] if rows_first else choices, mode="left_to_right")
+    sections = {
+        "user": _optional(_section(values)),
+        "history": _optional(_section(history)),
+        "candidates": schema.typed_dict_field(candidates, required=False),
+        "model_version": _VERSION_FIELD,
+        "bids": _optional(
+            _list(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX), limits.max_candidates)
+        ),
+        "alpha": _optional(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_MOST_ALPHA)),
+        "top_k": _optional(schema.int_schema(strict=True, ge=0)),
+        "now": schema.typed_dict_field(_TIME if timed else _NUMBER, required=False),
+    }
+    # Unknown keys are refused after validation, since pydantic would build an error for each of a million.
+    closed = {"pydantic_js_updates": {"additionalProperties": False, "required": ["candidates"]}}
+    return schema.typed_dict_schema(sections, extra_behavior="allow", metadata=closed)
+
+
+class BodyValidator:
+    def __init__(self, features: Features, limits: Limits) -> None:
+        self._columns_first, self._rows_first = (
+            SchemaValidator(request_schema(features, limits, each), {"cache_strings": "keys"}) for each in (False, True)
+        )
+
+    def __call__(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
+        try:
+            if isinstance(body, dict):
+                sections: dict[str, Any] = self._columns_first.validate_python(body)
+            else:  # Trying the wrong form costs a copy of all the candidates.
+                many_objects = body.count(b"{") > _OBJECTS_WITH_COLUMNS
+                sections = (self._rows_first if many_objects else self._columns_first).validate_json(body)
+                check_keys(body)
+        except ValidationError as error:
+            raise _explain(error) from None
+        if not sections.keys() <= _SECTIONS:
+            unknown = next(key for key in sections if key not in _SECTIONS)
+            raise InvalidRequest(f"unknown key; expected {', '.join(sorted(_SECTIONS))}", unknown[:MAX_ID_LENGTH])
+        if "candidates" not in sections:
+            raise InvalidRequest("missing; expected an object of lists, or a list of objects", "candidates")
+        return sections
+
+
+def _explain(error: ValidationError) -> InvalidRequest:
+    problems = error.errors(include_url=False, include_input=False)
+    # The form of `candidates` that the caller didn't use fails too, at its root.
+    wrong_form = [("dict_type", ("candidates", "columns")), ("list_type", ("candidates", "rows"))]
+    problems = [each for each in problems if (each["type"], each["loc"]) not in wrong_form]
+    if not problems:
+        return InvalidRequest("expected an object of lists, or a list of objects", "candidates")
+    problem = problems[0]
+    steps, context = list(problem["loc"]), problem.get("ctx", {})
+    if steps[:1] == ["candidates"]:
+        del steps[1:2]
+    match problem["type"]:
+        case "too_long" if steps[0] == "history":
+            message = f"over the limit of {context['max_length']} history entries"
+        case "too_long" if steps[0] in ("candidates", "bids") and len(steps) < 3:
+            message = f"over the limit of {context['max_length']} candidates"
+        case "too_long":
+            message = f"the model takes at most {context['max_length']} values"
+        case "too_short":
+            message = f"expected {context['min_length']} values, got {context['actual_length']}"
+        case _:
+            message = problem["msg"].replace("Input should be", "expected")
+    return InvalidRequest(message, field_path(*steps) or "body")

@@ -1,0 +1,124 @@
+"""The live updates to one model version, held in memory and laid over what was exported.
+
+What was exported never changes, so nothing that is cached or being fetched can be out of date. A request reads
+the overlay between two awaits, and so sees all of an update or none.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import ValidationError
+from pydantic_core import SchemaValidator
+
+from dinserve.bundle.features import Features, IdFeature
+from dinserve.request.schema import id_schema, value_schema
+from dinserve.rows.catalogue import Entry
+from dinserve.rows.tables import Rows
+from dinserve.rows.vocabulary import Id
+
+_UNCHANGED = ...
+Patches = dict[str, dict[int, bytes | None]]
+
+
+class _Item(NamedTuple):
+    values: tuple[Any, ...] | None
+    """None if it was deleted. A value may be _UNCHANGED."""
+
+    @property
+    def needs_exported_entry(self) -> bool:
+        return self.values is not None and _UNCHANGED in self.values
+
+
+def _id_space(feature: IdFeature) -> tuple[str, str, str]:
+    """Features in one space mean the same thing by an id."""
+    return feature.table, feature.coding.kind, feature.coding.name if feature.coding.kind == "vocabulary" else ""
+
+
+def _keys(feature: IdFeature, ids: Sequence[Id]) -> Sequence[Id]:
+    """One spelling for each id. Validation has already made row numbers integers."""
+    return ids if feature.coding.kind == "rows" else [None if id_ is None else str(id_) for id_ in ids]
+
+
+def _valid(validator: SchemaValidator, value: Any) -> Any:
+    try:
+        return validator.validate_python(value)
+    except ValidationError:
+        return None
+
+
+class Overlay:
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self._attributes = features.catalogue.attributes if features.catalogue else ()
+        self._values = {name: SchemaValidator(value_schema(features.by_name[name])) for name in self._attributes}
+        self._ids = {feature.name: SchemaValidator(id_schema(feature)) for feature in features.id_features}
+        self.last_update = 0
+        self._items: dict[Id, _Item] = {}
+        spaces: dict[tuple[str, str, str], dict[Id, bytes | None]] = {}
+        self._rows = {each.name: (each, spaces.setdefault(_id_space(each), {})) for each in features.id_features}
+
+    def apply(self, update: Mapping[str, Any], number: int) -> None:
+        """Items may have been written for another version: what this one can't read becomes null."""
+        self.last_update = number
+        if catalogue := self._features.catalogue:
+            for text, changes in update.get("items", {}).items():
+                if (key := self._key(catalogue.key, text)) is not None:
+                    self._items[key] = _Item(None if changes is None else self._changed(key, changes))
+        for name, vectors in update.get("rows", {}).items():
+            for text, vector in vectors.items():
+                row = None if vector is None else np.array(vector, np.float32).tobytes()
+                self._rows[name][1][self._key(name, text)] = row
+
+    def _key(self, name: str, text: str) -> Id:
+        return _keys(self._rows[name][0], [_valid(self._ids[name], text)])[0]
+
+    def _changed(self, key: Id, changes: Mapping[str, Any]) -> tuple[Any, ...]:
+        width = len(self._attributes)
+        before = (self._items[key].values or (None,) * width) if key in self._items else (_UNCHANGED,) * width
+        return tuple(
+            _valid(self._values[name], changes[name]) if name in changes else value
+            for name, value in zip(self._attributes, before, strict=True)
+        )
+
+    def _updated_items(self, ids: Sequence[Id]) -> dict[int, _Item]:
+        if not self._items:
+            return {}
+        assert self._features.catalogue
+        keys = _keys(self._rows[self._features.catalogue.key][0], ids)
+        if self._items.keys().isdisjoint(keys):
+            return {}
+        return {place: self._items[key] for place, key in enumerate(keys) if key in self._items}
+
+    def items_to_fetch(self, ids: Sequence[Id]) -> list[Id]:
+        """None for each item that updates describe in full. No later update can undo that."""
+        remaining = list(ids)
+        for place, item in self._updated_items(ids).items():
+            if not item.needs_exported_entry:
+                remaining[place] = None
+        return remaining
+
+    def patch_entries(self, ids: Sequence[Id], entries: list[Entry | None]) -> None:
+        for place, (values,) in self._updated_items(ids).items():
+            exported = entries[place] or [None] * len(self._attributes)
+            entries[place] = values and [  # type: ignore[assignment]
+                old if new is _UNCHANGED else new for old, new in zip(exported, values, strict=True)
+            ]
+
+    def take_rows(self, ids: dict[str, list[Id]]) -> Patches:
+        """The updated rows by feature and position. In `ids` they become None, so that nobody fetches them."""
+        patches: Patches = {}
+        for name, (feature, rows) in self._rows.items():
+            if rows and not rows.keys().isdisjoint(keys := _keys(feature, ids[name])):
+                patch = patches[name] = {place: rows[key] for place, key in enumerate(keys) if key in rows}
+                ids[name] = [None if place in patch else id_ for place, id_ in enumerate(ids[name])]
+        return patches
+
+    def patch_rows(self, patches: Patches, found: dict[str, Rows]) -> None:
+        """A deleted row stays absent, and so its id is unknown."""
+        for name, patch in patches.items():
+            if vectors := {place: row for place, row in patch.items() if row is not None}:
+                rows, places = found[name], list(vectors)
+                rows.vectors[places] = np.frombuffer(b"".join(vectors.values()), np.float32).reshape(len(places), -1)
+                rows.numbers[places] = self._features.tables[self._rows[name][0].table].rows  # Anything but padding.
+                found[name] = rows._replace(absent=[place for place in rows.absent if place not in vectors])

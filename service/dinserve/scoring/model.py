@@ -1,0 +1,135 @@
+"""One loaded version of a model."""
+
+import math
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dinserve.arrays import Floats
+from dinserve.bundle.reader import Bundle
+from dinserve.engines.cpu.engine import CpuEngine
+from dinserve.engines.engine import Engine
+from dinserve.engines.probes import replay_probes
+from dinserve.errors import BundleError, InvalidRequest, Unavailable
+from dinserve.options import Limits
+from dinserve.request.padded_rows import PaddedRows
+from dinserve.request.parsing import Request, RequestParser
+from dinserve.rows.row_source import Source
+from dinserve.scoring.assembly import Assembled, Assembler, ids_of
+from dinserve.scoring.catalogue_values import Filler
+from dinserve.scoring.derived_inputs import derive
+from dinserve.scoring.explaining import Explainer
+from dinserve.scoring.reply_notes import Notes
+
+_DEFAULT_LIMITS = Limits()
+Result = TypeVar("Result")
+
+
+Runner = Callable[[Engine, Assembled], Awaitable[list[Floats]]]
+"""Encodes the jobs in place, and gives each one's scores. It decides only when, and on which thread."""
+
+
+def run_here(engine: Engine, assembled: Assembled) -> list[Floats]:
+    assembled.jobs = list(map(engine.encode, assembled.jobs))
+    return [engine.run([job]) for job in assembled.jobs]
+
+
+class Preparer:
+    """The first half of a request's path, from its body to the engine's jobs."""
+
+    def __init__(self, bundle: Bundle, source: Source, limits: Limits = _DEFAULT_LIMITS) -> None:
+        self.features = features = bundle.manifest.features
+        self.source, self.parse, self._filler = source, RequestParser(features, limits), Filler(features)
+        self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
+
+    async def prepare(self, request: Request) -> tuple[Assembled, Notes]:
+        """With the bundle's files as the source, this never suspends."""
+        notes, source, overlay = Notes(self.features, request), self.source, self.source.overlay
+        if not request.count:
+            return Assembled([]), notes
+        if problem := source.why_not_ready:
+            raise Unavailable(problem)
+        if wanted := self._filler.wanted(request):
+            to_fetch = {key: overlay.items_to_fetch(ids) for key, ids in wanted.items()} if overlay else wanted
+            entries, unavailable = await source.entries(to_fetch)
+            # From here to the next await is the one moment at which the request reads the live updates.
+            if overlay:
+                for key, ids in wanted.items():
+                    overlay.patch_entries(ids, entries[key])
+            self._filler.fill(request, wanted, entries, unavailable, notes)
+        derive(self.features, request)
+        all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
+        notes.id_counts = tuple(map(len, all_ids.values()))
+        patches = overlay.take_rows(all_ids) if overlay else None
+        notes.last_update = overlay.last_update if overlay else None
+        stale = source.may_lack_updates or overlay is not source.overlay
+        rows = await source.rows(all_ids)
+        if overlay and patches:
+            overlay.patch_rows(patches, rows)
+        if stale or source.may_lack_updates:
+            notes.degrade_all("stale:updates")
+        return self._assemble(request, rows, notes), notes
+
+
+class Model(Preparer):
+    """Proven on its probes. A request holds one from start to end."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        engine: Engine | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+        source: Source | None = None,
+    ) -> None:
+        if bundle.manifest.left_out and not source:
+            raise BundleError(f"{bundle.path} is a thin bundle, whose rows are in Redis: it needs --redis-url")
+        self.manifest, self.limits, self.engine = bundle.manifest, limits, engine or CpuEngine(bundle.network())
+        replay_probes(bundle.read("probes"), self.engine)
+        super().__init__(bundle, source or Source(bundle, self.engine.holds_rows_of), limits)
+        self.explainer, self.padded_rows = Explainer(self.features, self.engine), PaddedRows(self.features, limits)
+
+    async def answer(self, request: Request, run: Runner) -> tuple[dict[str, Any], Notes, Assembled]:
+        """The whole path of a parsed request, for every caller."""
+        assembled, notes = await self.prepare(request)
+        return self.reply(request, assembled, notes, await run(self.engine, assembled)), notes, assembled
+
+    def reply(self, request: Request, assembled: Assembled, notes: Notes, job_scores: list[Floats]) -> dict[str, Any]:
+        scores = job_scores[0] if job_scores else np.empty(0, np.float32)
+        if assembled.order is not None:
+            scores = np.empty(request.count, np.float32)
+            scores[assembled.order] = np.concatenate(job_scores)
+        if math.isnan(scores.dot(scores)):
+            position = int(np.isnan(scores).argmax())
+            message = "its score isn't finite; expected numbers of the size that the model was trained on"
+            if self.engine.precision == "fp16":
+                message += ", and embeddings small enough for the server's --precision fp16"
+            raise InvalidRequest(message, f"candidates[{position}]")
+        reply = {"scores": scores, "model_version": self.manifest.model_version}
+        if request.ranking:
+            reply |= request.ranking.of(scores)
+        if notes.unknown:
+            reply["unknown"] = notes.unknown
+        if request.ignored:
+            reply["ignored"] = request.ignored
+        if notes.degraded:
+            reply["degraded"] = notes.degraded
+        return reply
+
+    def predict(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
+        """The reply to a /predict body, computed on this thread from the bundle's files."""
+
+        async def run(engine: Engine, assembled: Assembled) -> list[Floats]:
+            return run_here(engine, assembled)
+
+        return without_waiting(self.answer(self.parse(body), run))[0]
+
+
+def without_waiting(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Runs one that never suspends. Unlike `asyncio.run`, it works under a notebook's running loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: Result = finished.value
+        return result
+    raise RuntimeError("this source needs an event loop")

@@ -1,0 +1,116 @@
+"""A worker's metrics. The request path only appends to lists, which are counted in bulk a few times a second."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dinserve.arrays import Floats
+from dinserve.scoring.reply_notes import Notes
+
+STAGES = ("read", "parse", "look_up", "score", "reply")
+_SECONDS = (*(scale * step for scale in (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1) for step in (1, 2.5, 5)), 10)
+_SCORES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+
+
+class Family(NamedTuple):
+    kind: str
+    description: str
+    labels: tuple[str, ...] = ()
+    buckets: tuple[float, ...] = ()
+
+
+FAMILIES = {
+    "requests": Family("counter", "Requests to score, by outcome", ("code",)),
+    "stage_seconds": Family("histogram", "Time in each stage of a successful request", ("stage",), _SECONDS),
+    "engine_seconds": Family("histogram", "Time of each engine call", (), _SECONDS),
+    "batch_requests": Family("histogram", "Requests in each engine call", (), tuple(2**n for n in range(9))),
+    "batch_candidates": Family("histogram", "Candidates in each engine call", (), tuple(4**n for n in range(9))),
+    "queue_requests": Family("gauge", "Requests waiting for the engine or in it"),
+    "queue_seconds": Family("gauge", "Their estimated work"),
+    "score": Family("histogram", "Scores sent", ("version",), _SCORES),
+    "ids": Family("counter", "Ids looked up", ("version", "feature")),
+    "unknown_ids": Family("counter", "Ids listed under unknown", ("version", "feature")),
+    "degraded_requests": Family("counter", "Replies that list degraded candidates", ("reason",)),
+    "cache_hits": Family("counter", "Ids found in the cache of Redis's rows", ("store",)),
+    "cache_misses": Family("counter", "Ids not found there", ("store",)),
+    "workers": Family("gauge", "Live workers"),
+    "serving_workers": Family("gauge", "Workers whose current version this is", ("version",)),
+    "gpu_fallback_workers": Family("gauge", "Workers that score on the CPU because the card failed its start-up proof"),
+    "refused_versions": Family("gauge", "Versions that were tried and refused, summed over workers"),
+    "held_versions": Family("gauge", "Bundles that may be meant to serve but aren't promoted, summed over workers"),
+}
+
+Series = tuple[str, ...]
+"""A family's name, then its labels' values."""
+
+
+class Metrics:
+    """For the event loop's thread only. A histogram's value is its buckets' counts, then the overflow, then the sum."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.counts: Counter[Series] = Counter()
+        self.gauges: dict[Series, float] = {}
+        self._histograms: dict[Series, NDArray[np.float64]] = {}
+        self._times: list[float] = []
+        self._batches: list[float] = []
+        self._replies: defaultdict[str, tuple[list[Floats], list[tuple[int, ...]]]] = defaultdict(lambda: ([], []))
+        self._id_features: dict[str, list[str]] = {}
+
+    def describe_version(self, version: str, id_features: list[str]) -> None:
+        self._id_features[version] = id_features
+
+    def batch(self, seconds: float, requests: int, candidates: int) -> None:
+        if self.enabled:
+            self._batches += (seconds, requests, candidates)
+
+    def success(self, times: Sequence[float]) -> None:
+        """`times` are the request's arrival and the end of each stage."""
+        if self.enabled:
+            self._times += times
+
+    def scored(self, version: str, scores: Floats, notes: Notes) -> None:
+        if not self.enabled:
+            return
+        all_scores, id_counts = self._replies[version]
+        all_scores.append(scores)
+        if notes.id_counts:
+            id_counts.append(notes.id_counts)
+        for name, ids in notes.unknown.items():
+            self.counts["unknown_ids", version, name] += len(ids)
+        if notes.degraded:
+            self.counts.update({("degraded_requests", label.partition(":")[0]) for label in notes.degraded})
+
+    def totals(self) -> dict[Series, Any]:
+        """Of every counter and histogram since the worker started, with `gauges` as they are now."""
+        times = np.array(self._times).reshape(-1, len(STAGES) + 1).T
+        self.counts["requests", "ok"] += times.shape[1]
+        for stage, seconds in zip((*STAGES, "total"), (*np.diff(times, axis=0), times[-1] - times[0]), strict=True):
+            self._observe(("stage_seconds", stage), seconds)
+        batches = np.array(self._batches).reshape(-1, 3).T
+        for name, values in zip(("engine_seconds", "batch_requests", "batch_candidates"), batches, strict=True):
+            self._observe((name,), values)
+        for version, (scores, id_counts) in self._replies.items():
+            self._observe(("score", version), np.concatenate(scores))
+            for name, counts in zip(self._id_features[version], zip(*id_counts, strict=True), strict=False):
+                self.counts["ids", version, name] += sum(counts)
+                self.counts["unknown_ids", version, name] += 0
+        self._times, self._batches = [], []
+        self._replies.clear()
+        histograms = {series: values.tolist() for series, values in self._histograms.items()}
+        return {**self.counts, **self.gauges, **histograms}
+
+    def start_at_zero(self, series: Iterable[Series]) -> None:
+        """Prometheus can't see the first increase of a counter that appears with it."""
+        self.counts.update(dict.fromkeys(series, 0))
+
+    def _observe(self, series: Series, values: NDArray[Any]) -> None:
+        buckets = FAMILIES[series[0]].buckets
+        totals = self._histograms.setdefault(series, np.zeros(len(buckets) + 2))
+        if len(values):
+            at_most = np.sort(values).searchsorted(np.array(buckets, values.dtype), "right")
+            totals[:-1] += np.diff(at_most, prepend=0, append=len(values))
+            totals[-1] += values.sum(dtype=np.float64)
