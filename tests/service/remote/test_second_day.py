@@ -335,6 +335,30 @@ def test_a_replica_that_has_lost_its_primary_is_stale(first, worker, redis_serve
         assert_serves(following, priced(ITEMS, _1=60))
 
 
+def test_a_replica_shows_that_its_primary_came_back_from_a_snapshot(first, worker, url, redis_server):
+    redis_server.client.config_set("repl-diskless-sync-delay", 0)
+    with RedisServer("--replicaof", "127.0.0.1", redis_server.port) as replica:
+
+        def has_caught_up():
+            own, primary = (each.client.info() for each in (replica, redis_server))
+            is_linked = own["master_link_status"] == "up" and not primary["rdb_bgsave_in_progress"]
+            return is_linked and all(own[name] == primary[name] for name in ("master_replid", "master_repl_offset"))
+
+        wait_for(has_caught_up)
+        dinserve("update", first.path)
+        redis_server.client.save()
+        Updater(first.path, url).update(items={2: {"price": 9}})
+        redis_server.kill()
+        redis_server.start()
+        redis_server.client.config_set("repl-diskless-sync-delay", 0)
+        wait_for(has_caught_up)
+        started = worker(first, replica.url)
+        assert started.is_stale()
+        dinserve("update", first.path)
+        wait_for(lambda: not started.is_stale())
+        assert_serves(started, priced(ITEMS, _1=60, _2=9))
+
+
 def test_redis_itself_shows_that_it_came_back_from_a_snapshot(first, worker, url, redis_server, tmp_path):
     dinserve("publish", first.path, "--thin", tmp_path / "thin")
     redis_server.client.save()

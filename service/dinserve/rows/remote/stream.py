@@ -38,20 +38,25 @@ return 1
 """
 _VOUCH = f"""{_LAST} {_INFO}
 if last == nil or last[2][2] ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[2], field('run_id'))
+local is_replicated = field('repl_backlog_active') == '1' and field('aof_enabled') ~= '1'
+redis.call('SET', KEYS[2], field('run_id') .. ' ' .. (is_replicated and field('master_replid') or ''))
 return 1
 """
 # A primary pings its replicas every ten seconds. One that restarts from its append-only file has lost nothing, unless
-# it was a replica until now, which master_replid2 shows.
+# it was a replica until now, which master_replid2 shows. A replica knows its primary's run only by master_replid,
+# which is fixed once the primary has a replica.
 _READ = f"""{_INFO}
-local doubt, vouched = '', redis.call('GET', KEYS[2])
+local doubt, run, replication = '', string.match(redis.call('GET', KEYS[2]) or ' ', '(%w*) (%w*)')
+local restarted = 'Redis has restarted or failed over, and may have lost live updates: run dinserve update BUNDLE'
 local is_durable = field('aof_enabled') == '1' and not field('master_replid2'):find('[^0]')
 if field('role') ~= 'master' then
     if field('master_link_status') ~= 'up' or tonumber(field('master_last_io_seconds_ago')) > 11 then
         doubt = 'this Redis is a replica that has lost its primary'
+    elseif replication ~= '' and replication ~= field('master_replid') then
+        doubt = restarted
     end
-elseif vouched and vouched ~= field('run_id') and not is_durable then
-    doubt = 'Redis has restarted or failed over, and may have lost live updates: run dinserve update BUNDLE'
+elseif run ~= '' and run ~= field('run_id') and not is_durable then
+    doubt = restarted
 end
 local found, size, start = {{}}, 0, ARGV[1]
 while #found < 2 or size < {_BATCH_BYTES} do
