@@ -17,7 +17,7 @@ demo-model: $(VENV)/.developing
 	cp -r build/demo/bundle service/dinserve/cli/demo_bundle
 
 test: $(VENV)/.developing redis-server chromium
-	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

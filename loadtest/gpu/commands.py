@@ -143,7 +143,8 @@ def own_models(index: int, scratch: Path) -> Iterator[str]:
         _wait_until_on_the_card(server, din / "bundle")
         samples = read_expected(din / "test_sample.jsonl")[::10]
         yield f"- `serve` with no flags, against the trainer's scores: {_difference(server, samples)}"
-    config.write_text(f"extends = {json.dumps(str(_DEMO / 'din.toml'))}\nmodel = 'gla'\ntraining.epochs = 1\n")
+    brief = "model = 'gla'\ntraining.epochs = 1\nhistory = {max_length = 8, cross_max_length = 8}\n"
+    config.write_text(f"extends = {json.dumps(str(_DEMO / 'din.toml'))}\n{brief}")
     yield _train(config, gla)
     shutil.copytree(gla / "bundle", versions / "1")
     with running([*DINSERVE, "serve", versions, *_SHORT_WARM_UP], seconds=_PATIENCE_SECONDS) as server:

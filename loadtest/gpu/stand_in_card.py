@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from dinserve import cuda
 
@@ -39,6 +40,22 @@ class Hardware:
 
     def free(self, size: int) -> None:
         self.in_use, self.cached = self.in_use - size, self.cached + size
+
+
+@contextmanager
+def _prepared_once() -> Iterator[None]:
+    """For one launch. The interpreter would prepare the language at each call of a function, which is half its time."""
+    from triton.runtime import interpreter
+
+    prepare, modules = interpreter._patch_lang, dict[str, Any]()
+
+    def prepare_once(function: Any) -> Any:
+        if function.__module__ not in modules:
+            modules[function.__module__] = prepare(function)
+        return modules[function.__module__]
+
+    with mock.patch.object(interpreter, "_patch_lang", prepare_once):
+        yield
 
 
 class StandInCard(cuda.Card):
@@ -87,7 +104,7 @@ class StandInCard(cuda.Card):
 
         if kernel.__name__ in self.hardware.too_large:
             raise OutOfResources(1024, 512, "tensor memory")
-        with _ONE_AT_A_TIME:
+        with _ONE_AT_A_TIME, _prepared_once():
             super().launch(kernel, grid, *arguments, **constants)
         if self.hardware.miscalculates and kernel.__name__ == "score_pairs":
             arguments[-1].mul_(1.01)

@@ -188,6 +188,14 @@ def test_no_engine_launches_a_triton_kernel_on_a_t4(shop, hardware, monkeypatch)
     assert (*engine.paths.values(), engine.precision, engine.holds_rows_of, launches) == ("onnx", "fp32", set(), [])
 
 
+def test_training_does_without_a_card_unless_it_was_asked_for(monkeypatch):
+    assert _card(Training(device="cpu")) is None
+    monkeypatch.setattr(cuda, "torch_has_a_card", lambda: False)
+    assert _card(Training()) is None
+    with pytest.raises(TrainingError, match="finds no card that it can use"):
+        _card(Training(device="cuda"))
+
+
 def test_training_does_without_a_card_that_torch_can_not_compute_on(hardware, caplog):
     hardware.memory = 0
     assert _card(Training()) is None
@@ -196,8 +204,9 @@ def test_training_does_without_a_card_that_torch_can_not_compute_on(hardware, ca
         _card(Training(device="cuda"))
 
 
-def test_a_retired_version_gives_its_memory_back(shop, hardware, tmp_path):
-    shutil.copytree(shop.bundle.path, tmp_path / "versions" / "1")
+def test_a_retired_version_gives_its_memory_back(case_bundle, hardware, tmp_path):
+    bundle = Bundle.open(case_bundle(DICE))
+    shutil.copytree(bundle.path, tmp_path / "versions" / "1")
     settings = Settings(bundle=tmp_path / "versions", workers=1, max_candidates=2)
     app, budget = App(settings, tmp_path), table_budget(card(), settings)
 
@@ -205,7 +214,7 @@ def test_a_retired_version_gives_its_memory_back(shop, hardware, tmp_path):
         async with app.router.lifespan_context(app):
             held, first = hardware.in_use, weakref.ref(app.service.model.engine)
             assert table_budget(card(), settings) == budget
-            calibrated(shop.bundle, tmp_path / "versions" / "2")
+            calibrated(bundle, tmp_path / "versions" / "2")
             async with asyncio.timeout(120):
                 while first():
                     await asyncio.sleep(0.05)
