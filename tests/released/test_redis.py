@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from dinserve.bundle.reader import Bundle
+from dinserve.cli.demo import DEMO_BUNDLE
 from dinserve.scoring.model import Model
 from dinserve.updates import Updater
 from tests.models import assert_close
@@ -69,3 +70,11 @@ def test_the_first_retraining_continues_the_model_with_no_flag(stored, serve):
     told = {"item": [900, 3], "kind": [2, None], "price": [4.5, 7.5], "tags": [["t1"], None]}
     expected = Model(Bundle.open(bundle)).predict(json.dumps(asked | {"candidates": told}).encode())
     assert_close(serve(bundle).client.post("/predict", json=asked).json()["scores"], expected["scores"])
+
+
+def test_a_named_model_is_new_beside_one_that_had_no_updates(redis_server, tmp_path, capsys):
+    """As when compose starts this release's demo on the volume of the last one's."""
+    record = {"format_version": 1, "complete": True, "time": "2027-01-01T00:00:00Z", "description": "", "tables": []}
+    redis_server.client.hset("dinserve:versions", "9fac79c0c391", json.dumps(record))
+    dinserve("publish", DEMO_BUNDLE, "--redis-url", redis_server.url, "--update-log", tmp_path / "log.sqlite")
+    assert "the first version of dinserve-demo" in capsys.readouterr().out

@@ -163,7 +163,8 @@ def _verdict(log: UpdateLog, bundle: Bundle, own: Lineage, others: list[Lineage]
             return _Verdict(None, uncompared)
         return _Verdict(own.name in names)
     if not (known := [each for each in others if each.signature]):
-        return _Verdict(None, f"it is from release 0.1.0, and {uncompared}")
+        is_new = own.name and not log.last_number(model)  # As when only one of two has a name
+        return _Verdict(False if is_new else None, f"it is from release 0.1.0, and {uncompared}")
     one_is_named = bool(own.name or names)
     if any(each.weights == own.weights for each in known):
         if not one_is_named:
