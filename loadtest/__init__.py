@@ -1,1 +1,1 @@
-"""The locustfile, and a module for each benchmark's command. They may use every folder here."""
+"""The locustfile, and each benchmark's command, to run from the repository's root. They may use every folder here."""

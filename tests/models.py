@@ -8,7 +8,7 @@ import torch
 
 from dinexport.export.writing import write_bundle
 from dinexport.nn.activations import Dice
-from dinexport.nn.layers import MlpConfig
+from dinexport.nn.layers import AttentionUnit, Head, MlpConfig
 from dinexport.nn.model import Din
 from dinexport.nn.padding import padded_batch
 from dinexport.tables.items import Items
@@ -90,9 +90,18 @@ def randomized(module, seed=0):
     return module.eval()
 
 
+def untrained(features, attention, head, additive=False):
+    tables = {name: torch.randn(table.rows, table.width) * 0.05 for name, table in features.tables.items()}
+    units = {}
+    for unit in features.attention:
+        widths, timed = features.attention_widths(unit), bool(features.history_of(unit).times)
+        units[unit.name] = AttentionUnit(*widths, attention.layers, unit.softmax, additive, timed)
+    return Din(features, tables, units, Head(head.layers(features.input_width)))
+
+
 def shop_model(seed=0):
     return randomized(
-        Din.untrained(SHOP, MlpConfig([80, 40], Dice), MlpConfig([24, 12], lambda units: torch.nn.ReLU())), seed
+        untrained(SHOP, MlpConfig([80, 40], Dice), MlpConfig([24, 12], lambda units: torch.nn.ReLU())), seed
     )
 
 

@@ -26,11 +26,8 @@ def _weighted_auc(labels: NDArray[Any], scores: NDArray[Any], groups: Any) -> tu
 def evaluate(labels: NDArray[Any], scores: NDArray[Any], users: Any = None) -> Metrics:
     """A figure that these rows can't give is None."""
     if not len(labels):
-        return dict.fromkeys(("auc", "gauc", "logloss", "predicted_over_observed")) | {
-            "rows": 0,
-            "clicks": 0,
-            "gauc_users": 0,
-        }
+        counts = {"rows": 0, "clicks": 0, "gauc_users": 0}
+        return dict.fromkeys(("auc", "gauc", "logloss", "predicted_over_observed")) | counts
     gauc, counted = (None, 0) if users is None else _weighted_auc(labels, scores, users)
     bounded, clicks = scores.astype(np.float64).clip(_CERTAINTY, 1 - _CERTAINTY), int(labels.sum(dtype=np.int64))
     return {

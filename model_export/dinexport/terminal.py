@@ -8,10 +8,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def logging_to_the_terminal() -> Iterator[None]:
-    loggers, handler = (
-        list(map(logging.getLogger, ("dinexport", "dinserve.json_lines"))),
-        logging.StreamHandler(sys.stderr),
-    )
+    loggers = [logging.getLogger("dinexport"), logging.getLogger("dinserve.json_lines")]
+    handler = logging.StreamHandler(sys.stderr)
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

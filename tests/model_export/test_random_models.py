@@ -11,7 +11,6 @@ from torch import nn
 
 from dinexport.export.writing import write_bundle
 from dinexport.nn.layers import MlpConfig
-from dinexport.nn.model import Din
 from dinserve.bundle.features import (
     Attention,
     DenseFeature,
@@ -25,7 +24,15 @@ from dinserve.bundle.features import (
     Vocabulary,
     WeightsFeature,
 )
-from tests.models import Exported, assert_close, assert_weights_give_the_interest, jobs_of, on_cpu, randomized
+from tests.models import (
+    Exported,
+    assert_close,
+    assert_weights_give_the_interest,
+    jobs_of,
+    on_cpu,
+    randomized,
+    untrained,
+)
 from tests.service.test_kernel import ACTIVATIONS
 
 ROWS = 12
@@ -85,7 +92,7 @@ def random_model(seed):
     features = Features(tables=tables, inputs=tuple(inputs), histories=histories, attention=attention)
     head = MlpConfig(hidden(), ACTIVATIONS["dice"] if by_position else activation, draw.choice([None, 1e-5]))
     return randomized(
-        Din.untrained(features, MlpConfig(hidden(), activation, draw.choice([None, 1e-3])), head, additive), seed
+        untrained(features, MlpConfig(hidden(), activation, draw.choice([None, 1e-3])), head, additive), seed
     )
 
 

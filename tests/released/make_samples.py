@@ -14,10 +14,10 @@ from unittest import mock
 
 import numpy as np
 import polars as pl
-from loadtest.redis_servers import RedisServer
-from loadtest.servers import DINSERVE, running
 
 from dinserve.cli import main
+from tests.redis_servers import RedisServer
+from tests.servers import DINSERVE, running
 
 CONFIG = """model = "din"
 log = { file = "log.csv.gz", user = "user", item = "item", time = "time", label = "click" }

@@ -8,11 +8,11 @@ from torch import nn
 
 from dinexport.export.writing import write_bundle
 from dinexport.nn.layers import MlpConfig
-from dinexport.nn.model import Batch, Din
+from dinexport.nn.model import Batch
 from dinserve.bundle.features import Attention, Features, History, IdFeature, MultiIdFeature, Table, WeightsFeature
 from dinserve.errors import InvalidRequest
 from dinserve.scoring.model import Model
-from tests.models import assert_close, jobs_of, randomized
+from tests.models import assert_close, jobs_of, randomized, untrained
 
 LEFT = {"max_length": 4, "padding": "left"}
 
@@ -38,7 +38,7 @@ LISTS = ("tags", "words", "seen", "bought")
 @pytest.fixture(scope="module")
 def din():
     network = MlpConfig([8], lambda units: nn.Tanh())
-    return randomized(Din.untrained(FEATURES, network, network))
+    return randomized(untrained(FEATURES, network, network))
 
 
 @pytest.fixture(scope="module")

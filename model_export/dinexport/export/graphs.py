@@ -1,4 +1,4 @@
-"""Exporting the model's networks to ONNX."""
+"""Exporting the model's encoders, attention units and head to ONNX."""
 
 import logging
 import warnings

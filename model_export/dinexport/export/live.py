@@ -77,15 +77,13 @@ def export_model(
         for module in modes:
             module.training = False
         with torch.random.fork_rng(devices=[]):
-            manifest = export_trained(
-                importer, trained, Path(out), f"a {importer.TITLE} DIN", options, original
-            ).manifest
+            bundle = export_trained(importer, trained, Path(out), f"a {importer.TITLE} DIN", options, original)
     finally:
         for module, training in modes.items():
             module.training = training
-    if not manifest.verified_against and not unverified:
+    if not bundle.manifest.verified_against and not unverified:
         warnings.warn(
             "The bundle is unverified: the model scores made-up requests as 0 or 1. Pass real ones as check=.",
             stacklevel=2,
         )
-    return manifest.model_version
+    return bundle.manifest.model_version

@@ -233,9 +233,7 @@ def _scaler_settings(feature: DenseFeature, scaler: Any) -> dict[str, Any]:
             settings = {"subtract": -fitted("min_", 0) / scale, "divide": 1 / scale, "clip": clip}
         case _:
             raise ExportError(f"expected a fitted Standard, MinMax, MaxAbs or Robust scaler, got {origin_of(scaler)}")
-    if isinstance(columns, slice) and (count := getattr(scaler, "n_features_in_", feature.width)) not in (
-        1,
-        feature.width,
-    ):
+    count = getattr(scaler, "n_features_in_", feature.width)
+    if isinstance(columns, slice) and count not in (1, feature.width):
         raise ExportError(f"the scaler was fitted on {count} columns, and none of them is named {feature.name}")
     return settings

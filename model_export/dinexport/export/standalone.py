@@ -61,12 +61,8 @@ class Standalone:
         size += sum(len(str(token)) + 16 for name in looked_up.values() for token in vocabularies[name])
         if size > _MOST_BYTES:
             raise ExportError(f"--onnx: the model has {size / 2**30:.1f} GiB, and one ONNX file holds under 2")
-        if (
-            features.copies
-            or features.hits
-            or any(each.times for each in features.histories)
-            or "buckets" in map(_coding, self._sent.values())
-        ):
+        has_times = any(each.times for each in features.histories)
+        if features.copies or features.hits or has_times or "buckets" in map(_coding, self._sent.values()):
             raise ExportError("--onnx has no buckets, hits, second tables or times")
         if clashing := self._sent.keys() & features.length_inputs.values():
             raise ExportError(f"--onnx: {min(clashing)} would be both a feature and the length of a list")

@@ -1,4 +1,4 @@
-"""Each framework's settings and weights as a recipe. It may use `readers` and the layers below."""
+"""Each framework's model as a recipe, without importing the framework. It may use `readers`, `tables` and `nn`."""
 
 from typing import Any, Protocol
 

@@ -11,16 +11,14 @@ from torch import Tensor
 
 from dinexport.importers.deepctr_columns import (
     UNIT,
-    ActivationName,
     CommonArgs,
     SparseFeat,
     by_group,
-    check_task,
     features_of,
     history_of,
     pooled_feature,
 )
-from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed
+from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed, name_of
 from dinexport.importers.keras_graph import Net, Wiring, coding, read_wiring
 from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Norm, Part, Recipe, UnitRecipe
 from dinexport.importers.tensors import Tensors
@@ -52,7 +50,6 @@ class Args(CommonArgs):
 
 
 def _wiring(args: Args) -> Wiring:
-    check_task(args.task)
     roles = args.roles()
     # The last column that names a table makes its layer, and any list comes after every single id.
     makers = [(f"sparse_emb_{each.table_name}", each) for each in roles.sparse]
@@ -69,9 +66,6 @@ def _wiring(args: Args) -> Wiring:
         how = coding(column.name, column.dtype, table, hashing if column.use_hash else None)
         return IdFeature(name=column.name, table=layer, coding=how)
 
-    def name(given: ActivationName) -> str:
-        return given if isinstance(given, str) else given["class"].rpartition(".")[2]
-
     pooled = [
         pooled_feature(
             ids(each.sparsefeat, in_list=True), each.maxlen, each.combiner, each.length_name,
@@ -86,8 +80,8 @@ def _wiring(args: Args) -> Wiring:
         [ids(each.sparsefeat, in_list=True) for each in by_group(roles.keys)],
         roles.keys[0].maxlen,
         args.att_weight_normalization,
-        Net(args.att_hidden_size, name(args.att_activation)),
-        Net(args.dnn_hidden_units, name(args.dnn_activation), args.dnn_use_bn),
+        Net(args.att_hidden_size, name_of(args.att_activation)),
+        Net(args.dnn_hidden_units, name_of(args.dnn_activation), args.dnn_use_bn),
     )
 
 

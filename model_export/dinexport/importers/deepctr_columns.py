@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field, PositiveInt
 
+from dinexport.importers.interface import ActivationName
 from dinserve.bundle.features import (
     Attention,
     DenseFeature,
@@ -20,7 +21,6 @@ from dinserve.bundle.features import (
 from dinserve.errors import ExportError
 
 UNIT = "attention to history"
-ActivationName = str | dict[Literal["class"], str]
 
 
 class SparseFeat(Frozen):
@@ -116,6 +116,7 @@ class CommonArgs(Frozen):
     seed: Any = None
 
     def roles(self) -> Roles:
+        check_task(self.task)
         columns, history_names = self.dnn_feature_columns, {f"hist_{name}" for name in self.history_feature_list}
         sparse = [each for each in columns if isinstance(each, SparseFeat)]
         query = [each for each in sparse if each.name in self.history_feature_list]

@@ -8,16 +8,14 @@ from torch import Tensor
 
 from dinexport.importers.deepctr_columns import (
     UNIT,
-    ActivationName,
     CommonArgs,
     SparseFeat,
     by_group,
-    check_task,
     features_of,
     history_of,
     pooled_feature,
 )
-from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed
+from dinexport.importers.interface import FROM_CONFIG, SIDES, ActivationName, Imported, Trained, agreed, name_of
 from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
 from dinexport.importers.torch_modules import (
     batch_norm,
@@ -57,7 +55,7 @@ def _ids(column: SparseFeat) -> IdFeature:
 
 
 def _hidden(prefix: str, sizes: list[int], given: ActivationName, use_bn: bool) -> list[Dense]:
-    name = given if isinstance(given, str) else given["class"].rpartition(".")[2]
+    name = name_of(given)
 
     def activation(at: str) -> Activation:
         if name.lower() == "dice":
@@ -76,7 +74,6 @@ def _hidden(prefix: str, sizes: list[int], given: ActivationName, use_bn: bool) 
 
 
 def _recipe(args: Args) -> Recipe:
-    check_task(args.task)
     roles = args.roles()
     if weighted := [each.name for each in roles.lists if each.weight_name]:
         raise ExportError(f"{weighted[0]} has a weight_name, which only DeepCTR for TensorFlow knows")

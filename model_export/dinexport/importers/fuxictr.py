@@ -15,16 +15,7 @@ from dinexport.importers.torch_modules import batch_norm, linear, torch_activati
 from dinexport.nn.model import Batch
 from dinexport.readers.pickles import Inert, class_name
 from dinexport.tables.json_files import read_json
-from dinserve.bundle.features import (
-    Attention,
-    DenseFeature,
-    Feature,
-    Features,
-    History,
-    IdFeature,
-    MultiIdFeature,
-    Table,
-)
+from dinserve.bundle.features import Attention, DenseFeature, Features, History, IdFeature, MultiIdFeature, Table
 from dinserve.errors import ExportError
 from dinserve.request.parsing import Request
 
@@ -167,7 +158,7 @@ def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut]) -> Recipe:
         )
         parts |= {name: Part(of=units[-1].name, columns=(at * width, (at + 1) * width)) for at, name in enumerate(keys)}
 
-    inputs: list[Feature] = []
+    inputs: list[IdFeature | DenseFeature] = []
     for name, owner in owners.items():
         spec = specs[name]
         if pooling := _pooling(name, spec):

@@ -13,6 +13,7 @@ from dinserve.errors import ExportError, field_path, first_problem
 
 NEEDS_CONFIG = "the checkpoint has only weights, so it needs --config with the framework and the model's args"
 Args = TypeVar("Args", bound=BaseModel)
+ActivationName = str | dict[Literal["class"], str]
 
 Setting = Literal["layout", "pooling", "masks", "maxlen", "padding", "keeps", "preprocessing"]
 """Kinds of things that decide a score. The layout is the columns' order, softmax, and activations without weights."""
@@ -90,6 +91,10 @@ class Imported(NamedTuple):
     """For the features that have one in the framework itself."""
     preprocessing: Mapping[str, Any] = {}
     """The framework's own, if raw values were asked for. They are as `export_model` takes them."""
+
+
+def name_of(activation: ActivationName) -> str:
+    return activation if isinstance(activation, str) else activation["class"].rpartition(".")[2]
 
 
 def agreed(own: Recipe | None, configured: Recipe | None) -> Recipe:

@@ -22,15 +22,7 @@ def batch_norm(prefix: str, eps: float = BATCH_NORM_EPS, affine: bool = True) ->
 
 
 def linear(prefix: str, units: int = 1, norm: Norm | None = None, activation: Activation | str = "linear") -> Dense:
-    return Dense.model_validate(
-        {
-            "weight": f"{prefix}.weight",
-            "bias": f"{prefix}.bias",
-            "units": units,
-            "batch_norm": norm,
-            "activation": activation,
-        }
-    )
+    return Dense(weight=f"{prefix}.weight", bias=f"{prefix}.bias", units=units, batch_norm=norm, activation=activation)
 
 
 def torch_activation(name: str, prefix: str) -> Activation:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from dinexport.importers.interface import FROM_CONFIG, SIDES, Imported, Trained, agreed
+from dinexport.importers.interface import FROM_CONFIG, SIDES, ActivationName, Imported, Trained, agreed, name_of
 from dinexport.importers.recipe import Activation, Dense, HeadRecipe, Part, Recipe, UnitRecipe
 from dinexport.importers.torch_modules import (
     batch_norm,
@@ -46,7 +46,7 @@ class MlpParams(Frozen):
 
 class AttentionParams(Frozen):
     dims: list[PositiveInt] | None = None
-    activation: str | dict[Literal["class"], str] = "dice"
+    activation: ActivationName = "dice"
     use_softmax: bool = False
 
 
@@ -113,9 +113,7 @@ def _recipe(args: Args, maxlen: int | dict[str, int]) -> Recipe:
         units.append(Attention(name=name, history=each.name, query=(target.name,), softmax=params.use_softmax))
 
     inputs = [head_input(each) for each in args.target_features + args.features]
-    activation = (
-        params.activation if isinstance(params.activation, str) else params.activation["class"].rpartition(".")[2]
-    )
+    activation = name_of(params.activation)
     dims = [36] if params.dims is None else params.dims
     return Recipe(
         features=Features(
@@ -148,9 +146,8 @@ def _args_of(model: Any) -> Args:
 
     def hidden(mlp: Any) -> tuple[list[int], str]:
         modules = list(unwrapped(mlp).mlp)[:-1]
-        return [each.out_features for each in modules[::_MODULES_PER_LAYER]], common_class(
-            modules[2::_MODULES_PER_LAYER], "an MLP"
-        )
+        linears, activations = modules[::_MODULES_PER_LAYER], modules[2::_MODULES_PER_LAYER]
+        return [each.out_features for each in linears], common_class(activations, "an MLP")
 
     check_unaltered(model, "torch_rechub", _DICE_EPS)
     (dims, activation, softmax), *others = [

@@ -1,4 +1,4 @@
-"""The two networks of a DIN: a plain MLP, and the attention unit built on one."""
+"""The two parts of a DIN: a plain MLP, and the attention unit built on one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -146,13 +146,11 @@ class AttentionUnit(nn.Module):
         keys, repeated = entries[:, : self.key_width], query.index_select(0, owners)
         inputs = torch.cat([repeated, entries] + ([] if self.additive else [repeated * keys]), dim=1)
         weight = torch.cat(self.first_layer_terms(), dim=1)
-        scores = self.mlp.after_first_product(
-            linear(inputs, weight, self.mlp.layers[0].linear.bias, self.training)
-        ).float()
+        x = linear(inputs, weight, self.mlp.layers[0].linear.bias, self.training)
+        scores = self.mlp.after_first_product(x).float()
         if self.softmax:
             zeros = scores.new_zeros(len(query))
-            scores = (
-                scores - zeros.scatter_reduce(0, owners, scores.detach(), "amax", include_self=False)[owners]
-            ).exp()
+            highest = zeros.scatter_reduce(0, owners, scores.detach(), "amax", include_self=False)
+            scores = (scores - highest[owners]).exp()
             scores = scores / zeros.index_add(0, owners, scores).index_select(0, owners)
         return scores.new_zeros(len(query), self.key_width).index_add(0, owners, scores[:, None] * keys)

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dinexport.nn.layers import AttentionUnit, Head, MlpConfig
+from dinexport.nn.layers import AttentionUnit, Head
 from dinexport.nn.sequence_encoders import SequenceEncoder, encode_ragged
 from dinserve.bundle.features import Feature, Features, History, IdFeature, MultiIdFeature
 
@@ -44,21 +44,6 @@ class Din(nn.Module):
         self._tables = nn.ParameterList(self.tables.values())
         self._units = nn.ModuleList(self.units.values())
         self._encoders = nn.ModuleList(self.encoders.values())
-
-    @classmethod
-    def untrained(cls, features: Features, attention: MlpConfig, head: MlpConfig, additive: bool = False) -> Self:
-        tables = {name: torch.randn(table.rows, table.width) * 0.05 for name, table in features.tables.items()}
-        units = {
-            unit.name: AttentionUnit(
-                *features.attention_widths(unit),
-                attention.layers,
-                unit.softmax,
-                additive,
-                bool(features.history_of(unit).times),
-            )
-            for unit in features.attention
-        }
-        return cls(features, tables, units, Head(head.layers(features.input_width)))
 
     def forward(self, batch: Batch, ragged: bool = False) -> Tensor:
         """The logits. `ragged` spends nothing on padding, and suits models whose row 0 is zeros and never attended."""

@@ -1,4 +1,4 @@
-"""Networks that rewrite a history before attention reads it. They never see the candidate."""
+"""Encoders, which rewrite a history before attention reads it. They never see the candidate."""
 
 from collections.abc import Sequence
 

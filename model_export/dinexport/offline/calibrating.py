@@ -43,11 +43,8 @@ def fit(logits: NDArray[np.float64], labels: NDArray[Any]) -> Calibration:
     def loss() -> torch.Tensor:
         optimiser.zero_grad()
         total = torch.nn.functional.binary_cross_entropy_with_logits(mapped(climbed), targets, reduction="sum")
-        total = (
-            total
-            + _PULL_TO_SLOPE_ONE * log_slopes.square().sum()
-            + _PULL_TO_STRAIGHT * log_slopes.diff().square().sum()
-        )
+        total = total + _PULL_TO_SLOPE_ONE * log_slopes.square().sum()
+        total = total + _PULL_TO_STRAIGHT * log_slopes.diff().square().sum()
         torch.autograd.backward(total := total / rarer)
         return total
 

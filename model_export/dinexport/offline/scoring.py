@@ -98,14 +98,8 @@ def _from_table(path: Path, features: Features, label: str | None, group: str | 
         groups = as_ids(table[group]).to_list() if group in table else None
         for rows, request in table_requests(table, features):
             part = slice(rows.start, rows.stop)
-            place = f"the rows from {rows.start + 1}"
-            yield _Question(
-                place,
-                json.dumps(request).encode() if request else None,
-                labels and labels[part],
-                groups and groups[part],
-                rows,
-            )
+            place, body = f"the rows from {rows.start + 1}", json.dumps(request).encode() if request else None
+            yield _Question(place, body, labels and labels[part], groups and groups[part], rows)
 
 
 def _reply(model: Model, path: Path, question: _Question) -> Any:

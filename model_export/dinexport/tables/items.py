@@ -41,11 +41,8 @@ def read_items(path: Path, features: Features, key: str | None, as_of_update: in
     time = written_at(path)
     columns = read_table(path, (), [feature.name for feature in features.sent_inputs]).to_dict()
     ids = [each for each in features.sent_inputs if each.kind == "id" and each.name in columns]
-    queries = [
-        each
-        for each in features.inputs
-        if each.kind == "id" and any(each.name in unit.query for unit in features.attention)
-    ]
+    queried = {name for unit in features.attention for name in unit.query}
+    queries = [each for each in features.inputs if each.kind == "id" and each.name in queried]
     if not key and (queries or ids):
         key = max(queries or ids, key=lambda each: features.tables[each.table].rows).name
     if not key or key not in [each.name for each in ids] or len(columns) < 2:

@@ -30,13 +30,9 @@ class Table(NamedTuple):
 
 def format_of(path: Path) -> Literal["Parquet", "JSON Lines", "CSV"]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return (
-        "Parquet"
-        if suffix in (".parquet", ".pq")
-        else "JSON Lines"
-        if suffix in (".jsonl", ".ndjson", ".json")
-        else "CSV"
-    )
+    if suffix in (".parquet", ".pq"):
+        return "Parquet"
+    return "JSON Lines" if suffix in (".jsonl", ".ndjson", ".json") else "CSV"
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -113,25 +109,16 @@ def read_every_row(
             if kind == "CSV":
                 frame = read_csv(part, wanted, header, choose)
             else:
-                scan = (
-                    _json_cells(part)
-                    if kind == "JSON Lines"
-                    else pl.scan_parquet(part, glob=False, hive_partitioning=False)
-                )
+                is_json = kind == "JSON Lines"
+                scan = _json_cells(part) if is_json else pl.scan_parquet(part, glob=False, hive_partitioning=False)
                 chosen = choose(scan.collect_schema().names())
-                frame = (
-                    scan.select(pl.nth(at).alias(name) for name, at in chosen.items())
-                    .with_columns(plain_text())
-                    .collect()
-                )
+                scan = scan.select(pl.nth(at).alias(name) for name, at in chosen.items())
+                frame = scan.with_columns(plain_text()).collect()
             given = _partition(part) if part != path else {}
             chosen = places_of(wanted, list(given), others=False)
             values = list(given.values())
-            frames.append(
-                frame.with_columns(
-                    pl.lit(values[at], pl.String).alias(name) for name, at in chosen.items() if name not in frame
-                )
-            )
+            added = [pl.lit(values[at], pl.String).alias(name) for name, at in chosen.items() if name not in frame]
+            frames.append(frame.with_columns(added))
     with about(path):
         rows = pl.concat(frames, how="diagonal_relaxed", rechunk=len(frames) > 1)
     for part, frame in zip(parts, frames, strict=True):

@@ -58,9 +58,8 @@ def _format_of_digits(text: pl.Series, unix_expected: bool) -> str:
         return "%s"
 
     def fits(digits: str) -> bool:
-        whole = sample.zip_with(
-            sample.str.len_bytes() != _length(digits) - 1, "0" + sample
-        )  # A number drops that zero.
+        # A number drops a leading zero.
+        whole = sample.zip_with(sample.str.len_bytes() != _length(digits) - 1, "0" + sample)
         return _parsed(whole, digits).count() >= _MOST_ROWS * len(sample)
 
     fitting = list(filter(fits, (*_SURE_DIGITS, *_DOUBTFUL_DIGITS)))
@@ -103,9 +102,8 @@ def _from_numbers(cells: pl.Series, text: pl.Series) -> pl.Series:
 def _from_text(text: pl.Series) -> pl.Series:
     tidy = text.str.replace(r"(\d)T(\d)", "${1} ${2}").str.replace(r"\s*(Z|UTC|GMT)$", "").str.replace_all(r"\s+", " ")
     readings = []
-    for (
-        day
-    ) in _DAYS:  # One way of writing the day must fit every row. The clock may vary, as where midnight is left out.
+    # One way of writing the day must fit every row. The clock may vary, as where midnight is left out.
+    for day in _DAYS:
         formats = [day + clock for clock in _CLOCKS]
         if any(_parsed(tidy.head(1), each)[0] is not None for each in formats):
             times = _parsed(tidy, formats[0])

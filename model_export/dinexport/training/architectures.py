@@ -29,7 +29,7 @@ def build_model(config: Config, dataset: Dataset) -> Din:
     for name, each in features.tables.items():
         spread = np.clip(len(dataset.splits.train) / each.rows * _SPREAD_PER_USE, *_SPREADS)
         tables[name] = torch.randn(each.rows, each.width) * spread
-    tables |= {name: torch.tensor(rows) for name, rows in dataset.encoded.pretrained.items()}
+    tables |= {name: torch.tensor(rows) for name, rows in dataset.coded.pretrained.items()}
     for table in tables.values():
         table[0] = 0
 
@@ -56,7 +56,7 @@ def build_model(config: Config, dataset: Dataset) -> Din:
         head = Head(layers, norm=BatchNorm(features.input_width, eps=_BATCH_NORM_EPS))
 
     model = Din(features, tables, {unit.name: by_history[unit.history] for unit in features.attention}, head, encoders)
-    for name in dataset.encoded.pretrained:
+    for name in dataset.coded.pretrained:
         model.tables[name].requires_grad_(bool(config.item_vectors and config.item_vectors.trainable))
     for module in model.modules():
         if isinstance(module, BatchNorm):
@@ -77,14 +77,12 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, labels: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """What is minimised, and the log loss alone. `offsets` are added to the logits."""
-        log_loss = nn.functional.binary_cross_entropy_with_logits(
-            self.model(batch, ragged=True).float() + offsets, labels
-        )
+        logits = self.model(batch, ragged=True).float() + offsets
+        log_loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
         if not self._category:
             return log_loss, log_loss
-        return (1 - _CATEGORY_SHARE) * log_loss + _CATEGORY_SHARE * self._category_loss(
-            self._category, batch, labels
-        ), log_loss
+        category_loss = self._category_loss(self._category, batch, labels)
+        return (1 - _CATEGORY_SHARE) * log_loss + _CATEGORY_SHARE * category_loss, log_loss
 
     def _category_loss(self, category: str, batch: Batch, labels: Tensor) -> Tensor:
         """The clicked category, from the mean of the history. Attention would leak it, through its query."""

@@ -56,7 +56,7 @@ def figures(config: Config, dataset: Dataset, progress: Progress, scores: NDArra
                 "from": moment_text(events.times[rows].min()),
                 "to": moment_text(events.times[rows].max()),
                 "history_entries": {
-                    key: int(each.lengths[rows].sum(dtype=np.int64)) for key, each in dataset.encoded.windows.items()
+                    key: int(each.lengths[rows].sum(dtype=np.int64)) for key, each in dataset.coded.windows.items()
                 },
             }
             for name, rows in dataset.splits._asdict().items()

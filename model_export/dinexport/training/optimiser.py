@@ -76,10 +76,8 @@ class Optimiser:
         if name in self._pulls:  # The gradient of lambda |w|^2 / n, once for each distinct id
             gradient.addcmul_(table.index_select(0, rows), self._pulls[name].index_select(0, rows))
         moments = self._moments[name].index_select(0, rows)
-        first, second = (
-            moments[:, 0].lerp_(gradient, 1 - _BETAS[0]),
-            moments[:, 1].lerp_(gradient * gradient, 1 - _BETAS[1]),
-        )
+        first = moments[:, 0].lerp_(gradient, 1 - _BETAS[0])
+        second = moments[:, 1].lerp_(gradient * gradient, 1 - _BETAS[1])
         self._moments[name].index_copy_(0, rows, moments)
         table.index_add_(0, rows, -rate * first / (second.sqrt() + _EPS))
         table[0] = 0  # The padding

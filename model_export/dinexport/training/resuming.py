@@ -28,10 +28,10 @@ def fingerprint(config: Config, dataset: Dataset, seed: int) -> str:
     settings = config.model_dump(mode="json", include={"model", "network", "training", "item_vectors"})
     features = dataset.features.model_dump(mode="json", exclude=_ONLY_FOR_SERVING)
     digest = xxhash.xxh3_128(json.dumps([settings, seed, features]).encode())
-    events, encoded = dataset.events, dataset.encoded
-    digest.update(json.dumps(list(encoded.counts)).encode())
+    events, coded = dataset.events, dataset.coded
+    digest.update(json.dumps(list(coded.counts)).encode())
     arrays = (events.labels, events.times, events.users.codes, events.actions.codes, *dataset.splits)
-    for array in (*arrays, *encoded.values.values(), *encoded.pretrained.values()):
+    for array in (*arrays, *coded.values.values(), *coded.pretrained.values()):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 

@@ -43,7 +43,7 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
     BundleWriter(out / "bundle")  # It refuses a folder that it mustn't overwrite, which is better known now.
     folder, began = data or config_path.parent, datetime.now(UTC)
     dataset = prepare(config, folder)
-    if items := dataset.encoded.items:  # Neighbours alone make a catalogue too.
+    if items := dataset.coded.items:  # Neighbours alone make a catalogue too.
         items = items._replace(time=min(written_at(folder / config.items.file), began) if config.items else began)
     events, test = dataset.events, dataset.splits.test
     log.info("%s rows to train on, %s to validate and %s to test", *(f"{len(each):,}" for each in dataset.splits))
@@ -77,7 +77,7 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
         out / "bundle",
         description,
         [original],
-        dataset.encoded.vocabularies,
+        dataset.coded.vocabularies,
         items,
         model_name=config.name,
         purpose=purpose[:12],

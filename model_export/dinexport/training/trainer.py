@@ -124,7 +124,7 @@ class Trainer:
         self._user_offsets = torch.zeros(int(dataset.events.users.codes.max()) + 1, device=self.device)
         history_share = _HISTORY_SHARE_FOR_NEW_USERS if self.for_new_users else 1
         self._optimiser = Optimiser(
-            self._objective, self._model, dataset.encoded.counts, config.training, history_share, on_cpu=not card
+            self._objective, self._model, dataset.coded.counts, config.training, history_share, on_cpu=not card
         )
         self.progress, self._best = Progress(), dict[str, Any]()
         if checkpoint and (saved := checkpoint.load()):
@@ -223,11 +223,6 @@ class Trainer:
 
     def _save(self) -> None:
         if self._checkpoint:
-            state = {
-                "objective": self._objective.state_dict(),
-                "optimiser": self._optimiser.state_dict(),
-                "user_offsets": self._user_offsets,
-            }
-            self._checkpoint.save(
-                state | {"progress": asdict(self.progress), "best": self._best, "averaged": self._averaged.state_dict()}
-            )
+            weights = {"objective": self._objective.state_dict(), "averaged": self._averaged.state_dict()}
+            state = {"optimiser": self._optimiser.state_dict(), "user_offsets": self._user_offsets}
+            self._checkpoint.save(weights | state | {"progress": asdict(self.progress), "best": self._best})

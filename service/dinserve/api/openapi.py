@@ -5,26 +5,18 @@ from typing import Any
 from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema
 
+from dinserve import errors
 from dinserve.api.scoring_endpoint import DEADLINE_HEADER
-from dinserve.errors import (
-    BodyTooLarge,
-    DeadlinePassed,
-    InvalidRequest,
-    Overloaded,
-    RequestError,
-    Unauthorized,
-    UnknownVersion,
-)
 from dinserve.request.schema import request_schema
 from dinserve.scoring.model import Model
 
-_ERRORS: dict[type[RequestError], str] = {
-    Unauthorized: "The server has API keys, and none of them was sent.",
-    UnknownVersion: "`model_version` names no loaded version.",
-    BodyTooLarge: "The body is over the size limit.",
-    InvalidRequest: "The message names the field and what was expected.",
-    Overloaded: "The server is overloaded, or can't get rows from Redis. Try again after `Retry-After` seconds.",
-    DeadlinePassed: "The deadline passed.",
+_ERRORS: dict[type[errors.RequestError], str] = {
+    errors.Unauthorized: "The server has API keys, and none of them was sent.",
+    errors.UnknownVersion: "`model_version` names no loaded version.",
+    errors.BodyTooLarge: "The body is over the size limit.",
+    errors.InvalidRequest: "The message names the field and what was expected.",
+    errors.Overloaded: "The server is overloaded, or can't get rows from Redis. Try again after `Retry-After` seconds.",
+    errors.DeadlinePassed: "The deadline passed.",
 }
 
 

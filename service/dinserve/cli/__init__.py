@@ -4,7 +4,6 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -103,13 +102,11 @@ def _export(arguments: argparse.Namespace) -> None:
         print(f"Its catalogue has {', '.join(catalogue.attributes)} for {count:,} values of {catalogue.key}.")
 
 
-def _in_redis(name: str) -> Callable[[argparse.Namespace], None]:
-    def run(arguments: argparse.Namespace) -> None:
-        from dinserve.cli import redis_commands
+def _in_redis(arguments: argparse.Namespace) -> None:
+    """Runs `publish_command`, `versions_command` or `update_command`."""
+    from dinserve.cli import redis_commands
 
-        getattr(redis_commands, name)(arguments)
-
-    return run
+    getattr(redis_commands, f"{arguments.command}_command")(arguments)
 
 
 def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool, with_url: bool = True) -> None:
@@ -143,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=text, description=text)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=run, command=name)
         return subparser
 
     demo = command("demo", _demo, "serve the shipped synthetic model and show a scored request")
@@ -203,7 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
     _add_settings(serve)
 
-    publish = command("publish", _in_redis("publish_command"), "write a bundle's tables and catalogue to Redis")
+    publish = command("publish", _in_redis, "write a bundle's tables and catalogue to Redis")
     publish.add_argument("bundle", type=Path)
     publish.add_argument("--thin", type=Path, metavar="DIR", help="also write a bundle without what was published")
     publish.add_argument(
@@ -214,11 +211,11 @@ def _parser() -> argparse.ArgumentParser:
     answers.add_argument("--new-model", action="store_true", help="it shares no live updates with what is there")
     _add_redis_options(publish, with_log=True)
 
-    versions = command("versions", _in_redis("versions_command"), "list the versions in Redis, or remove one")
+    versions = command("versions", _in_redis, "list the versions in Redis, or remove one")
     versions.add_argument("--remove", metavar="VERSION")
     _add_redis_options(versions, with_log=False)
 
-    update = command("update", _in_redis("update_command"), "change items and embedding rows on running servers")
+    update = command("update", _in_redis, "change items and embedding rows on running servers")
     update.add_argument("bundle", type=Path, help="full or thin")
     update.add_argument(
         "file", type=Path, nargs="?", help="JSON lines, one update on each; with none, Redis is caught up"

@@ -48,11 +48,5 @@ def _show_request(url: str, headers: dict[str, str]) -> None:
 def run_demo(settings: Settings) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = str(httpx.URL(scheme="https" if settings.tls_cert else "http", host=host, port=settings.port))
-    serve(
-        settings,
-        on_bound=threading.Thread(
-            target=_show_request,
-            args=(url, {"X-API-Key": settings.scoring_keys[0]} if settings.scoring_keys else {}),
-            daemon=True,
-        ).start,
-    )
+    headers = {"X-API-Key": settings.scoring_keys[0]} if settings.scoring_keys else {}
+    serve(settings, on_bound=threading.Thread(target=_show_request, args=(url, headers), daemon=True).start)

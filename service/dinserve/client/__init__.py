@@ -1,4 +1,4 @@
-"""Calling a server from Python. It may use every layer, and so far needs only the ranking rule."""
+"""A client for /predict and /explain. It may use any module that loads no engine."""
 
 import asyncio
 import time

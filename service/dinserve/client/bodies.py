@@ -57,7 +57,7 @@ def request_body(candidates: Any, options: Mapping[str, Any]) -> Body:
     return body | {"candidates": _columns(candidates)}
 
 
-def encoded(body: Body) -> bytes:
+def as_json(body: Body) -> bytes:
     """A NaN that is left is sent as such, for the server to refuse."""
     try:
         return to_json(body, fallback=_plain)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import httpx
 
-from dinserve.client.bodies import Body, candidate_count, encoded, part_of
+from dinserve.client.bodies import Body, as_json, candidate_count, part_of
 from dinserve.client.results import (
     AccessDenied,
     ClientError,
@@ -94,7 +94,7 @@ class Session:
             if replies:
                 part["model_version"] = replies[0]["model_version"]
             try:
-                replies.append((yield from self._post(path, encoded(part), deadline)))
+                replies.append((yield from self._post(path, as_json(part), deadline)))
                 start += size
             except RequestRejected as error:
                 if size <= 1 or not _is_too_large(error):

@@ -32,10 +32,8 @@ def probes_from_bytes(data: bytes) -> tuple[list[Job], Floats]:
 
 def replay_probes(data: bytes, engine: Engine) -> None:
     jobs, expected = probes_from_bytes(data)
-    difference, tolerance = (
-        np.abs(engine.run([engine.encode(job) for job in jobs], calibrated=False) - expected).max(),
-        TOLERANCES[engine.precision],
-    )
+    scores = engine.run([engine.encode(job) for job in jobs], calibrated=False)
+    difference, tolerance = np.abs(scores - expected).max(), TOLERANCES[engine.precision]
     if not difference <= tolerance:
         raise DinserveError(
             f"the engine's scores for the model's probes are up to {difference:.2g} from the torch model's "

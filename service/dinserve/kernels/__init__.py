@@ -1,1 +1,1 @@
-"""What Numba compiles. It may use `bundle`."""
+"""What Numba compiles. No kernel is specialised to a model, so a new one compiles nothing. It may use `bundle`."""

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from dinserve.bundle.reader import MANIFEST, Bundle, Manifest
 from dinserve.errors import BundleError
+from dinserve.outputs import synced
 from dinserve.runtime.version_names import natural
 
 PIN_FORMAT_VERSION = 1
@@ -121,8 +122,6 @@ class VersionFolder:
             self._pin.unlink(missing_ok=True)
             return
         draft = self._pin.with_name(f".pin-{secrets.token_hex(4)}")
-        with draft.open("w") as file:
-            json.dump({"format_version": PIN_FORMAT_VERSION, "name": name}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        with synced(draft) as file:
+            file.write(json.dumps({"format_version": PIN_FORMAT_VERSION, "name": name}).encode())
         draft.replace(self._pin)

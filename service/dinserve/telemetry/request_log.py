@@ -27,11 +27,8 @@ def read_request_log(path: Path) -> Iterator[dict[str, Any]]:
     """The records of a file, or of a log's whole folder."""
     for file in sorted(path.glob(_PATTERN)) if path.is_dir() else [path]:
         for label, record in read_json_lines(file, DinserveError, skip_unfinished=True):
-            if (
-                not isinstance(record, dict)
-                or "request" not in record
-                or record.get("format_version", 1) != FORMAT_VERSION
-            ):
+            is_record = isinstance(record, dict) and "request" in record
+            if not is_record or record.get("format_version", 1) != FORMAT_VERSION:
                 raise DinserveError(f"{label}: expected a request log of format version {FORMAT_VERSION}")
             yield record
 

@@ -45,7 +45,7 @@ def data_of(folder, content, name="log.csv", **log):
     if content is not None:
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     dataset = prepare(config := config_of(log={"file": name} | log, features=FEATURES), folder)
-    return fingerprint(config, dataset, 0), dataset.encoded.vocabularies
+    return fingerprint(config, dataset, 0), dataset.coded.vocabularies
 
 
 VARIANTS = {
@@ -138,8 +138,8 @@ def test_nothing_is_fitted_on_later_rows_and_no_row_sees_its_own_time(tmp_path):
 
     plain, changed = prepared(np.inf), prepared(FIRST_DAY + 4 * DAY)
     fitted = [each.features.model_dump(exclude={"seen"}) for each in (plain, changed)]  # That decides only notes.
-    assert (fitted[0], plain.encoded.vocabularies) == (fitted[1], changed.encoded.vocabularies)
-    assert plain.encoded.items == changed.encoded.items
+    assert (fitted[0], plain.coded.vocabularies) == (fitted[1], changed.coded.vocabularies)
+    assert plain.coded.items == changed.coded.items
 
     times = plain.events.times[plain.splits.test]
     moment = np.bincount(times // 10**6 - FIRST_DAY).argmax() + FIRST_DAY
@@ -166,7 +166,7 @@ def test_the_examples_follow_the_protocol(name, rows, positives, entries):
         dataset = prepare(read_config(ROOT / "examples" / name / f"{model}.toml"), folder)
         assert [len(each) for each in dataset.splits] == rows
         assert [dataset.events.labels[each].sum(dtype=int) for each in dataset.splits] == positives
-        assert [dataset.encoded.windows["hist"].lengths[each].sum() for each in dataset.splits] == entries
+        assert [dataset.coded.windows["hist"].lengths[each].sum() for each in dataset.splits] == entries
 
 
 def test_rows_with_no_user_share_no_history(tmp_path):

@@ -128,7 +128,7 @@ def test_the_category_loss_learns_from_the_history_and_never_sees_its_target(tmp
 def test_the_regulariser_is_the_papers_and_touches_only_the_batchs_rows(plain_log):
     config = config_of(training={"regularisation": 0.5})
     dataset = prepare(config, plain_log)
-    model, counts = build_model(config, dataset).train(), dataset.encoded.counts["item"]
+    model, counts = build_model(config, dataset).train(), dataset.coded.counts["item"]
     table, rows = model.tables["item"], dataset.splits.train[-5:]
     everything = dataset.batch(dataset.splits.train, torch.device("cpu"))
     used = [everything.values["item"], *(ids[:n] for ids, n in zip(*(p["hist_item"] for p in everything), strict=True))]

@@ -79,7 +79,7 @@ def test_a_first_row_with_an_empty_cell_is_no_title(tmp_path):
 
 
 def test_a_column_may_be_spelt_two_ways_but_the_label_is_never_a_feature(tmp_path):
-    assert len(prepared(tmp_path, LOG, {"user": "User"}, features={"user": "id"}).encoded.vocabularies["user"]) > 1
+    assert len(prepared(tmp_path, LOG, {"user": "User"}, features={"user": "id"}).coded.vocabularies["user"]) > 1
     with pytest.raises(ValidationError, match="is the label"):
         config_of(log={"label": "is click"}, features={"is_click": "id"})
 
@@ -96,7 +96,7 @@ def test_rows_with_an_empty_user_share_no_history(tmp_path, dtype):
 def test_a_lists_ids_are_those_that_callers_send(tmp_path, cell, ids):
     log = LOG.with_columns(tags=pl.Series([cell] * len(LOG)))
     dataset = prepared(tmp_path, log, features={"tags": {"kind": "ids", "separator": ", "}})
-    assert set(dataset.encoded.vocabularies["tags"]) == ids
+    assert set(dataset.coded.vocabularies["tags"]) == ids
 
 
 @pytest.mark.parametrize(

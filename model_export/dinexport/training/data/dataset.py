@@ -22,7 +22,7 @@ _RARELY = 0.01
 
 
 @dataclass
-class Encoded:
+class Coded:
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     """By feature, for each event."""
     lengths: dict[str, NDArray[Any]] = field(default_factory=dict)
@@ -43,17 +43,17 @@ class Dataset:
     features: Features
     events: Events
     splits: Splits
-    encoded: Encoded
+    coded: Coded
 
     def batch(self, rows: Ints, device: torch.device, hiding: tuple[np.random.Generator, float] | None = None) -> Batch:
         """With `hiding`, that share of the ids is made unknown, so that the model learns what such an id is worth."""
-        features, encoded = self.features, self.encoded
-        values = {each.name: encoded.values[each.name][rows] for each in features.inputs if each.name in encoded.values}
-        lengths = {name: each[rows] for name, each in encoded.lengths.items()}
+        features, coded = self.features, self.coded
+        values = {each.name: coded.values[each.name][rows] for each in features.inputs if each.name in coded.values}
+        lengths = {name: each[rows] for name, each in coded.lengths.items()}
         for history in features.histories:
-            entries, sizes = encoded.windows[history.name].padded(rows)
+            entries, sizes = coded.windows[history.name].padded(rows)
             for each in history.features:
-                values[each.name], lengths[each.name] = encoded.values[each.name][entries], sizes
+                values[each.name], lengths[each.name] = coded.values[each.name][entries], sizes
             if history.times:
                 ages = self.events.times[rows, None] / SECOND - self.events.times[entries] / SECOND
                 values[history.times.name] = scaled_ages(history.times, ages)

@@ -1,4 +1,4 @@
-"""Which features each model has, and the events encoded as those features."""
+"""Which features each model has, and the events coded as those features."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from dinexport.tables.items import Items
 from dinexport.tables.times import SECOND
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, HitColumn
-from dinexport.training.data.dataset import MANY_ROWS, Dataset, Encoded
+from dinexport.training.data.dataset import MANY_ROWS, Coded, Dataset
 from dinexport.training.data.events import PADDING, Events, Ids, places_in, read_events, read_vectors
 from dinexport.training.data.fitting import (
     FittedTable,
@@ -66,10 +66,7 @@ class _Reading(NamedTuple):
 
 
 def prepare(config: Config, folder: Path) -> Dataset:
-    return design(config, read_events(config, folder), folder)
-
-
-def design(config: Config, events: Events, folder: Path) -> Dataset:
+    events = read_events(config, folder)
     try:
         return _Designer(config, events).dataset(folder)
     except ValidationError as error:
@@ -79,7 +76,7 @@ def design(config: Config, events: Events, folder: Path) -> Dataset:
 class _Designer:
     def __init__(self, config: Config, events: Events) -> None:
         self._config, self._events, self._item = config, events, config.log.item
-        self._splits, self._encoded = split(events, config), Encoded()
+        self._splits, self._coded = split(events, config), Coded()
         self._columns = dict(config.columns)
         self._tables: dict[str, Table] = {}
         self._fitted: dict[str, FittedTable] = {}
@@ -91,7 +88,7 @@ class _Designer:
         self._attributes = [name for name in attributes if name != self._item and not self._columns[name].history_only]
 
     def dataset(self, folder: Path) -> Dataset:
-        config, encoded = self._config, self._encoded
+        config, coded = self._config, self._coded
         candidate = {name: each for name, each in self._columns.items() if not each.history_only}
         readings = [_Reading(name, name, name) for name, each in candidate.items() if each.kind != "number"]
         for name in _HISTORIES[config.model]:
@@ -103,7 +100,7 @@ class _Designer:
         if config.item_vectors:
             self._add_vectors(folder)
         self._add_catalogue()
-        histories = [self._history(name, readings) for name in encoded.windows]
+        histories = [self._history(name, readings) for name in coded.windows]
         attention = [
             Attention(
                 name=f"attention to {each.name}" + f" by {config.network.convolutions[stream]}" * (each.streams > 1),
@@ -123,7 +120,7 @@ class _Designer:
             separators={name: each.separator for name, each in candidate.items() if each.kind == "ids"},
             **self._derived,
         )
-        dataset = Dataset(features, self._events, self._splits, encoded)
+        dataset = Dataset(features, self._events, self._splits, coded)
         dataset.features = features.model_copy(update={"seen": seen_in(dataset, self._seen_maps)})
         return dataset
 
@@ -147,12 +144,12 @@ class _Designer:
             raise TrainingError(
                 f"no training row has an earlier event of its user for the history {name}: check log.user, or use palm"
             )
-        self._encoded.windows[name] = window
+        self._coded.windows[name] = window
         return [_Reading(f"{name}_{column}", column, table, name) for column, table in tables.items()]
 
     def _fit_tables(self, readings: list[_Reading]) -> None:
-        config, encoded, train = self._config, self._encoded, self._splits.train
-        uses_by: dict[str | None, Any] = {name: window.uses(train) for name, window in encoded.windows.items()}
+        config, coded, train = self._config, self._coded, self._splits.train
+        uses_by: dict[str | None, Any] = {name: window.uses(train) for name, window in coded.windows.items()}
         uses_by[None] = np.bincount(train, minlength=len(self._events.times))
         for name in dict.fromkeys(each.table for each in readings):
             own = [each for each in readings if each.table == name]
@@ -161,16 +158,16 @@ class _Designer:
             width = column.width or (_SMALL_WIDTH if column.history_only else config.network.width)
             fitted = self._add_table(name, fit_table(name, column, values, uses, width))
             rows = fitted.rows_of(values)
-            encoded.values |= {each.feature: rows for each in own}
-            encoded.history_columns |= {each.feature: each.column for each in own if each.history}
+            coded.values |= {each.feature: rows for each in own}
+            coded.history_columns |= {each.feature: each.column for each in own if each.history}
             by_default = config.model == "din" or fitted.table.rows > MANY_ROWS or own[0].column == self._item
             if by_default if column.regularise is None else column.regularise:
-                encoded.counts[name] = occurrences(rows, uses, fitted.table.rows).astype(np.float32)
+                coded.counts[name] = occurrences(rows, uses, fitted.table.rows).astype(np.float32)
 
     def _add_table(self, name: str, fitted: FittedTable) -> FittedTable:
         self._fitted[name], self._tables[name] = fitted, fitted.table
         if fitted.vocabulary:
-            self._encoded.vocabularies[name] = fitted.vocabulary
+            self._coded.vocabularies[name] = fitted.vocabulary
         return fitted
 
     def _ids(self, name: str, table: str) -> dict[str, Any]:
@@ -179,13 +176,13 @@ class _Designer:
     def _input(self, name: str, column: Column) -> Feature:
         values = self._events.columns[name]
         if isinstance(values, Ids) and column.kind == "ids":
-            self._encoded.lengths[name] = (values.codes != PADDING).sum(1, dtype=np.int32)
+            self._coded.lengths[name] = (values.codes != PADDING).sum(1, dtype=np.int32)
             ids = self._ids(name, name)
             return MultiIdFeature(**ids, max_length=column.max_length, keeps="first", pooling=column.pooling)
         if isinstance(values, Ids) or column.kind == "buckets":
             return IdFeature(**self._ids(name, name))
         feature = fit_dense(name, values[self._splits.train], column.log)
-        self._encoded.values[name] = dense_column(feature, values)
+        self._coded.values[name] = dense_column(feature, values)
         return feature
 
     def _add_hit(self, map_name: str, given: HitColumn) -> None:
@@ -196,14 +193,14 @@ class _Designer:
         if given.gives == "value":
             hit = Hit(map=map_name, key=given.key)
             self._inputs.append(feature := DenseFeature(name=name, scaling=Scaling(log="signed_log1p")))
-            self._encoded.values[name] = dense_column(feature, hit_inputs(hit, counts).astype(float))
+            self._coded.values[name] = dense_column(feature, hit_inputs(hit, counts).astype(float))
         else:
             buckets = fit_buckets(name, train[train > 0].astype(float), _HIT_BUCKETS, _SMALL_WIDTH).coding
             assert isinstance(buckets, Buckets)
             hit = Hit(map=map_name, key=given.key, buckets=buckets)
             self._tables[name] = Table(rows=len(buckets.boundaries) + 2, width=_SMALL_WIDTH)
             self._inputs.append(IdFeature(name=name, table=name))
-            self._encoded.values[name] = hit_inputs(hit, counts).astype(np.int32)
+            self._coded.values[name] = hit_inputs(hit, counts).astype(np.int32)
         self._derived["hits"][name] = hit
 
     def _add_vectors(self, folder: Path) -> None:
@@ -215,8 +212,8 @@ class _Designer:
         fitted = self._add_table(
             VECTORS, fit_vocabulary(VECTORS, ids.to_list(), np.ones(len(ids)), 1, vectors.shape[1])
         )
-        self._encoded.pretrained[VECTORS] = np.pad(vectors, [(1, 1), (0, 0)])
-        self._encoded.values[VECTORS] = fitted.rows_of(items)
+        self._coded.pretrained[VECTORS] = np.pad(vectors, [(1, 1), (0, 0)])
+        self._coded.values[VECTORS] = fitted.rows_of(items)
         self._inputs.append(IdFeature(**self._ids(VECTORS, VECTORS)))
         self._derived["copies"][VECTORS] = self._item
 
@@ -229,8 +226,8 @@ class _Designer:
             items = self._events.ids(self._item)
             by_item = neighbours_of(self._events, items, self._splits.train, settings)
             codes = by_item[items.codes]
-            self._encoded.values[NEIGHBOURS] = self._fitted[self._item].rows_of(Ids(codes, items.texts))
-            self._encoded.lengths[NEIGHBOURS] = (codes != PADDING).sum(1, dtype=np.int32)
+            self._coded.values[NEIGHBOURS] = self._fitted[self._item].rows_of(Ids(codes, items.texts))
+            self._coded.lengths[NEIGHBOURS] = (codes != PADDING).sum(1, dtype=np.int32)
             self._inputs.append(MultiIdFeature(**self._ids(NEIGHBOURS, self._item), max_length=settings.count))
             lists = {
                 items.texts[code]: [items.texts[each] for each in by_item[code] if each != PADDING]
@@ -242,12 +239,12 @@ class _Designer:
         kept = [at for at, name in enumerate(names) if name == NEIGHBOURS or not self._columns[name].history_only]
         if kept:
             catalogue = Catalogue(key=self._item, attributes=tuple(names[at] for at in kept))
-            self._encoded.items = Items(
+            self._coded.items = Items(
                 catalogue, {item: [values[at] for at in kept] for item, values in entries.items()}
             )
 
     def _history(self, name: str, readings: list[_Reading]) -> History:
-        config, window = self._config, self._encoded.windows[name]
+        config, window = self._config, self._coded.windows[name]
         features = tuple(
             IdFeature(
                 **self._ids(each.feature, each.table),
@@ -260,14 +257,14 @@ class _Designer:
         if config.model != "din":  # Additive attention has no sure way to count.
             length = fit_dense(f"{name}_length_input", window.lengths[self._splits.train].astype(float), log=True)
             self._inputs.append(length)
-            self._encoded.values[length.name] = dense_column(length, window.lengths.astype(float))
+            self._coded.values[length.name] = dense_column(length, window.lengths.astype(float))
             self._derived["lengths_of"][length.name] = features[0].name
         outputs = (len(config.network.convolutions) if name == CROSS else 1) * (config.model == "gla")
         times = None
         if config.history.time_aware:  # Its callers may send entries in any order, so the files' can't settle ties.
             times = Times(name=f"{name}_time", scaling=self._age_scaling(window), ties="by_value")
-            columns = [self._events.columns[self._encoded.history_columns[each.name]] for each in features]
-            self._encoded.windows[name] = window.with_ties_by_value(self._events, columns)
+            columns = [self._events.columns[self._coded.history_columns[each.name]] for each in features]
+            self._coded.windows[name] = window.with_ties_by_value(self._events, columns)
         return History(name=name, features=features, max_length=max_length, times=times, encoder_outputs=outputs)
 
     def _age_scaling(self, window: Window) -> Scaling:

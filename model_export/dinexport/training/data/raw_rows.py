@@ -21,8 +21,8 @@ def _raw(values: Values, event: int) -> Any:
 
 def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
     """It leaves the candidate's attributes to the catalogue."""
-    features, events, encoded = dataset.features, dataset.events, dataset.encoded
-    stored = encoded.items.catalogue.attributes if encoded.items else ()
+    features, events, coded = dataset.features, dataset.events, dataset.coded
+    stored = coded.items.catalogue.attributes if coded.items else ()
     sent = [each.name for each in features.sent_inputs if each.kind != "map" and each.name not in stored]
     request: dict[str, Any] = {
         "user": {},
@@ -37,9 +37,9 @@ def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
         request["user"][name] = Counter(ids.texts[code] for code in ids.codes[past[is_counted]] if code != NULL)
 
     for history in features.histories:
-        entries, (length,) = encoded.windows[history.name].padded(np.array([row]))
+        entries, (length,) = coded.windows[history.name].padded(np.array([row]))
         for each in history.features:
-            values = events.columns[encoded.history_columns[each.name]]
+            values = events.columns[coded.history_columns[each.name]]
             request["history"][each.name] = [_raw(values, event) for event in entries[0, :length]]
         if history.times:
             request["history"][history.times.name] = (events.times[entries[0, :length]] / SECOND).tolist()

@@ -23,14 +23,14 @@ def seen_map(keys: Ids, counts: NDArray[np.int32]) -> SeenMap:
 
 def seen_in(dataset: Dataset, maps: dict[str, SeenMap]) -> Seen:
     """Over all three periods and the catalogue, since none of the user's own data should look odd."""
-    features, events, encoded = dataset.features, dataset.events, dataset.encoded
+    features, events, coded = dataset.features, dataset.events, dataset.coded
     rows, runs = np.concatenate(dataset.splits), {}
     readings = {each.name: (each.name, rows) for each in features.sent_inputs if each.name in events.columns}
     for history in features.histories:
-        window = encoded.windows[history.name]
+        window = coded.windows[history.name]
         shown = np.flatnonzero(window.uses(rows))
-        readings |= {each.name: (encoded.history_columns[each.name], shown) for each in history.features}
-        if isinstance(ids := events.columns[encoded.history_columns[history.features[0].name]], Ids):
+        readings |= {each.name: (coded.history_columns[each.name], shown) for each in history.features}
+        if isinstance(ids := events.columns[coded.history_columns[history.features[0].name]], Ids):
             orders = (window.members, np.sort(window.members))  # Ties may be sent in the model's order or the files'.
             runs[history.name] = max(_longest_run_of_fillers(Ids(ids.codes[each], ids.texts)) for each in orders)
     ranges = {}

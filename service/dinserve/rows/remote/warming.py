@@ -27,12 +27,8 @@ async def warm(cache: RecordCache, link: Link, keys: Keys, fetcher: Fetcher, hea
     for start in range(0, page_count, _BATCH):
         numbers = range(start, min(start + _BATCH, page_count))
         pages = await link.get_many([cache.key_format % number for number in numbers])
-        found = [
-            (key, page)
-            for number, page in zip(numbers, pages, strict=True)
-            if page
-            for key in store.keys_in(number, page)
-        ]
+        stored = [(number, page) for number, page in zip(numbers, pages, strict=True) if page]
+        found = [(key, page) for number, page in stored for key in store.keys_in(number, page)]
         cache.put({key: record for key, page in found if (record := store.record(page, key))})
 
 

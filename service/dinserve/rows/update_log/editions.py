@@ -141,7 +141,7 @@ def _spelt(value: Any) -> Any:
     return value if value is None else str(value).removesuffix(".0" * isinstance(value, float))
 
 
-def has_the_same_items(log: UpdateLog, model: str, bundle: Bundle, attributes: tuple[str, ...]) -> bool | None:
+def has_same_items(log: UpdateLog, model: str, bundle: Bundle, attributes: tuple[str, ...]) -> bool | None:
     """Whether the bundle's catalogue describes the items of the model's latest. None if the log has no such thing.
 
     Two shops may both number their items from 1, so the ids alone prove nothing. Half of the shared items must be

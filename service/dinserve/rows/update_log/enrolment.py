@@ -10,13 +10,7 @@ from typing import NamedTuple
 from dinserve.bundle.reader import MANIFEST, Bundle, model_version
 from dinserve.errors import BundleError, UpdateError
 from dinserve.rows.update_log.changes import UpdateLog
-from dinserve.rows.update_log.editions import (
-    Outcome,
-    has_the_same_items,
-    latest_edition,
-    take_edition,
-    withdraw_edition,
-)
+from dinserve.rows.update_log.editions import Outcome, has_same_items, latest_edition, take_edition, withdraw_edition
 from dinserve.rows.update_log.lineage import EARLIER_MODEL, Lineage
 
 
@@ -174,7 +168,7 @@ def _verdict(log: UpdateLog, bundle: Bundle, own: Lineage, others: list[Lineage]
     if not any(each.item_key == own.item_key and {*each.attributes} & {*own.attributes} for each in known):
         # No item update of one could mean anything to the other.
         return _Verdict(not one_is_named and not own.attributes and known[-1].signature == own.signature)
-    if (same_items := has_the_same_items(log, model, bundle, own.attributes)) is None:
+    if (same_items := has_same_items(log, model, bundle, own.attributes)) is None:
         return _Verdict(None, uncompared)
     if one_is_named:
         is_at_stake = same_items and log.last_number(model)
