@@ -1,6 +1,7 @@
 """Vocabularies and scalers in the bundle, the neutral form, and the self-contained ONNX file."""
 
 import json
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -21,6 +22,7 @@ from dinexport.export.checkpoint import export_checkpoint, import_checkpoint
 from dinexport.export.importing import model_of
 from dinexport.export.preprocessing import with_preprocessing
 from dinexport.readers import read_checkpoint
+from dinexport.readers.pickles import read_pickle
 from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
 from dinserve.errors import InvalidRequest
@@ -182,9 +184,12 @@ def test_weights_may_stand_on_the_other_side_from_their_ids_or_be_null(case_bund
 
 
 @pytest.mark.parametrize("kind", ["MinMaxScaler", "MaxAbsScaler", "StandardScaler"])
-def test_a_scaler_tells_what_training_saw(kind):
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_scaler_tells_what_training_saw(kind, pickled, tmp_path):
     prices = pd.DataFrame({"age": np.arange(50.0), "price": np.log1p(np.linspace(1, 9, 50))})
-    encoders = {"price": {"scaler": getattr(sklearn.preprocessing, kind)().fit(prices), "log": "log1p"}}
+    scaler = getattr(sklearn.preprocessing, kind)().fit(prices)
+    (tmp_path / "scaler.pkl").write_bytes(pickle.dumps(scaler))  # As in FuxiCTR's processor, which is never run
+    encoders = {"price": {"scaler": read_pickle(tmp_path / "scaler.pkl") if pickled else scaler, "log": "log1p"}}
     features, _ = with_preprocessing(SHOP, encoders, Path())
     request = RequestParser(features, Limits())(json.dumps(shop_request(price=[1, 9, 900])).encode())
     notes = Notes(features, request)

@@ -196,16 +196,18 @@ def _columns(feature: DenseFeature, scaler: Any) -> list[int] | slice:
 
 def _fitted_range(feature: DenseFeature, steps: _NumberSteps) -> dict[str, Any]:
     """The raw values that its scaler saw, by the feature's name, if the scaler can tell."""
-    if hasattr(scaler := steps.scaler, "data_min_"):
-        ends = scaler.data_min_, scaler.data_max_
-    elif hasattr(scaler, "max_abs_"):
-        ends = -scaler.max_abs_, scaler.max_abs_
-    elif getattr(scaler, "var_", None) is not None:
-        ends = scaler.mean_ - _DEVIATIONS * scaler.var_**0.5, scaler.mean_ + _DEVIATIONS * scaler.var_**0.5
-    else:
-        return {}
+    stored = {key: getattr(steps.scaler, key, None) for key in ("data_min_", "data_max_", "max_abs_", "mean_", "var_")}
+    match {name: np.asarray(each).astype(float) for name, each in stored.items() if each is not None}:
+        case {"data_min_": low, "data_max_": high}:
+            ends = low, high
+        case {"max_abs_": high}:
+            ends = -high, high
+        case {"mean_": mean, "var_": variance}:
+            ends = mean - _DEVIATIONS * variance**0.5, mean + _DEVIATIONS * variance**0.5
+        case _:
+            return {}
     with np.errstate(over="ignore"):
-        raw = unscaled(Scaling(log=steps.log), np.array(ends, float)[:, _columns(feature, scaler)])
+        raw = unscaled(Scaling(log=steps.log), np.array(ends)[:, _columns(feature, steps.scaler)])
     return {feature.name: tuple(map(tuple, raw.T.tolist()))} if np.isfinite(raw).all() else {}
 
 
