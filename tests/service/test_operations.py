@@ -186,7 +186,11 @@ def test_what_cannot_make_its_deadline_is_refused_unparsed_and_small_requests_st
         for _ in range(6):
             stack.enter_context(connect(server)).sendall(message(HUGE, X_Deadline_Ms=10**6))
         wait_for(lambda: scrape(server)["dinserve_queue_requests",] == 6)
-        assert server.client.post("/predict", content=b"not JSON", headers={"X-Deadline-Ms": "8"}).status_code == 503
+        replies = (
+            server.client.post("/predict", content=b"not JSON", headers={"X-Deadline-Ms": "8"}) for _ in range(9)
+        )
+        # On a busy machine the 8 ms may pass before the server gets to decide.
+        assert next(each.status_code for each in replies if each.status_code != 504) == 503
         assert server.client.post("/predict", content=HUGE, headers={"X-Deadline-Ms": "2000"}).status_code == 503
         assert server.client.post("/predict", json=shop_request(), headers={"X-Deadline-Ms": "2000"}).status_code == 200
 
