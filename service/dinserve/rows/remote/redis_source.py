@@ -79,8 +79,9 @@ class RedisSource(Source):
         self._tasks.append(asyncio.create_task(self._look_after_caches()))
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        # redis-py sends through asyncio.wait_for, which in Python 3.11 drops a cancellation that comes as it finishes.
+        while running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.1)
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._tasks.clear()  # Their tracebacks would keep this source, and its tables, alive in a cycle.
         await self._leave_keys()
