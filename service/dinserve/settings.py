@@ -33,6 +33,11 @@ class Settings(BaseSettings):
     max_queue_ms: float = Field(1000, gt=0, description="estimated waiting work at which requests get a 503")
     deadline_ms: float = Field(10_000, gt=0, allow_inf_nan=False, description="for requests that send none")
     client_timeout_ms: float = Field(10_000, gt=0, description="for a client to send a request, or to take a reply")
+    keep_alive_seconds: int = Field(
+        620,  # Google Cloud's load balancer keeps one for 600 s, the longest of the common defaults.
+        ge=1,
+        description="how long an idle connection stays open; keep it above your load balancer's",
+    )
     max_connections: int = Field(4096, ge=1, description="in each worker; past it, the stalest one is closed")
     drain_seconds: int = Field(15, ge=1, description="how long requests in flight may take after SIGTERM")
     loaded_versions: int = Field(1, ge=1, description="the current version and those below it that requests may name")

@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from dinserve.api.access import Access
 from dinserve.api.openapi import scoring_operations
 from dinserve.api.page_routes import PAGE_PATHS, page_routes
+from dinserve.api.parent_watch import ParentWatch
 from dinserve.api.protocols.base import Protocol, StandardProtocol
 from dinserve.api.protocols.native import Native, error_body
 from dinserve.api.protocols.open_inference import OpenInference
@@ -43,7 +44,7 @@ _SWITCH_SECONDS = 0.0005  # Python's 5 ms would be the wait of each step of each
 
 
 class App(FastAPI):
-    def __init__(self, settings: Settings, shared_folder: Path) -> None:
+    def __init__(self, settings: Settings, shared_folder: Path, parent_watch: ParentWatch | None = None) -> None:
         """`shared_folder` is an empty one that all of the server's workers are given."""
         super().__init__(
             title="dinserve",
@@ -55,6 +56,7 @@ class App(FastAPI):
             exception_handlers=dict.fromkeys((HTTPException, RequestValidationError, DinserveError), _error_response),
         )
         self.service, self._settings, self._access = Service(settings, shared_folder), settings, Access(settings)
+        self._parent_watch = parent_watch
         self._native = Native(self.service)
         inference, serving = OpenInference(self.service), TensorFlowServing(self.service)
         self._standard = {re.compile(f"/v2{_MODEL}/infer"): inference, re.compile(f"/v1{_MODEL}:predict"): serving}
@@ -99,10 +101,11 @@ class App(FastAPI):
         keep_freed_memory(_KEPT_BYTES)
         gc.collect()
         gc.freeze()  # A full collection would otherwise walk all the imported modules, during some request.
-        yield
-        await self.service.stop()
-        if request_log:
-            request_log.close()
+        with self._parent_watch or nullcontext():
+            yield
+            await self.service.stop()
+            if request_log:
+                request_log.close()
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()

@@ -1,6 +1,7 @@
 """Running the application under uvicorn, in one process or several."""
 
 import contextlib
+import multiprocessing
 import signal
 import sys
 import tempfile
@@ -11,7 +12,8 @@ from typing import Any
 
 import uvicorn
 
-from dinserve.api.uvicorn_parts import IDLE_SECONDS, STARTUP_FAILURE, GuardedProtocol, Supervisor
+from dinserve.api.parent_watch import ParentWatch
+from dinserve.api.uvicorn_parts import STARTUP_FAILURE, GuardedProtocol, Supervisor
 from dinserve.errors import BundleError
 from dinserve.runtime.version_folder import VersionFolder
 from dinserve.settings import Settings
@@ -21,10 +23,12 @@ from dinserve.telemetry.logs import log_config
 _SILENT_SECONDS, _SILENT_SECONDS_ON_A_CARD = 5, 300
 
 
-def _create_app(settings: Settings, shared_folder: Path) -> Any:
+def _create_app(settings: Settings, shared_folder: Path, is_supervised: bool) -> Any:
+    parent = multiprocessing.parent_process() if is_supervised else None
+    watch = ParentWatch(parent, shared_folder, settings.drain_seconds) if parent else None
     from dinserve.api.app import App  # Here, so that a parent of several workers doesn't load the engine.
 
-    return App(settings, shared_folder)
+    return App(settings, shared_folder, watch)
 
 
 def _allow_all_open_files() -> None:
@@ -42,13 +46,14 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
         raise BundleError(f"{settings.bundle} is not a bundle, and holds none")
     _allow_all_open_files()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained.
+    workers = settings.worker_count
     with tempfile.TemporaryDirectory(prefix="dinserve-", ignore_cleanup_errors=True) as shared_folder:
         config = uvicorn.Config(
-            partial(_create_app, settings, Path(shared_folder)),
+            partial(_create_app, settings, Path(shared_folder), workers > 1),
             factory=True,
             host=settings.host,
             port=settings.port,
-            workers=settings.worker_count,
+            workers=workers,
             http=partial(GuardedProtocol, settings),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
@@ -56,7 +61,7 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=IDLE_SECONDS,
+            timeout_keep_alive=settings.keep_alive_seconds,
             timeout_worker_healthcheck=_SILENT_SECONDS_ON_A_CARD if settings.may_use_a_card else _SILENT_SECONDS,
             timeout_graceful_shutdown=settings.drain_seconds,
             ssl_certfile=settings.tls_cert,
@@ -64,7 +69,7 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
         )
         sockets = [config.bind_socket()]
         on_bound()
-        if config.workers > 1:
+        if workers > 1:
             supervisor = Supervisor(config, sockets)
             supervisor.run()
             started = all(worker.exitcode != STARTUP_FAILURE for worker in supervisor.processes)
