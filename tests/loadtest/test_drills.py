@@ -7,26 +7,38 @@ import pytest
 
 from dinserve.bundle.reader import Bundle
 from dinserve.cli.demo import DEMO_BUNDLE
-from loadtest import drills
+from loadtest.drills.__main__ import all_drills, main
+from loadtest.drills.bad_traffic import chaos
+from loadtest.drills.metrics_cost import metrics
+from loadtest.drills.overloading import overload
+from loadtest.drills.swapping import swaps
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc and pin cores")
 DEMO = Bundle.open(DEMO_BUNDLE)
 
 
+def test_the_command_finds_each_modules_drills_and_their_flags(capsys):
+    assert {swaps, overload, chaos, metrics} <= set(all_drills().values())
+    assert "variant" not in all_drills()
+    with pytest.raises(SystemExit):
+        main(["overload", "--help"])
+    assert "--deadline-ms" in capsys.readouterr().out
+
+
 def test_swaps():
-    figures = drills.swaps(DEMO, seconds=1, count=4)
+    figures = swaps(DEMO, seconds=1, count=4)
     assert [figures[name] for name in ("failed", "wrong", "versions still mapped")] == [0, 0, 1]
     assert figures["versions seen"] >= 4
 
 
 def test_overload(shop):
-    figures = drills.overload(shop.bundle, seconds=1, deadline_ms=200)
+    figures = overload(shop.bundle, seconds=1, deadline_ms=200)
     assert {200, 503} <= set(figures["statuses"]) <= {200, 503, 504}
     assert figures["wrong"] == 0
 
 
 def test_chaos_and_soak():
-    figures = drills.chaos(DEMO, seconds=5, count=1000)
+    figures = chaos(DEMO, seconds=5, count=1000)
     assert set(figures["good"]) == {200}
     assert set(figures["bad"]) == {400, 404, 413, 422}
     assert (figures["wrong"], figures["tracebacks"]) == (0, 0)
@@ -36,5 +48,5 @@ def test_chaos_and_soak():
 
 @pytest.mark.skipif(not shutil.which("wrk"), reason="needs wrk")
 def test_the_cost_of_metrics():
-    figures = drills.metrics(DEMO, seconds=1, rounds=1)
+    figures = metrics(DEMO, seconds=1, rounds=1)
     assert min(figures["--metrics"] + figures["--no-metrics"]) > 0
