@@ -5,14 +5,13 @@ python -m loadtest.startup
 
 import statistics
 import time
-from pathlib import Path
 
 import psutil
 
 from dinserve.bundle.reader import Bundle
 from loadtest.benchmarks.model import BUNDLE, FOLDER, build
 from loadtest.traffic.workloads import WORKLOADS, request_bodies
-from tests.servers import DINSERVE, Server, running, wait_for
+from tests.servers import DINSERVE, Server, mapped_copies, running, wait_for
 
 _RESTARTS = 7
 
@@ -45,8 +44,9 @@ def main() -> None:
         wait_for(lambda: server.log.count("startup complete") == 4)
         print(f"Four workers all ready after {time.monotonic() - start:.2f} s")
         workers = psutil.Process(server.process.pid).children()
-        tables = [each for one in workers for each in one.memory_maps() if Path(each.path).suffix == ".f32"]
-        size = sum(path.stat().st_size for path in bundle.path.glob("*.f32"))
+        files = {file.checksum: file.size for role, file in bundle.manifest.files.items() if role.startswith("table/")}
+        tables = [each for checksum in files for each in mapped_copies(server)[checksum]]
+        size = sum(files.values())
         print(f"Together they hold {sum(each.pss for each in tables) / 1e6:.1f} MB for {size / 1e6:.1f} MB of tables")
         print(f"Each has {max(each.memory_full_info().uss for each in workers) / 1e6:.0f} MB of its own")
 

@@ -1,6 +1,7 @@
 """Running a server in a process of its own, on a free loopback port."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
+import psutil
 
 DINSERVE = (sys.executable, "-m", "dinserve")
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -28,6 +31,15 @@ class Server:
     @property
     def log(self) -> str:
         return self.log_file.read_text()
+
+
+def mapped_copies(server: Server) -> dict[str, list[Any]]:
+    """By its checksum, each process's mapping of each copy in memory of a bundle's file. Linux only."""
+    parent, found = psutil.Process(server.process.pid), dict[str, list[Any]]()
+    for mapping in (each for process in (parent, *parent.children()) for each in process.memory_maps()):
+        if match := re.match("/memfd:dinserve-([0-9a-f]{32})", mapping.path):
+            found.setdefault(match[1], []).append(mapping)
+    return found
 
 
 def on_core(index: int) -> list[str]:

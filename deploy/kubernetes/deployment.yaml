@@ -61,7 +61,7 @@ spec:
                   key: DINSERVE_ADMIN_KEY
                   optional: true
           # One worker for each whole core of the limit. Each needs about 350 MB besides the tables, which they share.
-          # While one version replaces another, the tables of both are loaded.
+          # While one version replaces another, the tables of both are in memory, which counts towards this limit.
           resources:
             requests:
               cpu: "2"
@@ -102,7 +102,7 @@ spec:
           volumeMounts:
             - name: models # Writable, for the pin
               mountPath: /models
-            - name: tmp # The workers' metrics
+            - name: tmp # How workers find what they share, and any tables that don't fit in memory
               mountPath: /tmp
             - name: home # The compiled kernels
               mountPath: /home/dinserve

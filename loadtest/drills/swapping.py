@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import psutil
 import uvloop
 
 from dinserve.bundle.reader import Bundle
 from loadtest.drills import Figures, megabytes, milliseconds, variant, with_two_workers, workload_bodies
 from loadtest.traffic.driver import Driver, Outcome, message, wrong_replies
-from tests.servers import wait_for
+from tests.servers import mapped_copies, wait_for
 
 
 def swaps(bundle: Bundle, seconds: float = 40, count: int = 20) -> Figures:
@@ -42,10 +41,9 @@ def swaps(bundle: Bundle, seconds: float = 40, count: int = 20) -> Figures:
         steady, before = uvloop.run(under_load(time.sleep, seconds)), megabytes(server)
         swapping = uvloop.run(under_load(swap_all))
         time.sleep(1)
-        workers = psutil.Process(server.process.pid).children()
-        mapped = {
-            Path(each.path).parent.name for one in workers for each in one.memory_maps() if str(folder) in each.path
-        }
+        held = mapped_copies(server)
+        tables = [[file for role, file in each.manifest.files.items() if role.startswith("table/")] for each in bundles]
+        mapped = [files for files in tables if any(file.checksum in held for file in files)]
         return {
             "requests": len(swapping),
             "failed": sum(each.status != 200 for each in steady + swapping),

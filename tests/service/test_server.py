@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +15,7 @@ from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
 from dinserve.scoring.model import Model
 from tests.cases import ROOT
 from tests.models import shop_request
-from tests.servers import DINSERVE, free_port, running, wait_for
+from tests.servers import DINSERVE, free_port, mapped_copies, running, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -39,14 +38,10 @@ def test_settings_come_from_the_environment_and_a_flag_wins(shop, serve):
 
 
 @linux_only
-def test_four_workers_share_one_copy_of_the_tables(shop, serve, tmp_path):
-    path = shutil.copytree(shop.bundle.path, tmp_path / "bundle")
-    table = path / shop.bundle.file("table/item").name
-    server = serve(path, "--workers", "4")
+def test_four_workers_share_one_copy_of_the_tables(shop, serve):
+    server, table = serve(shop.bundle.path, "--workers", "4"), shop.bundle.manifest.files["table/item"]
     wait_for(lambda: server.log.count("startup complete") == 4)
-    children = psutil.Process(server.process.pid).children()
-    mappings = [each for child in children for each in child.memory_maps() if each.path == str(table)]
-    size = table.stat().st_size
+    mappings, size = mapped_copies(server)[table.checksum], table.size
     assert [each.rss >= size for each in mappings] == [True] * 4
     assert sum(each.pss for each in mappings) == pytest.approx(size, rel=0.05)
 
@@ -118,8 +113,7 @@ def test_the_demo_runs_from_a_wheel_where_nothing_can_be_cached(tmp_path):
         reply = server.client.post("/predict", json=DEMO_REQUEST)
         assert reply.text in server.log
         assert "synthetic" in server.log
-        if sys.platform == "linux":
-            mapped = [each.path for each in psutil.Process(server.process.pid).memory_maps() if "table-" in each.path]
-            assert {Path(path).parent for path in mapped} == {site / "dinserve" / "cli" / "demo_bundle"}
+        (manifest := site / "dinserve" / "cli" / "demo_bundle" / "manifest.json").write_text("")
+        wait_for(lambda: f"{manifest.parent} is not a bundle" in server.log)  # So it was the wheel's that was served.
     other, liked, *_ = json.loads(reply.text)["scores"]
     assert liked > 3 * other

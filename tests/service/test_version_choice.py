@@ -8,7 +8,7 @@ import pytest
 
 from dinserve.bundle.reader import MANIFEST
 from dinserve.runtime.version_choice import Chooser
-from dinserve.runtime.version_folder import VersionFolder
+from dinserve.runtime.version_folder import Entry, VersionFolder
 from tests.service.relabelled import relabelled
 
 
@@ -188,3 +188,19 @@ def test_whatever_is_added_a_start_agrees_with_a_running_worker_or_offers_nothin
         for each in list(tmp_path.iterdir()):
             shutil.rmtree(each)
     assert agreed > 60
+
+
+def test_overwriting_an_old_version_does_not_promote_its_copy(add, manifests, tmp_path):
+    add("1", 1), add("2", 2), add("3", 1)
+    worker = Worker(tmp_path)
+    assert worker.look() == "2"
+    for text in (b"", manifests[1].read_bytes()):
+        (tmp_path / "1" / MANIFEST).write_bytes(text)
+        assert worker.look() == "2"
+
+
+def test_only_so_many_versions_that_are_gone_are_remembered():
+    chooser = Chooser()
+    for number in range(1000):
+        chooser.choose([Entry(f"v{number}", (), f"model {number}")], None, None, False)
+    assert len(chooser._first_names) == 101

@@ -17,7 +17,7 @@ from dinserve.scoring.model import Model
 from dinserve.scoring.sampling import RequestSampler
 from loadtest.drills import variant
 from tests.models import SHOP, assert_close, shop_request
-from tests.servers import DINSERVE, free_port, wait_for
+from tests.servers import DINSERVE, free_port, mapped_copies, wait_for
 from tests.service.relabelled import relabelled
 
 DEMO = Bundle.open(DEMO_BUNDLE)
@@ -79,6 +79,8 @@ def test_a_request_in_flight_finishes_on_its_version_which_is_then_freed(shop, a
     server, huge = serve(tmp_path, "--deadline-ms", 100_000), RequestSampler(SHOP).request(10_000, 2000)
     assert server.client.post("/predict", json=shop_request(), headers={"X-Deadline-Ms": "0"}).status_code == 504
     assert server.client.post("/predict", json=shop_request(price=...)).status_code == 422
+    table = shop.bundle.manifest.files["table/item"].checksum
+    assert table in mapped_copies(server)
     with ThreadPoolExecutor(2) as pool:
         slow = [pool.submit(server.client.post, "/predict", json=huge) for _ in range(2)]
         wait_for(lambda: "dinserve_queue_requests 2" in server.client.get("/metrics").text)
@@ -86,7 +88,7 @@ def test_a_request_in_flight_finishes_on_its_version_which_is_then_freed(shop, a
         wait_for(lambda: server.client.get("/readyz").json()["model_version"] == second.manifest.model_version)
     assert {each.result().json()["model_version"] for each in slow} == {shop.bundle.manifest.model_version}
     assert "gender" in server.client.get("/openapi.json").text
-    wait_for(lambda: str(tmp_path / "v1") not in str(psutil.Process(server.process.pid).memory_maps()), 5)
+    wait_for(lambda: table not in mapped_copies(server))
 
 
 def test_a_rollback_reaches_every_worker_and_survives_a_restart(add, serve, tmp_path):
@@ -130,18 +132,38 @@ def test_a_request_may_name_a_loaded_version_with_other_features(shop, add, serv
         assert server.client.post("/predict", json=shop_request() | {"model_version": name}).status_code == status
 
 
-def test_a_version_that_is_written_to_stops_serving(add, serve, tmp_path):
-    first, second = add("v1", 1), add("v2", 2)
-    server = serve(tmp_path)
-    for bundle, outcome in [
-        (second, lambda: serves(server, first)),
-        (first, lambda: not server.client.get("/readyz").is_success),
+def test_a_served_version_is_safe_from_whatever_happens_to_its_files(add, serve, tmp_path):
+    second, other = add(".second", 2), add(".other", 3)
+    add("v1", 1), shutil.copytree(second.path, served := tmp_path / "v2")
+    server, paths = serve(tmp_path), sorted(served.iterdir())
+
+    def copy_over(bundle):
+        subprocess.run(["cp", "-r", f"{bundle.path}/.", served], check=True)
+
+    def refusal_is(words):
+        assert serves(server, second) and server.client.get("/readyz").is_success
+        return words in str(listed(server)["v2"]["refusal"])
+
+    for path in paths:
+        path.touch()
+    for harm, words in [
+        (lambda path: path.name == MANIFEST or path.write_bytes(bytes(path.stat().st_size)), "checksum differs"),
+        (lambda path: path.write_bytes(b""), "damaged or isn't ours"),
+        (lambda path: path.unlink(), "No such file"),
     ]:
-        with bundle.file("table/item_id").open("r+b") as table:
-            table.write(bytes(100))
-        wait_for(lambda: "written to" in server.log and outcome())  # noqa: B023
-    assert "written to" in server.client.post("/predict", json=DEMO_REQUEST).json()["error"]["message"]
-    wait_for(partial(serves, server, add("v3", 3)))
+        for path in paths:
+            harm(path)
+        wait_for(partial(refusal_is, words))
+    assert server.client.post("/explain", json=DEMO_REQUEST).is_success  # Its first use
+    copy_over(second)
+    wait_for(partial(refusal_is, "None"))
+    assert server.log.count("Loaded model") == 1
+
+    shutil.copyfile(tmp_path / "v1" / MANIFEST, served / MANIFEST)  # The start of a copy of the version below
+    wait_for(partial(refusal_is, "No such file"))
+    assert not serves(server, second, DEMO_REQUEST | {"model_version": "v1"})
+    copy_over(other)
+    wait_for(partial(serves, server, other))
 
 
 def test_each_rollback_goes_one_further_whichever_server_gets_it(add, serve, tmp_path):

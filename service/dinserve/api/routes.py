@@ -110,7 +110,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/versions", summary="The versions in the folder, highest first, as this worker has them")
     async def list_versions() -> VersionList:
-        pinned = versions.folder.pinned()
+        pinned = await versions.pinned()
         choice = await versions.survey(pinned)
         names = dict.fromkeys([*choice.entries, *(each.name for each in versions.loaded)])
         return VersionList(pinned=pinned, versions=[_describe(name, versions, choice) for name in names])

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import signal
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from dinserve.api.uvicorn_parts import STARTUP_FAILURE, GuardedProtocol, Supervi
 from dinserve.errors import BundleError
 from dinserve.runtime.version_folder import VersionFolder
 from dinserve.settings import Settings
+from dinserve.sharing.folder import server_folder
 from dinserve.telemetry.logs import log_config
 
 # A worker that is silent for longer is replaced. Loading CUDA's libraries and compiling kernels hold Python's lock.
@@ -47,9 +47,9 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
     _allow_all_open_files()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained.
     workers = settings.worker_count
-    with tempfile.TemporaryDirectory(prefix="dinserve-", ignore_cleanup_errors=True) as shared_folder:
+    with server_folder() as shared_folder:
         config = uvicorn.Config(
-            partial(_create_app, settings, Path(shared_folder), workers > 1),
+            partial(_create_app, settings, shared_folder, workers > 1),
             factory=True,
             host=settings.host,
             port=settings.port,

@@ -1,9 +1,10 @@
 """The bundle format, and reading it: a folder with a manifest and the files that it names."""
 
-import hashlib
 import json
 import mmap
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -24,6 +25,7 @@ FORMAT_VERSION = 2
 _READABLE_VERSIONS = (1, 2)  # The second only adds fields, whose defaults say what the first meant.
 MANIFEST = "manifest.json"
 _HASH: Any = xxhash.xxh3_128
+_PART_BYTES = 2**18  # It stays in the processor's cache from reading to writing.
 
 # A file's role is its kind, then a slash and a name where there can be several.
 SUFFIXES = {
@@ -55,7 +57,7 @@ def checksum(data: Any) -> str:
 
 
 def file_name(role: str, file: File) -> str:
-    """Files are named by their content, so that copying a new model over a served one changes no mapped page."""
+    """Files are named by their content, so that a new model's can be moved in beside the old one's."""
     kind = role.partition("/")[0]
     return f"{kind}-{file.checksum[:16]}{SUFFIXES[kind]}"
 
@@ -164,24 +166,62 @@ class Bundle:
             raise BundleError(f"{self.path} has no {role}")
         return self.path / file_name(role, self.manifest.files[role])
 
-    def map(self, role: str) -> mmap.mmap:
-        """Pages that all workers share. Checking them also faults them in, so that no request has to."""
+    @property
+    def roles(self) -> list[str]:
+        """Of the files that it hasn't left out."""
+        return [role for role in self.manifest.files if role not in self.manifest.left_out]
+
+    @contextmanager
+    def _reading(self, role: str) -> Iterator[Path]:
         if role in self.manifest.left_out:
             raise BundleError(f"{self.path} is a thin bundle, whose {role} is only in Redis: it needs --redis-url")
-        path = self.file(role)
         try:
-            with path.open("rb") as file:
-                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                found = checksum(pages) if self.resident else hashlib.file_digest(file, _HASH).hexdigest()
+            yield self.file(role)
         except (OSError, ValueError) as error:
-            raise BundleError(f"can't read {path} ({role}): {error}") from None
-        if found != self.manifest.files[role].checksum:
-            raise BundleError(f"{path} ({role}) is damaged or incomplete: its checksum differs")
-        return pages
+            raise BundleError(f"can't read {self.file(role)} ({role}): {error}") from None
+
+    def _damaged(self, role: str, what: str) -> BundleError:
+        return BundleError(f"{self.file(role)} ({role}) is damaged or incomplete: its {what} differs")
+
+    def status(self, role: str) -> os.stat_result:
+        with self._reading(role) as path:
+            return path.stat()
+
+    def check_sizes(self) -> None:
+        for role in self.roles:
+            if self.status(role).st_size != self.manifest.files[role].size:
+                raise self._damaged(role, "size")
+
+    def parts(self, role: str) -> Iterator[memoryview]:
+        """Each replaces the one before. Trust none until the end, where a damaged file raises BundleError."""
+        digest, buffer = _HASH(), memoryview(bytearray(_PART_BYTES))
+        with self._reading(role) as path, path.open("rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                digest.update(buffer[:size])
+                yield buffer[:size]
+        if digest.hexdigest() != self.manifest.files[role].checksum:
+            raise self._damaged(role, "checksum")
+
+    def check(self, role: str) -> None:
+        for _ in self.parts(role):
+            pass
 
     def read(self, role: str) -> bytes:
-        with self.map(role) as pages:
-            return pages.read()
+        return b"".join(map(bytes, self.parts(role)))
+
+    def map(self, role: str) -> mmap.mmap:
+        """The file itself, for a command. A server outlives its files, and maps copies: see copies.py."""
+        with self._reading(role) as path, path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if not self.resident:
+            self.check(role)
+        elif checksum(pages) != self.manifest.files[role].checksum:
+            raise self._damaged(role, "checksum")
+        return pages
+
+    def contents(self, role: str) -> memoryview:
+        """Of a large file that a model keeps."""
+        return memoryview(self.map(role))
 
     def network(self) -> Network:
         features, units = self.manifest.features, []
@@ -217,8 +257,8 @@ class Bundle:
         return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)
 
     def vocabulary(self, role: str) -> NDArray[np.uint64]:
-        return np.frombuffer(self.map(role), np.uint64).reshape(3, -1)
+        return np.frombuffer(self.contents(role), np.uint64).reshape(3, -1)
 
     def table(self, name: str) -> Floats:
         table = self.manifest.features.tables[name]
-        return np.frombuffer(self.map(f"table/{name}"), np.float32).reshape(table.rows, table.width)
+        return np.frombuffer(self.contents(f"table/{name}"), np.float32).reshape(table.rows, table.width)

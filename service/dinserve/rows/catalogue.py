@@ -40,7 +40,7 @@ class CatalogueFiles:
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        return cls(bundle.map("catalogue"), bundle.map("catalogue_index"))
+        return cls(bundle.contents("catalogue"), bundle.contents("catalogue_index"))
 
     def entries(self, ids: Sequence[Id]) -> list[Entry | None]:
         """None for null and for an item that isn't there."""

@@ -92,7 +92,7 @@ class Tables:
     @classmethod
     def open(cls, bundle: Bundle) -> Self:
         """All that the bundle hasn't left out."""
-        present = [role.partition("/") for role in bundle.manifest.files if role not in bundle.manifest.left_out]
+        present = [role.partition("/") for role in bundle.roles]
         return cls(
             bundle.manifest.features,
             {name: bundle.table(name) for kind, _, name in present if kind == "table"},

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import suppress
-from pathlib import Path
 
 import orjson
 
@@ -17,8 +16,9 @@ from dinserve.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def _open(path: Path, settings: Settings) -> Model:
-    bundle, source = Bundle.open(path), None
+def open_model(bundle: Bundle, settings: Settings) -> Model:
+    """It blocks. The caller must stop the model's source, once `start_model` has been called."""
+    source = None
     engine = open_engine(bundle, settings)
     if settings.redis_url:
         from dinserve.rows.remote.redis_source import RedisSource
@@ -30,8 +30,9 @@ def _open(path: Path, settings: Settings) -> Model:
     return Model(bundle, engine, settings.limits, source)
 
 
-async def _warm(model: Model) -> None:
-    """Takes each step once, and grows the engine's buffers, so that no caller pays for that."""
+async def start_model(model: Model) -> None:
+    """Also takes each step once, and grows the engine's buffers, so that no caller pays for that."""
+    await model.source.start()
     features, limits, sampler = model.features, model.limits, RequestSampler(model.features)
     for candidates, history in [(1, 0), (500, 20), (20, 20)]:
         request = sampler.request(min(candidates, limits.max_candidates), min(history, limits.max_history))
@@ -39,15 +40,3 @@ async def _warm(model: Model) -> None:
             del request["candidates"][features.catalogue.attributes[0]]
         with suppress(RequestError):  # Redis may be down.
             await model.answer(model.parse(orjson.dumps(request)), lambda *work: asyncio.to_thread(run_here, *work))
-
-
-async def load_model(path: Path, settings: Settings) -> Model:
-    """The slow parts run on a thread. The caller must stop the model's source."""
-    model = await asyncio.to_thread(_open, path, settings)
-    try:
-        await model.source.start()
-        await _warm(model)
-    except BaseException:
-        await model.source.stop()
-        raise
-    return model

@@ -55,7 +55,7 @@ class Service:
         outcomes: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
         self.metrics.start_at_zero(("requests", each.code) for each in outcomes if each not in (Conflict, Forbidden))
         self.metrics.start_at_zero(("degraded_requests", each) for each in REASONS)
-        self.versions = Versions(settings, self.metrics)
+        self.versions = Versions(settings, self.metrics, shared_folder)
         self._example = settings.example and json.loads(settings.example.read_bytes())
         self._shared_folder, self._exchange = shared_folder, Exchange(shared_folder)
 
@@ -80,6 +80,8 @@ class Service:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._report()
+        self._exchange.close()
         await self.versions.stop()
         self._batcher.close()
 
@@ -91,7 +93,7 @@ class Service:
 
     async def check_ready(self) -> None:
         await self.check_alive()
-        if problem := self.versions.loaded[0].damage or self.model.source.why_not_ready:
+        if problem := self.model.source.why_not_ready:
             raise Unavailable(problem)
 
     def holding(self, name: str | None, caller: Caller) -> Version:
@@ -160,15 +162,8 @@ class Service:
         return await self._exchange.scrape(asked_at)
 
     async def _keep_reporting(self) -> None:
-        failing = False
         while self.metrics.enabled:
-            try:
-                self._report()
-                failing = False
-            except OSError as error:
-                if not failing:
-                    log.error("Can't share this worker's metrics: %s", error)
-                failing = True
+            self._report()
             await asyncio.sleep(REPORT_SECONDS)
 
     def _report(self) -> None:
@@ -185,4 +180,4 @@ class Service:
             ("queue_requests",): self._batcher.waiting,
             ("queue_seconds",): self._batcher.backlog_seconds,
         }
-        self._exchange.report(self.metrics.totals() | gauges)
+        self._exchange.report(self.metrics.drain() | gauges)

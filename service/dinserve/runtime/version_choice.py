@@ -4,7 +4,7 @@ The folder may be read-only, so workers agree by reading the same names and mani
 running worker keeps to what it has in service, and one that is starting has no choice to offer.
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -14,6 +14,7 @@ from dinserve.runtime.version_folder import Entry
 from dinserve.runtime.version_names import Pattern, is_newer, natural, read_name
 
 _Key = TypeVar("_Key")
+_REMEMBERED_ONCE_GONE = 100
 _WAY_OUT = (
     "Move those that aren't meant to serve out of the folder, or start their names with a dot. "
     'Or pin one: .pin.json in the folder holds {"format_version": 1, "name": "NAME"}'
@@ -86,7 +87,8 @@ class Chooser:
     def __init__(self) -> None:
         self._pattern: Pattern | None = None
         self._model_name: str | None = None
-        self._first_names: dict[tuple[Pattern, str], str] = {}
+        self._first_names: OrderedDict[tuple[Pattern, str], str] = OrderedDict()
+        """Those last seen in the folder come last."""
         self._last: tuple[object, Choice] | None = None
 
     def settle(self, choice: Choice, model_name: str | None) -> None:
@@ -106,6 +108,8 @@ class Chooser:
             else:
                 self._fill(choice, pinned, serving)
             self._last = given, choice
+            while len(self._first_names) > len(entries) + _REMEMBERED_ONCE_GONE:
+                self._first_names.popitem(last=False)
         return self._last[1]
 
     def _fill(self, choice: Choice, pinned: str | None, serving: str | None) -> None:
@@ -155,7 +159,9 @@ class Chooser:
             places.append(_Place(first if first not in names and is_newer(entry.name, first) else entry.name, entry))
         places.sort(key=lambda place: natural(place.rank), reverse=True)
         places[:1] = [_Place(each.entry.name, each.entry) for each in places[:1]]
-        self._first_names |= {(_pattern(entry), _content(entry)): rank for rank, entry in places}
+        for rank, entry in places:
+            self._first_names[_pattern(entry), _content(entry)] = rank
+            self._first_names.move_to_end((_pattern(entry), _content(entry)))
         return places
 
 

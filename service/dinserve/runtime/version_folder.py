@@ -2,14 +2,13 @@
 
 import json
 import os
-import secrets
 from pathlib import Path
 from stat import S_ISLNK
 from typing import NamedTuple, Self
 
 from dinserve.bundle.reader import MANIFEST, Bundle, Manifest
 from dinserve.errors import BundleError
-from dinserve.outputs import synced
+from dinserve.outputs import replace_text
 from dinserve.runtime.version_names import natural
 
 PIN_FORMAT_VERSION = 1
@@ -17,17 +16,8 @@ Fingerprint = dict[str, tuple[int, int, int]]
 """Each file's inode, size and time of writing."""
 
 
-def mapped_file_was_written(before: Fingerprint, now: Fingerprint) -> bool:
-    """Deleting or replacing a file leaves its mapping as it was. Writing into it doesn't."""
-    return any(
-        name.startswith(("table-", "vocabulary-", "catalogue")) and now[name][0] == stat[0] and now[name] != stat
-        for name, stat in before.items()
-        if name in now
-    )
-
-
 class Entry(NamedTuple):
-    """A subfolder, and what its manifest says. All but the name is empty if that can't be read."""
+    """A subfolder, and what its manifest says. All but the name is empty if that could never be read."""
 
     name: str
     arrival: tuple[int, ...] = ()
@@ -91,8 +81,8 @@ class VersionFolder:
             if (known := self._known.get(name)) and known.arrival == arrival:
                 return known
             return Entry.of(name, Bundle.open(path).manifest, arrival)
-        except (OSError, BundleError):
-            return Entry(name)
+        except (OSError, BundleError):  # Perhaps it is being overwritten, which must not change the order of versions.
+            return self._known.get(name) or Entry(name)
 
     def path(self, name: str) -> Path:
         """With no link in it, so that a load reads one bundle even if a link moves meanwhile."""
@@ -121,7 +111,4 @@ class VersionFolder:
         if name is None:
             self._pin.unlink(missing_ok=True)
             return
-        draft = self._pin.with_name(f".pin-{secrets.token_hex(4)}")
-        with synced(draft) as file:
-            file.write(json.dumps({"format_version": PIN_FORMAT_VERSION, "name": name}).encode())
-        draft.replace(self._pin)
+        replace_text(self._pin, json.dumps({"format_version": PIN_FORMAT_VERSION, "name": name}))

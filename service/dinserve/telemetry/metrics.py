@@ -47,21 +47,34 @@ Series = tuple[str, ...]
 """A family's name, then its labels' values."""
 
 
+def _histogram(series: Series, values: NDArray[Any]) -> list[float]:
+    """Its buckets' counts, then the overflow, then the sum."""
+    at_most = np.sort(values).searchsorted(np.array(FAMILIES[series[0]].buckets, values.dtype), "right")
+    return [*np.diff(at_most, prepend=0, append=len(values)).tolist(), float(values.sum(dtype=np.float64))]
+
+
 class Metrics:
-    """For the event loop's thread only. A histogram's value is its buckets' counts, then the overflow, then the sum."""
+    """For the event loop's thread only."""
 
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
         self.counts: Counter[Series] = Counter()
         self.gauges: dict[Series, float] = {}
-        self._histograms: dict[Series, NDArray[np.float64]] = {}
         self._times: list[float] = []
         self._batches: list[float] = []
         self._replies: defaultdict[str, tuple[list[Floats], list[tuple[int, ...]]]] = defaultdict(lambda: ([], []))
         self._id_features: dict[str, list[str]] = {}
+        self._loads: Counter[str] = Counter()
 
     def describe_version(self, version: str, id_features: list[str]) -> None:
+        """Its series are reported until each such call is matched by `retire_version`."""
         self._id_features[version] = id_features
+        self._loads[version] += 1
+
+    def retire_version(self, version: str) -> None:
+        self._loads -= Counter([version])
+        if not self.enabled and version not in self._loads:  # Otherwise `drain` does it, after the last counts.
+            del self._id_features[version]
 
     def batch(self, seconds: float, requests: int, candidates: int) -> None:
         if self.enabled:
@@ -84,33 +97,30 @@ class Metrics:
         if notes.degraded:
             self.counts.update({("degraded_requests", label.partition(":")[0]) for label in notes.degraded})
 
-    def totals(self) -> dict[Series, Any]:
-        """Of every counter and histogram since the worker started, with `gauges` as they are now."""
+    def drain(self) -> dict[Series, Any]:
+        """What each counter and histogram has gained since the last call, with `gauges` as they are now."""
         times = np.array(self._times).reshape(-1, len(STAGES) + 1).T
         self.counts["requests", "ok"] += times.shape[1]
+        observed: dict[Series, NDArray[Any]] = {}
         for stage, seconds in zip((*STAGES, "total"), (*np.diff(times, axis=0), times[-1] - times[0]), strict=True):
-            self._observe(("stage_seconds", stage), seconds)
+            observed["stage_seconds", stage] = seconds
         batches = np.array(self._batches).reshape(-1, 3).T
         for name, values in zip(("engine_seconds", "batch_requests", "batch_candidates"), batches, strict=True):
-            self._observe((name,), values)
-        for version, (scores, id_counts) in self._replies.items():
-            self._observe(("score", version), np.concatenate(scores))
-            for name, counts in zip(self._id_features[version], zip(*id_counts, strict=True), strict=False):
-                self.counts["ids", version, name] += sum(counts)
+            observed[name,] = values
+        for version in dict.fromkeys([*self._id_features, *self._replies]):
+            scores, id_counts = self._replies[version]
+            observed["score", version] = np.concatenate(scores) if scores else np.empty(0)
+            totals = map(sum, zip(*id_counts, strict=True))
+            for name in self._id_features.get(version, ()):
+                self.counts["ids", version, name] += next(totals, 0)
                 self.counts["unknown_ids", version, name] += 0
+        gains = {**self.counts, **{series: _histogram(series, values) for series, values in observed.items()}}
         self._times, self._batches = [], []
         self._replies.clear()
-        histograms = {series: values.tolist() for series, values in self._histograms.items()}
-        return {**self.counts, **self.gauges, **histograms}
+        self.counts.clear()
+        self._id_features = {version: self._id_features[version] for version in self._loads}
+        return gains | self.gauges
 
     def start_at_zero(self, series: Iterable[Series]) -> None:
         """Prometheus can't see the first increase of a counter that appears with it."""
         self.counts.update(dict.fromkeys(series, 0))
-
-    def _observe(self, series: Series, values: NDArray[Any]) -> None:
-        buckets = FAMILIES[series[0]].buckets
-        totals = self._histograms.setdefault(series, np.zeros(len(buckets) + 2))
-        if len(values):
-            at_most = np.sort(values).searchsorted(np.array(buckets, values.dtype), "right")
-            totals[:-1] += np.diff(at_most, prepend=0, append=len(values))
-            totals[-1] += values.sum(dtype=np.float64)

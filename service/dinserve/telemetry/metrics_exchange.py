@@ -1,27 +1,31 @@
-"""Metrics that are right across workers: each leaves its totals in a shared folder, and a scrape adds them up.
+"""Metrics that are right across workers: each adds what it has counted to a ledger that they share.
 
 prometheus_client's own way takes a lock and writes to a mapped file for every observation, which costs too much.
 """
 
 import asyncio
-import os
+import logging
+import operator
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import numpy as np
-import orjson
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dinserve.sharing.ledger import Ledger
 from dinserve.telemetry.metrics import FAMILIES, Series
+
+log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.25
 _GONE_AFTER_SECONDS = 2.0
+_RETIRED_VERSIONS_KEPT = 3  # So that Prometheus sees their last counts
 
 
 class _Sum(Collector):
@@ -42,31 +46,88 @@ class _Sum(Collector):
             yield metric
 
 
-class Exchange:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._own = folder / f"{os.getpid()}-{secrets.token_hex(4)}.json"
+def _add(sums: dict[Series, Any], gains: Iterable[tuple[Iterable[str], Any]]) -> None:
+    for names, gain in gains:
+        if (before := sums.get(series := tuple(names))) is not None:
+            gain = list(map(operator.add, before, gain)) if isinstance(gain, list) else before + gain
+        sums[series] = gain
 
-    def report(self, totals: Mapping[Series, Any]) -> None:
-        self._folder.mkdir(mode=0o700, exist_ok=True)  # A cleaner of temporary files may have taken it.
-        draft = self._own.with_suffix(".draft")
-        draft.write_bytes(orjson.dumps([time.monotonic(), list(totals.items())]))
-        draft.replace(self._own)
+
+def _version_of(series: Series) -> str | None:
+    return series[1] if FAMILIES[series[0]].labels[:1] == ("version",) else None
+
+
+class _Report(NamedTuple):
+    made_at: float
+    gauges: list[tuple[Series, float]]
+    versions: list[str]
+
+
+class _Totals(NamedTuple):
+    """What the ledger holds."""
+
+    sums: dict[Series, Any]
+    """Of every worker that there has been, so that they never fall."""
+    reports: dict[str, _Report]
+    """Each live worker's last."""
+    versions: list[str]
+    """Those that have series, the last one reported first."""
+
+    @classmethod
+    def read(cls, ledger: Ledger) -> Self:
+        sums, reports, versions = ledger.read() or ([], {}, [])
+        gone_before = time.monotonic() - _GONE_AFTER_SECONDS
+        live = {worker: _Report(*each) for worker, each in reports.items() if each[0] > gone_before}
+        return cls({tuple(series): value for series, value in sums}, live, versions)
+
+    def write(self, ledger: Ledger) -> None:
+        """Without the series of versions that were retired long ago."""
+        loaded = {version: None for each in self.reports.values() for version in each.versions}
+        retired = [each for each in self.versions if each not in loaded]
+        versions = [*loaded, *retired[:_RETIRED_VERSIONS_KEPT]]
+        sums = [each for each in self.sums.items() if _version_of(each[0]) in (None, *versions)]
+        ledger.write([sums, {worker: tuple(each) for worker, each in self.reports.items()}, versions])
+
+
+class Exchange:
+    def __init__(self, server_folder: Path) -> None:
+        self._ledger, self._worker = Ledger(server_folder), secrets.token_hex(8)
+        self._unreported: dict[Series, Any] = {}
+        self._is_failing = False
+
+    def report(self, values: Mapping[Series, Any]) -> None:
+        """Gauges as they are, and the gains of the rest. If another worker has the ledger, the gains wait."""
+        gauges = {series: value for series, value in values.items() if FAMILIES[series[0]].kind == "gauge"}
+        _add(self._unreported, (each for each in values.items() if each[0] not in gauges))
+        versions = list(dict.fromkeys(filter(None, map(_version_of, self._unreported))))
+        try:
+            with self._ledger.held():
+                totals = _Totals.read(self._ledger)
+                _add(totals.sums, self._unreported.items())
+                self._unreported = {}
+                totals.reports[self._worker] = _Report(time.monotonic(), list(gauges.items()), versions)
+                totals.write(self._ledger)
+            self._is_failing = False
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            if not self._is_failing:
+                log.error("Can't share this worker's metrics: %s", error)
+            self._is_failing = True
 
     async def scrape(self, asked_at: float) -> bytes:
-        """Waits for each live worker's next report, so that it counts every request answered before `asked_at`.
-
-        A dead worker's counts stay in the sums, so that they never fall. Its gauges don't.
-        """
+        """Waits for each live worker's next report, so that it counts every request answered before `asked_at`."""
         while True:
-            reports = [orjson.loads(path.read_bytes()) for path in self._folder.glob("*.json")]
-            gone_before = time.monotonic() - _GONE_AFTER_SECONDS
-            if not any(gone_before < made_at < asked_at for made_at, _ in reports):
-                break
+            with suppress(BlockingIOError):
+                with self._ledger.held():
+                    sums, reports, _ = _Totals.read(self._ledger)
+                is_heard = self._worker in reports or self._is_failing
+                if is_heard and all(each.made_at >= asked_at for each in reports.values()):
+                    break
             await asyncio.sleep(REPORT_SECONDS / 4)
-        sums: dict[Series, Any] = {}
-        for made_at, totals in reports:
-            for series, value in totals:
-                if made_at >= asked_at or FAMILIES[series[0]].kind != "gauge":
-                    sums[tuple(series)] = np.add(sums.get(tuple(series), 0), value).tolist()
+        for report in reports.values():
+            _add(sums, report.gauges)
         return generate_latest(_Sum(sums))
+
+    def close(self) -> None:
+        self._ledger.close()

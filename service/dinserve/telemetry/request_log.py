@@ -8,8 +8,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from errno import EDQUOT, ENOSPC
+from functools import partial
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 
@@ -21,6 +24,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _PATTERN = "requests-*.jsonl"
 _MAX_QUEUED_BYTES = 32 * 2**20
+_SECONDS_BETWEEN_ERRORS = 600
+_ABANDONED_AFTER_SECONDS = 60
 
 
 def read_request_log(path: Path) -> Iterator[dict[str, Any]]:
@@ -45,7 +50,7 @@ class RequestLog:
         self._closed_bytes = max_bytes - workers * self._file_bytes
         self._queue: queue.SimpleQueue[tuple[dict[str, Any], bytes] | None] = queue.SimpleQueue()
         self._offered_bytes = self._taken_bytes = 0  # Each is written by one thread.
-        self._file: BinaryIO | None = None
+        self._file: FileIO | None = None
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
@@ -66,7 +71,7 @@ class RequestLog:
         self._thread.join(5)
 
     def _write_all(self) -> None:
-        failing = False
+        next_error_at = 0.0
         while item := self._queue.get():
             record, body = item
             self._taken_bytes += len(body)
@@ -74,18 +79,20 @@ class RequestLog:
             record["request"] = orjson.Fragment(body.replace(b"\n", b" ").replace(b"\r", b" "))
             try:
                 self._write(reply_to_json(record) + b"\n")
-                failing = False
             except OSError as error:
-                if not failing:
+                if time.monotonic() >= next_error_at:
+                    next_error_at = time.monotonic() + _SECONDS_BETWEEN_ERRORS
                     log.error("Can't write the request log: %s", error)
-                failing = True
-                self._close_file()
+                if error.errno not in (ENOSPC, EDQUOT):  # On a full disk, another file would do no better.
+                    self._close_file()
         self._close_file()
 
     def _close_file(self) -> None:
-        if self._file:
-            self._file.close()
-        self._file = None
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError), file:
+                if not file.tell():
+                    Path(str(file.name)).unlink()
 
     def _write(self, line: bytes) -> None:
         if len(line) > self._file_bytes:
@@ -95,13 +102,23 @@ class RequestLog:
             self._close_file()
             self._make_room()
             path = self._folder / _PATTERN.replace("*", f"{time.time_ns()}-{os.getpid()}")
-            file = self._file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0)
-        if file.write(line) < len(line):
-            raise OSError("the disk is full")
+            file = self._file = FileIO(path, "x", opener=partial(os.open, mode=0o600))
+        start = file.tell()
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except OSError:
+            file.truncate(file.seek(start))
+            if not start:
+                self._close_file()
+            raise
 
     def _make_room(self) -> None:
-        kept = 0
+        """Empty files go too, once it is clear that no worker is about to write to them."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        kept, abandoned_before = 0, time.time() - _ABANDONED_AFTER_SECONDS
         for path in sorted(self._folder.glob(_PATTERN), reverse=True):
             with suppress(FileNotFoundError):  # Another worker got there first.
-                if (kept := kept + path.stat().st_size) > self._closed_bytes:
+                kept += (status := path.stat()).st_size
+                if kept > self._closed_bytes or (not status.st_size and status.st_mtime < abandoned_before):
                     path.unlink()

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -16,7 +15,7 @@ from dinserve import updates
 from dinserve.cli import main
 from dinserve.updates import UpdateError, Updater
 from tests.models import assert_close, attributes_of, by_ids, export_shop, shop_items, spelt_out
-from tests.servers import wait_for
+from tests.servers import mapped_copies, wait_for
 
 
 def predict(server, request):
@@ -198,12 +197,15 @@ def test_a_version_is_swapped_in_only_once_it_is_published(deploy, redis_server,
     folder.mkdir()
     (folder / "v1").symlink_to(old.thin)
     server = serve(folder, "--redis-url", redis_server.url, "--redis-timeout-ms", 2000)
+    before = mapped_copies(server).keys()
     (folder / "v2").symlink_to(new.bundle.path)
     wait_for(lambda: "is it published?" in server.client.get("/versions").text)
     assert predict(server, by_ids([1]))["model_version"] == old.bundle.manifest.model_version
     new.publish()
     wait_for(lambda: predict(server, by_ids([1]))["model_version"] == new.bundle.manifest.model_version)
-    wait_for(lambda: str(old.thin) not in str(psutil.Process(server.process.pid).memory_maps()), 5)
+    own = {each.checksum for each in new.bundle.manifest.files.values()}
+    assert before - own
+    wait_for(lambda: mapped_copies(server).keys() <= own)
     assert 'dinserve_cache_hits_total{store="table/item"}' in server.client.get("/metrics").text
 
 
