@@ -5,11 +5,14 @@ import os
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager, suppress
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import psutil
 
 from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
+from dinserve.settings import Settings
 from tests.servers import DINSERVE, free_port, wait_for
 
 
@@ -66,3 +69,14 @@ def test_workers_that_are_still_starting_end_with_their_parent(tmp_path):
         wait_for(lambda: all(map(has_ended, children)))
     assert is_free(port)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_idle_connection_lasts_as_long_as_the_setting_says(serve):
+    assert Settings(bundle=DEMO_BUNDLE).keep_alive_seconds > 600  # Google Cloud's load balancer
+    server = serve(DEMO_BUNDLE, "--keep-alive-seconds", 1)
+    with closing(HTTPConnection("127.0.0.1", server.client.base_url.port, timeout=30)) as connection:
+        start = time.monotonic()
+        connection.request("POST", "/predict", json.dumps(DEMO_REQUEST))
+        assert b"scores" in connection.getresponse().read()
+        assert connection.sock.recv(1) == b""
+        assert time.monotonic() - start >= 1

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 CONNECTION = "dinserve.connection"
 """In a request's scope: its GuardedProtocol."""
-IDLE_SECONDS = 75  # Longer than most proxies keep a connection, so that they close it and not we.
 _MAX_PIPELINED = 1000
 _MAX_HEAD_BYTES = 64 * 1024
 _RESTART_SECONDS = 2
@@ -52,7 +51,8 @@ class GuardedProtocol(HttpToolsProtocol):
     def __init__(self, settings: Settings, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._patience = settings.client_timeout_ms / 1000
-        self._check_seconds = min(self._patience, IDLE_SECONDS) / 4
+        self._idle_seconds = settings.keep_alive_seconds
+        self._check_seconds = min(self._patience, self._idle_seconds) / 4
         self._max_connections = settings.max_connections
         self._max_message_bytes = 2 * settings.max_body_bytes + 2**20  # With chunk sizes and trailers
         self._bytes_left = _MAX_HEAD_BYTES
@@ -147,7 +147,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._bytes_left = _MAX_HEAD_BYTES
         if self.parser.should_upgrade():
             return
-        self._read_by = time.monotonic() + IDLE_SECONDS if self.cycle.response_complete else math.inf
+        self._read_by = time.monotonic() + self._idle_seconds if self.cycle.response_complete else math.inf
         super().on_message_complete()
         if not self.pipeline:  # uvicorn stops reading after a large body, and so wouldn't see the client leave.
             self.flow.resume_reading()
@@ -155,7 +155,7 @@ class GuardedProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
         if self._read_by == math.inf and not self.pipeline:
-            self._read_by = time.monotonic() + IDLE_SECONDS
+            self._read_by = time.monotonic() + self._idle_seconds
         if self.pipeline:
             super().on_response_complete()
         elif not self.transport.is_closing():  # It would also start a timer, whose job the watchdog does.
