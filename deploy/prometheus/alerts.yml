@@ -50,7 +50,7 @@ groups:
       - alert: DinserveBadRequests
         expr: |
           sum by (job) (
-            rate(dinserve_requests_total{code=~"invalid_request|body_too_large|unauthorized|unknown_version"}[5m])
+            rate(dinserve_requests_total{code=~"invalid_request|too_many_candidates|body_too_large|unauthorized|unknown_version"}[5m])
           ) / sum by (job) (rate(dinserve_requests_total[5m])) > 0.05
         for: 10m
         labels:
