@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import redis
@@ -22,12 +23,15 @@ class RedisServer:
         self._folder = tempfile.TemporaryDirectory()
         ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
         settings = ["--bind", "127.0.0.1", "--save", "", "--dir", self._folder.name, "--requirepass", password]
-        self._command = [*launcher, "redis-server", *map(str, [*ports, *settings, *options])]
+        self._command = [*launcher, "redis-server", *map(str, [*self._configuration(), *ports, *settings, *options])]
         self.url = f"redis{'s' * tls}://{f':{password}@' * bool(password)}127.0.0.1:{self.port}"
         self.client: Any = redis.Redis.from_url(self.url, **({"ssl_cert_reqs": "none"} if tls else {}))
 
-    def start(self) -> None:
-        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+    def _configuration(self) -> list[object]:
+        return []
+
+    def start(self, *options: object) -> None:
+        self.process = subprocess.Popen([*self._command, *map(str, options)], stdout=subprocess.DEVNULL)
         wait_for(self._is_listening, 20)
 
     def _is_listening(self) -> bool:
@@ -46,6 +50,19 @@ class RedisServer:
         self.client.close()
         self.kill()
         self._folder.cleanup()
+
+
+class SentinelServer(RedisServer):
+    """`monitoring` is lines of its configuration file, without their first word."""
+
+    def __init__(self, monitoring: Sequence[str], *options: object, **settings: Any) -> None:
+        self._monitoring = monitoring
+        super().__init__(*options, **settings)
+
+    def _configuration(self) -> list[object]:
+        path = Path(self._folder.name, "sentinel.conf")
+        path.write_text("".join(f"sentinel {line}\n" for line in self._monitoring))
+        return [path, "--sentinel"]
 
 
 @contextmanager

@@ -58,7 +58,9 @@ class Settings(BaseSettings):
     request_log_mb: float = Field(
         1024, gt=0, allow_inf_nan=False, description="past this size, its oldest files are deleted"
     )
-    redis_url: SecretStr | None = Field(None, description="the Redis that has the published rows and live updates")
+    redis_url: SecretStr | None = Field(
+        None, description="the Redis, Cluster or Sentinels for published rows and live updates"
+    )
     redis_prefix: str = Field(
         DEFAULT_PREFIX, description="of Redis keys; unrelated models in one Redis each need their own"
     )

@@ -17,7 +17,8 @@ from dinserve.json_lines import read_json_lines
 from dinserve.options import DEFAULT_PREFIX
 from dinserve.request.schema import id_schema, value_schema
 from dinserve.rows.catalogue import storable
-from dinserve.rows.remote.connection import check_url, connected
+from dinserve.rows.remote.connection import connected
+from dinserve.rows.remote.connection.urls import check_url
 from dinserve.rows.remote.layout import Keys
 from dinserve.rows.remote.log_places import LogPlaces
 from dinserve.rows.remote.stream import Streams

@@ -117,7 +117,8 @@ def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool, with_url
         parser.add_argument(flag, default=value, required=required and not value, help=f"{text} (or {variable})")
 
     if with_url:
-        add("redis_url", "redis://... or rediss://..., of a standalone Redis or any node of a Cluster", required=True)
+        text = "redis[s]://... of a standalone Redis or any node of a Cluster, or redis[s]+sentinel://HOSTS/NAME"
+        add("redis_url", text, required=True)
     add("redis_prefix", "of Redis keys", DEFAULT_PREFIX)
     if with_log:
         add("update_log", "the durable file of live updates; by default the one that `publish` used")

@@ -89,3 +89,11 @@ def worker(redis_server):
     """Starts a `Worker` for a bundle, for the length of the test."""
     with ExitStack() as stack:
         yield lambda bundle, url=redis_server.url: stack.enter_context(closing(Worker(bundle, url)))
+
+
+@pytest.fixture(scope="session")
+def tls(key_and_certificate, needs_redis):
+    """Options for redis-server, and the end of a URL that trusts it."""
+    key, certificate = key_and_certificate
+    files = ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-ca-cert-file", certificate]
+    return [*files, "--tls-auth-clients", "no", "--tls-cluster", "yes"], f"?ssl_ca_certs={certificate}"

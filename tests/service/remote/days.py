@@ -84,6 +84,11 @@ class Worker:
         request = self._model.parse(json.dumps(by_ids(ids, [])).encode())
         return self._runner.run(look_and_score())
 
+    def last_update(self):
+        """None if it may lack some."""
+        self._runner.run(self._source._follower.poll())
+        return None if self._source.may_lack_updates else self._source.overlay.last_update
+
     def is_stale(self):
         return "stale:updates" in self.predict([1]).get("degraded", {})
 

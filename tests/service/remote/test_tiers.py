@@ -12,7 +12,7 @@ from dinserve.cli import main
 from dinserve.rows.remote.redis_source import RedisSource
 from dinserve.scoring.model import Model
 from dinserve.settings import Settings
-from tests.models import by_ids, spelt_out
+from tests.models import assert_close, by_ids, spelt_out
 from tests.redis_servers import RedisServer, cluster
 from tests.servers import DINSERVE, free_port, wait_for
 
@@ -41,14 +41,6 @@ def test_scores_are_those_of_the_files_whatever_the_cache_holds(deployment, traf
     assert len(caches) == (2 if min_rows else 7)
     assert max(each["rows"] for each in caches.values()) == min(cache_rows, 5000)
     assert caches["catalogue"]["fetched"] > 0
-
-
-@pytest.fixture(scope="module")
-def tls(key_and_certificate, needs_redis):
-    """Options for redis-server, and the end of a URL that trusts it."""
-    key, certificate = key_and_certificate
-    files = ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-ca-cert-file", certificate]
-    return [*files, "--tls-auth-clients", "no", "--tls-cluster", "yes"], f"?ssl_ca_certs={certificate}"
 
 
 @pytest.mark.parametrize("secure", [False, True])
@@ -137,6 +129,14 @@ def test_misses_travel_together_and_once(deployment, redis_server):
             await source.stop()
 
     asyncio.run(scenario())
+
+
+def test_very_many_misses_are_fetched_in_parts(deployment, redis_server, worker, from_files):
+    serving, items = worker(Bundle.open(deployment.publish().thin)), list(range(1, 4900))
+    serving.predict([1])
+    before = trips(redis_server)
+    assert_close(serving.predict(items)["scores"], from_files(by_ids(items, []))["scores"], 1e-6)
+    assert trips(redis_server) - before == 4  # Two each for the catalogue and the rows
 
 
 def test_a_new_replica_starts_with_the_rows_that_were_hot(deployment, redis_server):

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 from dinserve.kernels.slots import Words
 from dinserve.rows.remote.cache import RecordCache
 from dinserve.rows.remote.connection import FAILURES, Link
-from dinserve.rows.remote.health import Health, finishes_within
+from dinserve.rows.remote.health import Health
+from dinserve.rows.remote.tasks import Tasks, finishes_within
 
 log = logging.getLogger(__name__)
 
 Records = dict[RecordCache, dict[Any, bytes]]
 
 _CONCURRENT_TRIPS = 4
+_KEYS_AT_ONCE = 4000  # Each costs the event loop a few microseconds, before the call and after it.
 _SECONDS_PER_KEY = 50e-6  # Added to the timeout, so that a huge request isn't taken for a slow Redis.
 _SECONDS_BETWEEN_WARNINGS = 10
 
@@ -34,9 +36,9 @@ class _Trip:
 
 
 class Fetcher:
-    def __init__(self, link: Link, health: Health) -> None:
-        self._link, self._health = link, health
-        self._trips: dict[_Trip, asyncio.Task[None]] = {}
+    def __init__(self, link: Link, health: Health, tasks: Tasks) -> None:
+        self._link, self._health, self._tasks = link, health, tasks
+        self._trips: list[_Trip] = []
         self._boarding: _Trip | None = None
         self._slots = asyncio.Semaphore(_CONCURRENT_TRIPS)
         self._next_warning = 0.0
@@ -73,7 +75,8 @@ class Fetcher:
 
     def _new_trip(self) -> _Trip:
         trip = self._boarding = _Trip()
-        self._trips[trip] = asyncio.create_task(self._travel(trip))
+        self._trips.append(trip)
+        self._tasks.start(self._travel(trip))
         return trip
 
     async def _travel(self, trip: _Trip) -> None:
@@ -83,7 +86,7 @@ class Fetcher:
                 if self._health.fault:
                     return
                 wanted = {cache: list(keys) for cache, keys in trip.keys.items() if keys}
-                fetching = asyncio.create_task(self.fetch(wanted))
+                fetching = self._tasks.start(self.fetch(wanted))
                 allowed = self._health.timeout + _SECONDS_PER_KEY * sum(map(len, wanted.values()))
                 if await finishes_within(fetching, allowed):
                     trip.records = fetching.result()
@@ -93,10 +96,22 @@ class Fetcher:
             await fetching
         finally:
             trip.over.set()
-            del self._trips[trip]
+            self._trips.remove(trip)
 
     async def fetch(self, wanted: Mapping[RecordCache, Sequence[Any]]) -> Records:
-        """Straight from Redis, into the caches."""
+        """Straight from Redis, into the caches. Very many keys take several calls."""
+        if sum(map(len, wanted.values())) <= _KEYS_AT_ONCE:
+            return await self._fetch_at_once(wanted)
+        found: Records = {cache: {} for cache in wanted}
+        for cache, keys in wanted.items():
+            for start in range(0, len(keys), _KEYS_AT_ONCE):
+                if not (part := await self._fetch_at_once({cache: keys[start : start + _KEYS_AT_ONCE]})):
+                    return found
+                found[cache] |= part[cache]
+        return found
+
+    async def _fetch_at_once(self, wanted: Mapping[RecordCache, Sequence[Any]]) -> Records:
+        """Empty if Redis fails."""
         names = {
             cache: [cache.key_format % number for number in cache.store.pages_of(keys)]
             for cache, keys in wanted.items()

@@ -12,9 +12,10 @@ from dinserve.bundle.reader import Manifest
 from dinserve.errors import RemoteError
 from dinserve.rows.overlay import Overlay
 from dinserve.rows.remote.connection import FAILURES, Link
-from dinserve.rows.remote.health import Health, finishes_within
+from dinserve.rows.remote.health import Health
 from dinserve.rows.remote.layout import Keys
 from dinserve.rows.remote.stream import Reading, StreamEntry, read_from
+from dinserve.rows.remote.tasks import Tasks, finishes_within
 from dinserve.rows.remote.versions import Published
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,9 @@ end
 class Follower:
     """It polls, because a blocking read would wait as happily on a stream that is gone."""
 
-    def __init__(self, manifest: Manifest, link: Link, keys: Keys, health: Health) -> None:
+    def __init__(self, manifest: Manifest, link: Link, keys: Keys, health: Health, tasks: Tasks) -> None:
         self._manifest, self._link, self._keys, self._health = manifest, link, keys, health
+        self._tasks = tasks
         self._last: StreamEntry | None = None
         self._confirmed_at = -_TRUSTED_SECONDS
         self.overlay = Overlay(manifest.features)
@@ -60,10 +62,9 @@ class Follower:
 
     async def poll(self) -> None:
         try:
-            if not self._link.client:
-                await self._link.open()
+            doubt = await self._link.open()
             await self._read_record()
-            await self._catch_up()
+            await self._catch_up(doubt)
             fault = None
         except FAILURES as error:
             self._health.report_failure(error)
@@ -81,13 +82,10 @@ class Follower:
             stored: bytes | None = await self._link.client.hget(self._keys.versions, self._manifest.model_version)
             return stored
 
-        asking = asyncio.ensure_future(ask())
-        try:
-            if not (prompt := await finishes_within(asking, self._health.timeout)):
-                self._health.report_slow()
-            stored = await asking
-        finally:
-            asking.cancel()
+        asking = self._tasks.start(ask())
+        if not (prompt := await finishes_within(asking, self._health.timeout)):
+            self._health.report_slow()
+        stored = await asking
         if prompt:
             self._health.report(None)
         published = stored and Published.read(self._manifest.model_version, stored)
@@ -102,7 +100,7 @@ class Follower:
             self._last = None  # An operator has said that it takes other updates.
         self.published = published
 
-    async def _catch_up(self) -> None:
+    async def _catch_up(self, doubt_of_primary: str) -> None:
         """Each read starts at the last entry applied, which proves that the stream is still the one followed."""
         assert self.published
         seen = await self._link.client.hget(self._keys.seen, self.published.lineage.model)
@@ -122,13 +120,13 @@ class Follower:
             if overlay is self.overlay or at_end:
                 self.overlay, self._last = overlay, last
             if at_end:
-                if doubt or (seen and last.number < int(seen.split()[0])):
-                    raise RemoteError(doubt or _LOST)
+                if doubt_of_primary or doubt or (seen and last.number < int(seen.split()[0])):
+                    raise RemoteError(doubt_of_primary or doubt or _LOST)
                 self._confirmed_at = asked_at
                 return
 
     async def _read(self, start: str) -> Reading:
-        return await read_from(self._link.client, self._keys, self._manifest.model_version, start)
+        return await read_from(self._link, self._keys, self._manifest.model_version, start)
 
     async def _was_rewritten(self) -> bool:
         """Whether the stream still holds the last update applied, if only as a part of the state at its horizon."""

@@ -2,22 +2,8 @@
 
 import asyncio
 import logging
-from typing import Any
 
 log = logging.getLogger(__name__)
-
-_STEPS = 5
-
-
-async def finishes_within(task: asyncio.Future[Any], seconds: float) -> bool:
-    """Leaves the task running, since cancelling a read would cost its connection.
-
-    It waits in steps, so that a pause of our own event loop counts as one step and isn't blamed on Redis.
-    """
-    for _ in range(_STEPS):
-        if not task.done():
-            await asyncio.wait([task], timeout=seconds / _STEPS)
-    return task.done()
 
 
 class Health:

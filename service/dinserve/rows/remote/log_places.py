@@ -14,7 +14,7 @@ from platformdirs import user_state_path
 
 from dinserve.bundle.reader import checksum
 from dinserve.errors import UpdateError
-from dinserve.rows.remote.connection import address_of
+from dinserve.rows.remote.connection.urls import address_of
 from dinserve.rows.remote.layout import Keys
 from dinserve.rows.update_log.log_file import opened_log
 

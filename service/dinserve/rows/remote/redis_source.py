@@ -21,6 +21,7 @@ from dinserve.rows.remote.fetcher import Fetcher
 from dinserve.rows.remote.follower import Follower
 from dinserve.rows.remote.health import Health
 from dinserve.rows.remote.layout import NO_KEY, Keys, stores_of
+from dinserve.rows.remote.tasks import Tasks
 from dinserve.rows.remote.warming import leave_keys, warm
 from dinserve.rows.row_source import Entries, Source
 from dinserve.rows.tables import Rows, any_outside, row_numbers, with_stand_ins
@@ -28,6 +29,7 @@ from dinserve.rows.vocabulary import Id, digests
 from dinserve.settings import Settings
 
 _LEAVE_KEYS_SECONDS = 60
+_SECONDS_TO_STOP = 2
 
 
 def _digest_keys(ids: Sequence[Id]) -> Words:
@@ -45,13 +47,12 @@ class RedisSource(Source):
         self._manifest, self._settings = bundle.manifest, settings
         self._special = {name: bundle.special_rows(name) for name in self._features.tables}
         self._link, self._keys = Link(url), Keys(settings.redis_prefix)
-        self._health = Health(settings.redis_timeout_ms / 1000)
-        self._follower = Follower(bundle.manifest, self._link, self._keys, self._health)
-        self._fetcher = Fetcher(self._link, self._health)
+        self._health, self._tasks = Health(settings.redis_timeout_ms / 1000), Tasks()
+        self._follower = Follower(bundle.manifest, self._link, self._keys, self._health, self._tasks)
+        self._fetcher = Fetcher(self._link, self._health, self._tasks)
         self._caches: dict[str | None, RecordCache] = {}
         """By feature, and under None the catalogue's. The others are read from files."""
         self._joined = False
-        self._tasks: list[asyncio.Task[None]] = []
         self._misses_when_left: dict[RecordCache, int] = {}
 
     @property
@@ -73,19 +74,20 @@ class RedisSource(Source):
         return {cache.store.name: cache.statistics() for cache in self._caches.values()}
 
     async def start(self) -> None:
+        await asyncio.shield(self._tasks.start(self._begin()))
+
+    async def _begin(self) -> None:
         await self._follower.poll()
-        self._tasks = [asyncio.create_task(self._follower.run())]
+        self._tasks.start(self._follower.run())
         await self._join()
-        self._tasks.append(asyncio.create_task(self._look_after_caches()))
+        self._tasks.start(self._look_after_caches())
 
     async def stop(self) -> None:
-        # redis-py sends through asyncio.wait_for, which in Python 3.11 drops a cancellation that comes as it finishes.
-        while running := [task for task in self._tasks if task.cancel()]:
-            await asyncio.wait(running, timeout=0.1)
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._tasks.clear()  # Their tracebacks would keep this source, and its tables, alive in a cycle.
-        await self._leave_keys()
-        await self._link.close()
+        try:
+            await asyncio.wait([self._tasks.start(self._leave_keys())], timeout=_SECONDS_TO_STOP)
+        finally:
+            await self._tasks.end()
+            await self._link.close()
 
     async def _join(self) -> None:
         """Learns which tables are published, and warms their caches."""

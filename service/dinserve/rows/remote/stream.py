@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Self
 import orjson
 
 from dinserve.errors import UpdateError
+from dinserve.rows.remote import runs
+from dinserve.rows.remote.connection import Link
 from dinserve.rows.remote.layout import Keys
 from dinserve.rows.remote.versions import Published, list_versions
 from dinserve.rows.update_log.changes import Logged, UpdateLog
@@ -25,10 +27,6 @@ _NO_UPDATE = "start"
 
 # KEYS are a stream, and the run of Redis in which a command last found it complete.
 _LAST = "local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1]"
-_INFO = """
-local info = redis.call('INFO', 'server', 'replication', 'persistence')
-local function field(name) return string.match(info, '\\n' .. name .. ':(%w+)') end
-"""
 _APPEND = f"""{_LAST}
 if (last and last[2][2] or '') ~= ARGV[1] then return 0 end
 for at = 2, #ARGV, 3 do
@@ -36,37 +34,22 @@ for at = 2, #ARGV, 3 do
 end
 return 1
 """
-_VOUCH = f"""{_LAST} {_INFO}
+_VOUCH = f"""{_LAST}
 if last == nil or last[2][2] ~= ARGV[1] then return 0 end
-local is_replicated = field('repl_backlog_active') == '1' and field('aof_enabled') ~= '1'
-redis.call('SET', KEYS[2], field('run_id') .. ' ' .. (is_replicated and field('master_replid') or ''))
+local marker = ARGV[2]
+{runs.VOUCH}
 return 1
 """
-# A primary pings its replicas every ten seconds. One that restarts from its append-only file has lost nothing, unless
-# it was a replica until now, which master_replid2 shows. A replica knows its primary's run only by master_replid,
-# which is fixed once the primary has a replica.
-_READ = f"""{_INFO}
-local doubt, run, replication = '', string.match(redis.call('GET', KEYS[2]) or ' ', '(%w*) (%w*)')
-local restarted = 'Redis has restarted or failed over, and may have lost live updates: run dinserve update BUNDLE'
-local is_durable = field('aof_enabled') == '1' and not field('master_replid2'):find('[^0]')
-if field('role') ~= 'master' then
-    if field('master_link_status') ~= 'up' or tonumber(field('master_last_io_seconds_ago')) > 11 then
-        doubt = 'this Redis is a replica that has lost its primary'
-    elseif replication ~= '' and replication ~= field('master_replid') then
-        doubt = restarted
-    end
-elseif run ~= '' and run ~= field('run_id') and not is_durable then
-    doubt = restarted
-end
+_READ = f"""{runs.GATHER_EVIDENCE}
 local found, size, start = {{}}, 0, ARGV[1]
 while #found < 2 or size < {_BATCH_BYTES} do
     local entry = redis.call('XRANGE', KEYS[1], start, '+', 'COUNT', 1)[1]
-    if entry == nil then return {{found, 1, doubt}} end
+    if entry == nil then return {{found, 1, evidence}} end
     local body = entry[2][#entry[2]]
     found[#found + 1] = {{entry[1], entry[2][2], body}}
     size, start = size + #body + 1000, '(' .. entry[1]
 end
-return {{found, 0, doubt}}
+return {{found, 0, evidence}}
 """
 
 
@@ -93,13 +76,15 @@ class Reading(NamedTuple):
     entries: list[StreamEntry]
     at_end: bool
     doubt: str
-    """What Redis itself shows against the stream being complete."""
+    """What Redis itself shows against the stream being complete. Only a reading at the end has any."""
 
 
-async def read_from(client: Any, keys: Keys, version: str, start: str) -> Reading:
+async def read_from(link: Link, keys: Keys, version: str, start: str) -> Reading:
     """A few entries from `start` on."""
-    found, at_end, doubt = await client.eval(_READ, 2, keys.updates(version), keys.vouched(version), start)
-    return Reading([StreamEntry.read(*each) for each in found], bool(at_end), doubt.decode())
+    key = keys.updates(version)
+    found, at_end, evidence = await link.client.eval_ro(_READ, 2, key, keys.vouched(version), start)
+    doubt = await runs.doubt_from(evidence, link, key) if at_end else ""
+    return Reading([StreamEntry.read(*each) for each in found], bool(at_end), doubt)
 
 
 def _entries(logged: Iterable[Logged], lineage: Lineage) -> Iterator[StreamEntry]:
@@ -166,8 +151,13 @@ class Streams:
             token = self._append(self._keys.updates(version), ends[-1].token, pending)
         else:
             token = self._build(version, lineage, horizon, orjson.dumps(origin))
-        keys = self._keys.updates(version), self._keys.vouched(version)
-        return token is not None and bool(self._client.eval(_VOUCH, 2, *keys, token))
+        return token is not None and self._vouch(version, token)
+
+    def _vouch(self, version: str, token: str) -> bool:
+        """Notes in which run of Redis the stream was complete, if it ends in this token."""
+        key, others = self._keys.updates(version), map(bytes.decode, self._client.hkeys(self._keys.versions))
+        marker = runs.marker_beside(self._client, key, map(self._keys.vouched, [version, *others]))
+        return bool(self._client.eval(_VOUCH, 2, key, self._keys.vouched(version), token, marker))
 
     def _build(self, version: str, lineage: Lineage, horizon: int, origin: bytes) -> str | None:
         """It appears whole, so that no server takes a part of it for all there is."""
