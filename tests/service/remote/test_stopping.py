@@ -55,7 +55,7 @@ def test_a_cancellation_that_comes_as_a_send_finishes_is_not_lost(new_source, mo
         await source.stop()
         await assert_no_task_stays()
 
-    for sends in range(1, 10):
+    for sends in range(1, 12):
         asyncio.run(scenario(sends))
 
 
