@@ -163,6 +163,17 @@ def jobs_of(model, body):
     return without_waiting(model.prepare(model.parse(body)))[0].jobs
 
 
+def unpadded(padded_rows, tensors):
+    """Each request's rows and body."""
+
+    async def collect():
+        groups = await padded_rows.groups(checked := padded_rows.checked(tensors))
+        groups = [groups] if isinstance(groups, slice) else groups
+        return [(rows, (await padded_rows.unpadded(checked, rows)).body) for rows in groups]
+
+    return without_waiting(collect())
+
+
 def as_rows(request):
     columns = request["candidates"]
     return request | {

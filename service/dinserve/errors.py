@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, ClassVar
 if TYPE_CHECKING:  # Engines raise these errors, and run without pydantic.
     from pydantic import ValidationError
 
+_LONGEST_FIELD = 1024
+
 
 class DinserveError(Exception):
     """Its message names the cause, and is all that the command line prints."""
@@ -49,6 +51,7 @@ class RequestError(DinserveError):
     code: ClassVar[str] = "internal_error"
 
     def __init__(self, message: str, field: str | None = None) -> None:
+        field = field and field[:_LONGEST_FIELD]  # It may hold a key of the caller's.
         super().__init__(f"{field}: {message}" if field else message)
         self.field = field
 
@@ -79,6 +82,12 @@ class BodyTooLarge(RequestError):
 
 class InvalidRequest(RequestError):
     status, code = 422, "invalid_request"
+
+
+class TooManyCandidates(InvalidRequest, RequestError):  # The metrics list RequestError's direct subclasses.
+    """It is over a limit that the same request with fewer candidates may be within."""
+
+    code = "too_many_candidates"
 
 
 class Overloaded(RequestError):

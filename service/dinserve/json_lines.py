@@ -46,6 +46,6 @@ def read_json_lines(
 
 
 def reply_to_json(reply: dict[str, Any]) -> bytes:
-    if "unknown" in reply:  # It echoes ids, and orjson writes no integer beyond 64 bits.
+    if isinstance(reply.get("unknown"), dict):  # It echoes ids, and orjson writes no integer beyond 64 bits.
         reply = reply | {"unknown": orjson.Fragment(to_json(reply["unknown"]))}
     return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)

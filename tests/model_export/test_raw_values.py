@@ -30,7 +30,7 @@ from dinserve.options import Limits
 from dinserve.request.parsing import RequestParser
 from dinserve.scoring.dense import scaled
 from dinserve.scoring.model import Model
-from dinserve.scoring.oddities import oddity_checks
+from dinserve.scoring.oddities import range_checks
 from dinserve.scoring.reply_notes import Notes
 from loadtest.peers.deepctr import DenseFeat, randomize
 from tests.cases import DICE, ROOT, case_folder, case_lines
@@ -193,6 +193,6 @@ def test_a_scaler_tells_what_training_saw(kind, pickled, tmp_path):
     features, _ = with_preprocessing(SHOP, encoders, Path())
     request = RequestParser(features, Limits())(json.dumps(shop_request(price=[1, 9, 900])).encode())
     notes = Notes(features, request)
-    for check in oddity_checks(features):
+    for check in range_checks(features):
         check.note(request, notes)
     assert notes.degraded == {"out_of_range:price": [2]}

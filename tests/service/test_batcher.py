@@ -221,7 +221,9 @@ def test_the_loop_gets_turns_during_a_lone_request_of_many_small_jobs(shop, tmp_
         monkeypatch.setattr(service.model, "prepare", a_job_for_each_candidate)
         monkeypatch.setattr(service.model.engine, "run", run_and_note)
         try:
-            await service.predict(json.dumps(shop_request()).encode(), Caller(time.monotonic() + 60, is_alone=True), [])
+            await service.score(
+                service.model, service.model.parse(shop_request()), Caller(time.monotonic() + 60, is_alone=True), []
+            )
         finally:
             await service.stop()
         return seen

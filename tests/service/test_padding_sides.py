@@ -12,7 +12,7 @@ from dinexport.nn.model import Batch
 from dinserve.bundle.features import Attention, Features, History, IdFeature, MultiIdFeature, Table, WeightsFeature
 from dinserve.errors import InvalidRequest
 from dinserve.scoring.model import Model
-from tests.models import assert_close, jobs_of, randomized, untrained
+from tests.models import assert_close, jobs_of, randomized, unpadded, untrained
 
 LEFT = {"max_length": 4, "padding": "left"}
 
@@ -67,7 +67,7 @@ def test_left_padded_rows_score_as_in_the_framework(din, model, length):
     values = {name: torch.from_numpy(each) for name, each in rows.items()}
     expected = din(Batch(values, dict.fromkeys(LISTS, torch.tensor([length])))).sigmoid()
     assert_close(model.predict(request(ids))["scores"], expected)
-    ((_, body),) = model.padded_rows.requests(rows)
+    ((_, body),) = unpadded(model.padded_rows, rows)
     assert_close(model.predict(body)["scores"], expected)
 
     pooled = SequencePoolingLayer("mean")([din.tables["ids"][values["tags"]], torch.tensor([[length]])])
@@ -77,7 +77,7 @@ def test_left_padded_rows_score_as_in_the_framework(din, model, length):
 
 def test_rows_padded_on_the_other_side_are_refused(model):
     with pytest.raises(InvalidRequest, match=r"seen_length: .* the model pads on the left"):
-        list(model.padded_rows.requests(left_padded([5, 6]) | {"seen": np.array([[5, 6, 0, 0]])}))
+        unpadded(model.padded_rows, left_padded([5, 6]) | {"seen": np.array([[5, 6, 0, 0]])})
 
 
 def test_a_long_list_is_cut_at_the_frameworks_end(model):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from dinexport.export.writing import write_bundle
 from dinserve.errors import InvalidRequest
-from dinserve.kernels.json_keys import may_repeat_a_key
-from dinserve.request.schema import check_keys
+from dinserve.kernels.json_scans import may_repeat_a_key
+from dinserve.request.json_text import check_text
 from dinserve.scoring.sampling import RequestSampler
 from tests.models import BRANDS, SHOP, as_rows, assert_close, shop_model, shop_request
 from tests.servers import DINSERVE, running, wait_for
@@ -293,7 +293,7 @@ def test_exactly_the_texts_with_a_repeated_key_are_refused(value):
 
     text = spelt(value).encode()
     with pytest.raises(InvalidRequest, match="sent twice") if any(repeats) else nullcontext():
-        check_keys(text)
+        check_text(text)
 
 
 def test_ordinary_bodies_are_not_parsed_twice():
@@ -331,8 +331,8 @@ def test_no_candidates(predict, candidates):
 def test_candidates_up_to_the_limit(predict, refusal):
     assert len(predict(RequestSampler(SHOP).request(10_000, 2))["scores"]) == 10_000
     over = RequestSampler(SHOP).request(10_001, 2)
-    assert "limit of 10000 candidates" in refusal(over)["message"]
-    assert "limit of 10000 candidates" in refusal(as_rows(over))["message"]
+    for error in (refusal(over), refusal(as_rows(over)), refusal({"candidates": {"item_id": [1] * 10_001}})):
+        assert "limit of 10000 candidates" in error["message"] and error["code"] == "too_many_candidates"
 
 
 def test_history_up_to_the_limit(predict, refusal):

@@ -16,7 +16,7 @@ from dinserve.options import Limits
 from dinserve.request.padded_rows import PaddedRows
 from dinserve.scoring.model import Model
 from tests.cases import DICE, SYNTHETIC_CASES, case_folder, case_lines, comparable_lines
-from tests.models import assert_close
+from tests.models import assert_close, unpadded
 from tests.servers import DINSERVE, running
 
 OVER_HTTP = [DICE, "deepctr/hashed_groups_max", "deepctr/softmax_weighted_bn"]
@@ -113,7 +113,7 @@ def test_every_frameworks_padded_rows_mean_what_they_did(case_bundle, case):
     model = Model(Bundle.open(case_bundle(case)))
     for columns, expected in batches(case):
         scores = np.full(len(expected), np.nan)
-        requests = list(model.padded_rows.requests({name: np.array(each, object) for name, each in columns.items()}))
+        requests = unpadded(model.padded_rows, {name: np.array(each, object) for name, each in columns.items()})
         for rows, body in requests:
             scores[rows] = model.predict(body)["scores"]
         assert_close(scores, expected)
@@ -124,7 +124,7 @@ def only_request(inputs, history, columns, **rules):
     features = Features(
         tables={"ids": Table(rows=9, width=2, unknown_row=0)}, inputs=inputs, histories=[history], **rules
     )
-    ((_, body),) = PaddedRows(features, Limits()).requests(columns)
+    ((_, body),) = unpadded(PaddedRows(features, Limits()), columns)
     return body
 
 

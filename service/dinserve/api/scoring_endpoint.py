@@ -26,6 +26,7 @@ _REQUEST_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _SMALL_BODY = 64 * 1024  # Up to this size a body is never refused for the sake of others.
 _BODIES_ARRIVING = 32  # As many of the largest may be partly read at one time.
 _LOGGED_REFUSALS_PER_SECOND = 10
+_PARTS_IN_A_TURN = 256  # Padded rows have a part for each history.
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +64,12 @@ class ScoringEndpoint:
             content, own_headers, parts = await protocol.answer(body, scope, caller, times)
             times.append(time.monotonic())
             self._service.metrics.success(times)
-            for reply, notes, request in parts:
+            for number, (reply, notes, request) in enumerate(parts, 1):
                 self._service.metrics.scored(reply["model_version"], reply["scores"], notes)
                 if self._request_log:
                     self._request_log.offer(request_id, request, reply, notes.last_update)
+                if not number % _PARTS_IN_A_TURN:
+                    await asyncio.sleep(0)
             if self._settings.access_log:
                 version = parts[0].reply["model_version"] if parts else ""
                 last_update = parts[0].notes.last_update if parts else None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dinserve.kernels.json_keys import may_repeat_a_key
+from dinserve.kernels.json_scans import needs_a_closer_look, next_cut
 from dinserve.kernels.rows import SUM, gather, json_array, pool, search
 from dinserve.kernels.slots import assign_slots, find_slots, restamp, seen_before
 
@@ -23,7 +23,8 @@ def load_kernels(for_redis: bool) -> None:
     pool(vectors, none, none, SUM, False, np.zeros(1, np.float32), 0)
     search(_mapped(np.uint64, 3, 1), _mapped(np.uint64, 0))
     json_array(_mapped(np.uint8, 1), none)
-    may_repeat_a_key(b"{}")
+    needs_a_closer_look(b"{}", True, 1)
+    next_cut(b"", 0, 1, none, 0)
     if for_redis:
         links, keys = np.zeros(1, np.int32), np.zeros((0, 1), np.uint64)
         find_slots(links, links, keys, keys, np.uint64(0))

@@ -1,6 +1,8 @@
 """A framework's padded rows, one for each candidate, as our requests. Rows that share a history make one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +14,13 @@ from dinserve.bundle.features import Feature, Features, History, IdFeature, Mult
 from dinserve.bundle.padding import PaddedList
 from dinserve.errors import InvalidRequest
 from dinserve.options import Limits
-from dinserve.request.schema import check_keys
+from dinserve.request.json_text import SMALL_BYTES, Pieces, parse_whole, parsed_in_pieces
+from dinserve.request.pacing import STEP_VALUES, even_steps, pause, weighed_steps
+from dinserve.request.schema import too_many_candidates
 
 Array = NDArray[Any]
 _NOW = "now"
+_BYTES_PER_HIT = 6  # The fewest that a key of a map and its count take
 
 
 class Input(NamedTuple):
@@ -23,6 +28,13 @@ class Input(NamedTuple):
     """As the Open Inference Protocol names it."""
     width: int = 1
     optional: bool = False
+
+
+class Unpadded(NamedTuple):
+    body: dict[str, Any]
+    """As /predict would take it."""
+    is_large: bool
+    """Its columns are `Pieces`."""
 
 
 class _List(NamedTuple):
@@ -69,11 +81,18 @@ class PaddedRows:
         lengths = [each.length for each in self._histories if each.length]
         self._shared = [*(name for each in self._histories for name in each.names), *lengths, _NOW]
         self._plain = [each.name for each in features.sent_inputs if each.kind not in ("multi_id", "weights")]
+        self._maps = [each.name for each in features.sent_inputs if each.kind == "map"]
+        self._row_width = sum(self.inputs[each.name].width for each in features.sent_inputs)
 
     def may_be_misspelt(self, names: Iterable[str]) -> bool:
         """Whether an input that the model doesn't know came without one that the catalogue then supplies."""
         given = set(names) if self._optional else set()
         return not given <= self._known and not self._optional <= given
+
+    def telling_names(self, names: set[str], rows: list[dict[str, Any]]) -> set[str]:
+        """A few of these and of the rows' keys, of which `may_be_misspelt` says the same as of all."""
+        given = names.union(*rows) if self._optional else names
+        return given & self._known | set(islice(given - self._known, 1))
 
     def _padded(self, rules: PaddedList, members: tuple[IdFeature, ...], others: list[str]) -> _List:
         by_length, on_left = rules.reads == "sent", rules.padding == "left"
@@ -100,29 +119,67 @@ class PaddedRows:
     def _list(self, feature: MultiIdFeature) -> _List:
         return self._padded(feature, (feature,), [feature.weighted_by] if feature.weighted_by else [])
 
-    def requests(self, given: Mapping[str, Array]) -> Iterator[tuple[Ints | slice, dict[str, Any]]]:
-        """Each request as /predict would take it, with the rows that it is for. Other inputs are ignored."""
-        tensors = self._checked(given)
+    async def groups(self, tensors: Mapping[str, Array]) -> Iterable[Ints] | slice:
+        """Of `checked` tensors: the rows with each history, or a slice of all if they have the same."""
         if not len(next(iter(tensors.values()))):
-            return
-        for rows in _groups([tensors[name] for name in self._shared if name in tensors]):
-            first = rows[:1] if isinstance(rows, np.ndarray) else slice(1)
-            body: dict[str, Any] = {"history": {}, "candidates": {}}
-            for each in self._histories:
-                body["history"] |= {name: lists[0] for name, lists in _unpadded(each, tensors, first).items()}
-            for each in self._pooled:
-                body["candidates"] |= _unpadded(each, tensors, rows)
-            for name in filter(tensors.__contains__, self._plain):
-                values = tensors[name][rows]
-                body["candidates"][name] = (values if self.inputs[name].width > 1 else values[:, 0]).tolist()
-                if self._features.by_name[name].kind == "map":
-                    body["candidates"][name] = _maps(name, body["candidates"][name])
-            if _NOW in tensors and _NOW not in self._features.by_name:
-                body[_NOW] = tensors[_NOW][first].tolist()[0][0]
-            yield rows, body
+            return []
+        return await _groups([tensors[name] for name in self._shared if name in tensors])
 
-    def _checked(self, given: Mapping[str, Array]) -> dict[str, Array]:
-        """As [rows, width]."""
+    async def unpadded(self, tensors: Mapping[str, Array], rows: Ints | slice) -> Unpadded:
+        """One of the `groups` as a request."""
+        first = rows[:1] if isinstance(rows, np.ndarray) else slice(1)
+        body: dict[str, Any] = {"history": {}}
+        for each in self._histories:
+            body["history"] |= {name: lists[0] for name, lists in _unpadded(each, tensors, first).items()}
+        if steps := self._steps(tensors, rows):
+            columns = body["candidates"] = defaultdict(Pieces)
+            for step in steps:
+                for name, values in (await self._candidates(tensors, step)).items():
+                    columns[name].add(values)
+                await pause()
+        else:
+            body["candidates"] = await self._candidates(tensors, rows)
+        if _NOW in tensors and _NOW not in self._features.by_name:
+            body[_NOW] = tensors[_NOW][first].tolist()[0][0]
+        return Unpadded(body, bool(steps))
+
+    def _steps(self, tensors: Mapping[str, Array], rows: Ints | slice) -> list[Ints | slice]:
+        """None if the rows are few enough for one."""
+        count = len(next(iter(tensors.values())) if isinstance(rows, slice) else rows)
+        if not self._maps and count * self._row_width <= 2 * STEP_VALUES:
+            return []
+        values = np.full(count, self._row_width)
+        for name in filter(tensors.__contains__, self._maps):
+            values += [len(each) // _BYTES_PER_HIT if isinstance(each, str) else 0 for each in tensors[name][rows, 0]]
+        if values.sum() <= 2 * STEP_VALUES:
+            return []
+        return [step if isinstance(rows, slice) else rows[step] for step in weighed_steps(values)]
+
+    async def _candidates(self, tensors: Mapping[str, Array], rows: Ints | slice) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {}
+        for each in self._pooled:
+            columns |= _unpadded(each, tensors, rows)
+        for name in filter(tensors.__contains__, self._plain):
+            values = tensors[name][rows]
+            columns[name] = (values if self.inputs[name].width > 1 else values[:, 0]).tolist()
+        for name in filter(columns.__contains__, self._maps):
+            parsed = {text: await self._map(name, text) for text in set(columns[name])}
+            columns[name] = [parsed[text] for text in columns[name]]
+        return columns
+
+    async def _map(self, name: str, text: Any) -> Any:
+        if not isinstance(text, str):
+            raise InvalidRequest("expected a JSON object as text", name)
+        try:
+            if len(encoded := text.encode()) <= SMALL_BYTES:
+                return parse_whole(encoded, orjson.loads)
+            async with parsed_in_pieces(encoded, orjson.loads, self._limits) as parsed:
+                return parsed.copy() if isinstance(parsed, dict) else parsed
+        except InvalidRequest as error:
+            raise InvalidRequest(f"expected a JSON object as text ({error})", name) from None
+
+    def checked(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        """Those that the model reads, as [rows, width]."""
         tensors: dict[str, Array] = {}
         for name, (_, width, optional) in self.inputs.items():
             if (tensor := given.get(name)) is None:
@@ -134,20 +191,37 @@ class PaddedRows:
             if not tensor.ndim or (tensor.shape[1:] not in shapes and len(tensor)) or (tensors and len(tensor) != rows):
                 raise InvalidRequest(f"has shape {list(tensor.shape)}; expected [{rows}, {width}]", name)
             if len(tensor) > self._limits.max_candidates:
-                raise InvalidRequest(f"over the limit of {self._limits.max_candidates} candidates", name)
+                raise too_many_candidates(self._limits.max_candidates, name)
             tensors[name] = tensor.reshape(len(tensor), width)
         return tensors
 
 
-def _groups(tensors: list[Array]) -> list[Ints | slice]:
+async def _is_shared(tensor: Array) -> bool:
+    if not tensor.strides[0]:
+        return True
+    if tensor.dtype != object:  # Even the most numbers that a body holds take only a millisecond.
+        return not np.count_nonzero(tensor != tensor[0])
+    for step in even_steps(len(tensor), tensor.shape[1]):
+        if np.count_nonzero(tensor[step] != tensor[0]):
+            return False
+        await pause()
+    return True
+
+
+async def _groups(tensors: list[Array]) -> Iterable[Ints] | slice:
     """The rows that are equal in all of these."""
-    if all(len(each) and (each.strides[0] == 0 or not (each[1:] != each[:-1]).any()) for each in tensors):
-        return [slice(None)]
+    if not (differing := [each for each in tensors if not await _is_shared(each)]):
+        return slice(None)
     groups: dict[tuple[bytes, ...], list[int]] = {}
-    keys = [[orjson.dumps(row.tolist()) if row.dtype == object else row.tobytes() for row in each] for each in tensors]
-    for row, key in enumerate(zip(*keys, strict=True)):
-        groups.setdefault(key, []).append(row)
-    return [np.array(each) for each in groups.values()]
+    for step in even_steps(len(tensors[0]), sum(10 + each.shape[1] for each in differing)):
+        keys = [
+            map(orjson.dumps, each[step].tolist()) if each.dtype == object else map(np.ndarray.tobytes, each[step])
+            for each in differing
+        ]
+        for row, key in enumerate(zip(*keys, strict=True), step.start):
+            groups.setdefault(key, []).append(row)
+        await pause()
+    return map(np.array, groups.values())
 
 
 def _unpadded(padded: _List, tensors: Mapping[str, Array], rows: Ints | slice) -> dict[str, list[list[Any]]]:
@@ -193,13 +267,3 @@ def _lengths(padded: _List, tensors: Mapping[str, Array], rows: Ints | slice, wi
     ):
         raise InvalidRequest(f"expected whole numbers from 0 to {width}", padded.length)
     return [min(int(each), width) for each in lengths]
-
-
-def _maps(name: str, texts: list[Any]) -> list[Any]:
-    try:
-        parsed = {text: orjson.loads(text) for text in set(texts)}
-    except (orjson.JSONDecodeError, TypeError):
-        raise InvalidRequest("expected a JSON object as text", name) from None
-    for text in parsed:
-        check_keys(text.encode())
-    return [parsed[text] for text in texts]

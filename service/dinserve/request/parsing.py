@@ -1,18 +1,22 @@
 """Reading a /predict body into columns, by the rules that span several fields."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dinserve.bundle.features import Features
-from dinserve.errors import InvalidRequest, field_path
+from dinserve.errors import InvalidRequest, RequestError, field_path
 from dinserve.options import Limits
+from dinserve.request.json_text import Pieces, pieces_of
+from dinserve.request.pacing import pause, without_waiting
 from dinserve.request.ranking import Ranking
-from dinserve.request.schema import BodyValidator
+from dinserve.request.schema import BodyValidator, too_many_candidates
 from dinserve.request.sent_padding import FILLERS, SentPadding, sent_padding
 from dinserve.request.timeline import Timeline
 
 Section = dict[str, Any]
+_MAX_IGNORED = 10_000
+_SORTED_IN_ONE_STEP = 1000
 
 
 @dataclass(slots=True)
@@ -34,6 +38,8 @@ class Request:
     """For each history that had to be sorted by time: where each of its entries was sent, the cut ones too."""
     padded: dict[str, SentPadding] | None = None
     """By history, for those that look padded."""
+    first: int = 0
+    """Of a part of a large request: the position of its first candidate in the whole."""
 
 
 class RequestParser:
@@ -49,11 +55,27 @@ class RequestParser:
         self._history_features = {name for each in features.histories for name in each.list_names}
 
     def __call__(self, body: bytes | dict[str, Any]) -> Request:
-        sections = self._validate(body)
+        return without_waiting(self._read(self._validate(body)))
+
+    def read(self, body: bytes | dict[str, Any]) -> Awaitable[Request]:
+        """On an event loop, where sorting long histories may take several steps."""
+        return self._read(self._validate(body))
+
+    async def read_large(self, body: dict[str, Any]) -> Request:
+        """Of a body whose long lists are `Pieces`."""
+        made: list[Pieces] = []
+        try:
+            return await self._read(await self._validate.in_steps(body, made))
+        except RequestError:
+            for each in made:
+                await each.discard()
+            raise
+
+    async def _read(self, sections: Section) -> Request:
         user, history, candidates = (sections.get("user") or {}, sections.get("history"), sections["candidates"])
         request = Request(0, {}, [], ["null:history"] if history is None and "history" in sections else [], {}, {})
         if isinstance(candidates, list):
-            request.count, candidates = len(candidates), self._transpose(request, candidates)
+            request.count, candidates = len(candidates), await self._transpose(request, candidates)
         else:
             request.count = self._count(candidates)
 
@@ -78,7 +100,7 @@ class RequestParser:
 
         if self._timelines:
             request.now = sections.get("now")
-        self._read_history(request, history or {})
+        await self._read_history(request, history or {})
         bids, top_k = sections.get("bids"), sections.get("top_k")
         if bids is not None or top_k is not None:
             if bids is not None and len(bids) != request.count:
@@ -97,9 +119,19 @@ class RequestParser:
         if name in self._inputs:
             raise InvalidRequest("not a history feature; expected it under user or candidates", f"history.{name}")
         request.ignored.append(name)
+        if len(request.ignored) > _MAX_IGNORED:
+            raise _too_many_ignored(section)
 
-    def _transpose(self, request: Request, rows: list[Section]) -> Section:
-        columns: Section = dict.fromkeys(sorted(set().union(*rows)))
+    async def _transpose(self, request: Request, rows: list[Section]) -> Section:
+        names: set[str] = set()
+        is_long = isinstance(rows, Pieces)
+        for piece in pieces_of(rows):
+            names.update(*piece)
+            if len(names) > len(self._inputs) + _MAX_IGNORED:
+                raise _too_many_ignored("candidates")
+            if is_long:
+                await pause()
+        columns: Section = dict.fromkeys(sorted(names))
         for name in filter(columns.__contains__, self._inputs):
             try:
                 columns[name] = [row[name] for row in rows]
@@ -109,6 +141,8 @@ class RequestParser:
                     field = field_path("candidates", positions[0], name)
                     raise InvalidRequest("missing; expected it in every candidate, null if not known", field) from None
                 columns[name], request.omitted[name] = [row.get(name) for row in rows], set(positions)
+            if is_long:
+                await pause()
         return columns
 
     def _count(self, columns: Section) -> int:
@@ -119,10 +153,10 @@ class RequestParser:
             raise InvalidRequest("expected a list with a value for each candidate", f"candidates.{min(columns)}")
         count = _common_length("candidates", lists)
         if count > self._limits.max_candidates:
-            raise InvalidRequest(f"over the limit of {self._limits.max_candidates} candidates", "candidates")
+            raise too_many_candidates(self._limits.max_candidates, "candidates")
         return count
 
-    def _read_history(self, request: Request, history: Section) -> None:
+    async def _read_history(self, request: Request, history: Section) -> None:
         new_user = True
         for name, values in history.items():
             if name not in self._history_features:
@@ -144,6 +178,8 @@ class RequestParser:
                 request.doubts.append(f"cut:{names[0]}")
             if length and title in self._timelines:
                 lists = self._in_order_of_time(request, title, lists, kept)
+                if length > _SORTED_IN_ONE_STEP:
+                    await pause()
             for name in names:
                 request.columns[name] = (lists.get(name) or [None] * length)[kept]
             if not lists:
@@ -162,6 +198,10 @@ class RequestParser:
             lists = {name: [values[place] for place in order] for name, values in lists.items()}
         request.doubts += timeline.doubts(lists.get(timeline.name, [None]), kept, request.now)
         return lists
+
+
+def _too_many_ignored(section: str) -> InvalidRequest:
+    return InvalidRequest(f"has more than {_MAX_IGNORED} features that the model doesn't use", section)
 
 
 def _common_length(section: str, lists: Section) -> int:

@@ -1,7 +1,5 @@
 """The pydantic schema of one model's /predict body: it settles each value's type, and describes the API."""
 
-import json
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,20 +10,18 @@ from pydantic_core import CoreSchema, SchemaValidator
 from pydantic_core import core_schema as schema
 
 from dinserve.bundle.features import Feature, Features, IdFeature, MultiIdFeature
-from dinserve.errors import InvalidRequest, field_path
-from dinserve.kernels.json_keys import may_repeat_a_key
+from dinserve.errors import InvalidRequest, TooManyCandidates, field_path
 from dinserve.options import Limits
+from dinserve.request.json_text import MAX_DIGITS, MAX_KEYS, Pieces, check_text
+from dinserve.request.pacing import pause
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
 _SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "top_k"}
 _MOST_ALPHA = 100
 _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
-_MAX_MAP_KEYS = 100_000
 _MAX_LIST_TO_CUT = 10_000
-_MAX_CONTAINERS_PER_CANDIDATE = 30
 _OBJECTS_WITH_COLUMNS = 8
-_CURLY = ord("{") ^ ord("[")  # The one bit in which they differ, so that one pass counts both
 _CANDIDATE_FORMS = ("columns", "rows")
 
 
@@ -69,7 +65,9 @@ def id_schema(feature: IdFeature) -> CoreSchema:
     if feature.coding.kind != "rows":
         text = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH)
         return _one_of(f"an integer, or text of at most {MAX_ID_LENGTH} characters", integer, text, whole_float)
-    digits = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH, pattern="^(0|-?[1-9][0-9]*)$")
+    digits = schema.str_schema(
+        strict=True, max_length=MAX_ID_LENGTH, pattern=f"^(0|-?[1-9][0-9]{{0,{MAX_DIGITS - 1}}})$"
+    )
     expected = "an integer (this model knows only row numbers for it, and no text)"
     return _one_of(expected, integer, schema.chain_schema([digits, schema.int_schema()]), whole_float)
 
@@ -85,7 +83,7 @@ def value_schema(feature: Feature) -> CoreSchema:
         return schema.nullable_schema(_list(_NUMBER, feature.max_length))
     if feature.kind == "map":
         key = schema.str_schema(max_length=MAX_ID_LENGTH)
-        return schema.nullable_schema(schema.dict_schema(key, _COUNT, max_length=_MAX_MAP_KEYS, fail_fast=True))
+        return schema.nullable_schema(schema.dict_schema(key, _COUNT, max_length=MAX_KEYS, fail_fast=True))
     if isinstance(feature, MultiIdFeature):
         return schema.nullable_schema(_list(id_schema(feature), _longest(feature)))
     return id_schema(feature)
@@ -104,31 +102,10 @@ _VERSION_FIELD = _optional(schema.str_schema(strict=True))
 _version_of = SchemaValidator(schema.typed_dict_schema({"model_version": _VERSION_FIELD})).validate_json
 
 
-def check_shape(body: bytes, limits: Limits) -> None:
-    """Parsing costs hundreds of bytes for each list or object, however empty, so they are counted first."""
-    allowed = _MAX_CONTAINERS_PER_CANDIDATE * max(limits.max_candidates, Limits.max_candidates)
-    if len(body) > 2 * allowed and np.count_nonzero(np.frombuffer(body, np.uint8) | _CURLY == ord("{")) > allowed:
-        message = f"over the limit of {allowed} lists and objects, for at most {limits.max_candidates} candidates"
-        raise InvalidRequest(message, "body")
-
-
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
-    if len(dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise InvalidRequest("sent twice in one object; expected each key once", key[:MAX_ID_LENGTH])
-
-
-def check_keys(text: bytes) -> None:
-    """Of valid JSON. Its parsers keep the last value of a key that comes twice, and say nothing."""
-    if may_repeat_a_key(text):
-        try:
-            json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=bool, parse_float=bool)
-        except RecursionError:
-            raise InvalidRequest("nested too deeply", "body") from None
-
-
-def named_version(body: bytes) -> str | None:
+def named_version(body: bytes | dict[str, Any]) -> str | None:
     """It decides whose schema reads the rest. If the body is malformed, that schema will say how."""
+    if isinstance(body, dict):
+        return named if isinstance(named := body.get("model_version"), str) else None
     if b"model_version" in body or (b"\\" in body and b"\\u" in body):  # One byte is found ten times as fast.
         with suppress(ValidationError):
             name: str | None = _version_of(body).get("model_version")
@@ -169,11 +146,19 @@ def request_schema(features: Features, limits: Limits, rows_first: bool = False)
     return schema.typed_dict_schema(sections, extra_behavior="allow", metadata=closed)
 
 
+def too_many_candidates(most: int, field: str) -> TooManyCandidates:
+    return TooManyCandidates(f"over the limit of {most} candidates", field)
+
+
 class BodyValidator:
     def __init__(self, features: Features, limits: Limits) -> None:
+        self._max_candidates = limits.max_candidates
         self._columns_first, self._rows_first = (
             SchemaValidator(request_schema(features, limits, each), {"cache_strings": "keys"}) for each in (False, True)
         )
+        inputs = [each.name for each in features.sent_inputs]
+        history = [name for each in features.histories for name in each.list_names]
+        self._names = {"user": inputs, "history": history, "candidates": inputs}
 
     def __call__(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         try:
@@ -182,18 +167,65 @@ class BodyValidator:
             else:  # Trying the wrong form costs a copy of all the candidates.
                 many_objects = body.count(b"{") > _OBJECTS_WITH_COLUMNS
                 sections = (self._rows_first if many_objects else self._columns_first).validate_json(body)
-                check_keys(body)
+                check_text(body)
         except ValidationError as error:
             raise _explain(error) from None
-        if not sections.keys() <= _SECTIONS:
-            unknown = next(key for key in sections if key not in _SECTIONS)
-            raise InvalidRequest(f"unknown key; expected {', '.join(sorted(_SECTIONS))}", unknown[:MAX_ID_LENGTH])
-        if "candidates" not in sections:
-            raise InvalidRequest("missing; expected an object of lists, or a list of objects", "candidates")
+        _check_sections(sections)
         return sections
 
+    async def in_steps(self, body: dict[str, Any], made: list[Pieces]) -> dict[str, Any]:
+        """The same for a large body, whose long lists are `Pieces`. Each step is validated as a body of its own.
 
-def _explain(error: ValidationError) -> InvalidRequest:
+        The long lists that it makes are added to `made`.
+        """
+        _check_sections(body)
+        sections = {}
+        for key, section in body.items():
+            if key in self._names and isinstance(section, dict):
+                known = {
+                    name: await self._part(section[name], made, key, name)
+                    for name in self._names[key]
+                    if name in section
+                }
+                sections[key] = known | section | known  # In the schema's order, which decides what an error names
+            else:
+                sections[key] = await self._part(section, made, key)
+        return sections
+
+    async def _part(self, value: Any, made: list[Pieces], *path: str) -> Any:
+        await pause()
+        if path[0] != "candidates" or not isinstance(value, Pieces):
+            return self._step(value, path)
+        if len(value) > self._max_candidates:
+            raise too_many_candidates(self._max_candidates, field_path(*path))
+        made.append(valid := Pieces())
+        for step in value.steps():
+            valid.add(self._step(value[step], path, step.start))
+            await pause()
+        return valid
+
+    def _step(self, value: Any, path: tuple[str, ...], first: int = 0) -> Any:
+        for key in reversed(path):
+            value = {key: value}
+        try:
+            value = (self._rows_first if len(path) == 1 else self._columns_first).validate_python(value)
+        except ValidationError as error:
+            raise _explain(error, first) from None
+        for key in path:
+            value = value[key]
+        return value
+
+
+def _check_sections(sections: dict[str, Any]) -> None:
+    if not sections.keys() <= _SECTIONS:
+        unknown = next(key for key in sections if key not in _SECTIONS)
+        raise InvalidRequest(f"unknown key; expected {', '.join(sorted(_SECTIONS))}", unknown)
+    if "candidates" not in sections:
+        raise InvalidRequest("missing; expected an object of lists, or a list of objects", "candidates")
+
+
+def _explain(error: ValidationError, first: int = 0) -> InvalidRequest:
+    """`first` is the position of the first candidate that was validated."""
     problems = error.errors(include_url=False, include_input=False)
     # The form of `candidates` that the caller didn't use fails too, at its root.
     wrong_form = [("dict_type", ("candidates", "columns")), ("list_type", ("candidates", "rows"))]
@@ -204,15 +236,19 @@ def _explain(error: ValidationError) -> InvalidRequest:
     steps, context = list(problem["loc"]), problem.get("ctx", {})
     if steps[:1] == ["candidates"]:
         del steps[1:2]
+        if place := next((place for place, each in enumerate(steps) if isinstance(each, int)), None):
+            steps[place] = first + int(steps[place])
     match problem["type"]:
         case "too_long" if steps[0] == "history":
             message = f"over the limit of {context['max_length']} history entries"
         case "too_long" if steps[0] in ("candidates", "bids") and len(steps) < 3:
-            message = f"over the limit of {context['max_length']} candidates"
+            return too_many_candidates(context["max_length"], field_path(*steps))
         case "too_long":
             message = f"the model takes at most {context['max_length']} values"
         case "too_short":
             message = f"expected {context['min_length']} values, got {context['actual_length']}"
+        case "list_type" | "dict_type":  # Worded alike, whether JSON was validated or what it was parsed into
+            message = "expected a valid array" if problem["type"] == "list_type" else "expected an object"
         case _:
             message = problem["msg"].replace("Input should be", "expected")
     return InvalidRequest(message, field_path(*steps) or "body")

@@ -1,11 +1,13 @@
 """The live updates to one model version, held in memory and laid over what was exported.
 
 What was exported never changes, so nothing that is cached or being fetched can be out of date. A request reads
-the overlay between two awaits, and so sees all of an update or none.
+the overlay between two awaits, or a frozen view of it, and so sees all of an update or none.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import ValidationError
@@ -28,6 +30,30 @@ class _Item(NamedTuple):
     @property
     def needs_exported_entry(self) -> bool:
         return self.values is not None and _UNCHANGED in self.values
+
+
+class _AsItWas(Mapping[Id, Any]):
+    """A view of a dictionary that only gains keys, and that calls `keep` before each change."""
+
+    def __init__(self, live: dict[Id, Any]) -> None:
+        self.live, self._length, self._before = live, len(live), dict[Id, Any]()
+
+    def keep(self, key: Id) -> None:
+        self._before.setdefault(key, self.live.get(key, _UNCHANGED))
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.live and self._before.get(key) is not _UNCHANGED
+
+    def __getitem__(self, key: Id) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self._before.get(key, self.live[key])
+
+    def __iter__(self) -> Iterator[Id]:
+        return filter(self.__contains__, self.live)
+
+    def __len__(self) -> int:
+        return self._length
 
 
 def _id_space(feature: IdFeature) -> tuple[str, str, str]:
@@ -57,6 +83,26 @@ class Overlay:
         self._items: dict[Id, _Item] = {}
         spaces: dict[tuple[str, str, str], dict[Id, bytes | None]] = {}
         self._rows = {each.name: (each, spaces.setdefault(_id_space(each), {})) for each in features.id_features}
+        self._views: dict[int, list[_AsItWas]] = {}
+
+    @contextmanager
+    def as_it_is_now(self) -> Iterator[Self]:
+        """For reading over several turns of the event loop. It costs only what is changed meanwhile."""
+        frozen: Any = copy.copy(self)
+        frozen._items = _AsItWas(self._items)
+        frozen._rows = {name: (feature, _AsItWas(rows)) for name, (feature, rows) in self._rows.items()}
+        self._views[id(frozen)] = [frozen._items, *(rows for _, rows in frozen._rows.values())]
+        try:
+            yield frozen
+        finally:
+            del self._views[id(frozen)]
+
+    def _set(self, held: dict[Id, Any], key: Id, value: Any) -> None:
+        for views in self._views.values():
+            for view in views:
+                if view.live is held:
+                    view.keep(key)
+        held[key] = value
 
     def apply(self, update: Mapping[str, Any], number: int) -> None:
         """Items may have been written for another version: what this one can't read becomes null."""
@@ -64,11 +110,11 @@ class Overlay:
         if catalogue := self._features.catalogue:
             for text, changes in update.get("items", {}).items():
                 if (key := self._key(catalogue.key, text)) is not None:
-                    self._items[key] = _Item(None if changes is None else self._changed(key, changes))
+                    self._set(self._items, key, _Item(None if changes is None else self._changed(key, changes)))
         for name, vectors in update.get("rows", {}).items():
             for text, vector in vectors.items():
                 row = None if vector is None else np.array(vector, np.float32).tobytes()
-                self._rows[name][1][self._key(name, text)] = row
+                self._set(self._rows[name][1], self._key(name, text), row)
 
     def _key(self, name: str, text: str) -> Id:
         return _keys(self._rows[name][0], [_valid(self._ids[name], text)])[0]

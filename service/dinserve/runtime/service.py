@@ -4,25 +4,20 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Mapping
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from dinserve.arrays import Floats, Ints
+from dinserve.arrays import Floats
 from dinserve.cores import usable_cores
 from dinserve.engines.engine import Engine
-from dinserve.errors import Conflict, Forbidden, InvalidRequest, RequestError, Unavailable
+from dinserve.errors import Conflict, Forbidden, RequestError, Unavailable
 from dinserve.kernels.loading import load_kernels
-from dinserve.request.padded_rows import Array
+from dinserve.request.pacing import Pacer
 from dinserve.request.parsing import Request
-from dinserve.request.schema import check_shape, named_version
 from dinserve.runtime.batcher import Batcher
 from dinserve.runtime.thread_share import ThreadShare, share_of_cores
-from dinserve.runtime.versions import Version, Versions
+from dinserve.runtime.versions import Versions
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.assembly import Assembled
 from dinserve.scoring.model import Model
@@ -35,21 +30,11 @@ from dinserve.telemetry.metrics_exchange import REPORT_SECONDS, Exchange
 log = logging.getLogger(__name__)
 
 
-_REQUESTS_AT_ONCE = 32
-
-
-class Scored(NamedTuple):
-    reply: dict[str, Any]
-    notes: Notes
-    request: bytes | dict[str, Any]
-    """As /predict takes it."""
-
-
 class Service:
     """Belongs to the event loop that starts it."""
 
     def __init__(self, settings: Settings, shared_folder: Path) -> None:
-        self._settings, self._limits = settings, settings.limits
+        self._settings, self.pacer = settings, Pacer(settings.max_body_bytes)
         self.model_name = settings.model_name
         self.metrics = Metrics(settings.metrics)
         outcomes: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
@@ -96,49 +81,14 @@ class Service:
         if problem := self.model.source.why_not_ready:
             raise Unavailable(problem)
 
-    def holding(self, name: str | None, caller: Caller) -> Version:
-        """Admits a request. The version keeps its model loaded for the length of a `with`."""
+    def admit(self, caller: Caller) -> None:
+        """Before the body is parsed."""
         self._batcher.admit(caller)
-        return self.versions.named(name)
 
-    async def predict(self, body: bytes, caller: Caller, times: list[float], explain: bool = False) -> Scored:
-        """Appends the end of each stage to `times`."""
-        self._batcher.admit(caller)
-        check_shape(body, self._limits)
-        with self.versions.named(named_version(body)) as model:
-            return Scored(*await self._score(model, model.parse(body), caller, times, explain), body)
-
-    async def score_rows(
-        self, model: Model, tensors: Mapping[str, Array], caller: Caller, times: list[float]
-    ) -> tuple[Floats, list[Scored]]:
-        """Padded rows. Those with different histories are scored together, and the loop runs between groups."""
-
-        async def score(body: dict[str, Any], stages: list[float]) -> Scored:
-            return Scored(*await self._score(model, model.parse(body), caller, stages), body)
-
-        requests, parts, places = model.padded_rows.requests(tensors), list[Scored](), list[Ints | slice]()
-        while group := list(islice(requests, _REQUESTS_AT_ONCE)):
-            if isinstance(group[0][0], slice):
-                part = await score(group[0][1], times)
-                return part.reply["scores"], [part]
-            caller = caller._replace(is_alone=False)
-            results = await asyncio.gather(*(score(body, []) for _, body in group), return_exceptions=True)
-            for (rows, _), result in zip(group, results, strict=True):
-                if isinstance(result, InvalidRequest):
-                    raise InvalidRequest(f"among the rows with the history of row {np.r_[rows][0]}: {result}")
-                if isinstance(result, BaseException):
-                    raise result
-                parts.append(result)
-            places += [rows for rows, _ in group]
-        times += [times[-1], times[-1], time.monotonic()]
-        scores = np.empty(sum(len(each.reply["scores"]) for each in parts), np.float32)
-        for rows, part in zip(places, parts, strict=True):
-            scores[rows] = part.reply["scores"]
-        return scores, parts
-
-    async def _score(
+    async def score(
         self, model: Model, request: Request, caller: Caller, times: list[float], explain: bool = False
     ) -> tuple[dict[str, Any], Notes]:
+        """Appends the end of each stage to `times`."""
         if explain:
             model.explainer.check_size(request)
         times.append(time.monotonic())

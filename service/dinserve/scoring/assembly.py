@@ -16,7 +16,7 @@ from dinserve.rows.tables import Rows
 from dinserve.rows.vocabulary import Id
 from dinserve.scoring.dense import ages, dense_values
 from dinserve.scoring.derived_inputs import check_same_length, lengths_by_candidate
-from dinserve.scoring.oddities import oddity_checks
+from dinserve.scoring.oddities import range_checks
 from dinserve.scoring.pooling import list_lengths, pooled_rows
 from dinserve.scoring.reply_notes import Notes
 
@@ -109,7 +109,7 @@ class Assembler:
         self._histories = [_HistoryRules(history, features, padding) for history in features.histories]
         self._length_features = [each.length_from for each in features.histories if each.length_from]
         self._maps = [each.name for each in features.inputs if each.kind == "map"]
-        self._oddity_checks = oddity_checks(features)
+        self._range_checks = range_checks(features)
         self._max_pooled = [
             (each.name, span) for each in features.id_features for span in features.tables[each.table].max_pooled
         ]
@@ -128,7 +128,7 @@ class Assembler:
             notes.degrade("null", name, [place for place, each in enumerate(request.columns[name]) if each is None])
         for label in request.doubts:
             notes.degrade_all(label)
-        for check in self._oddity_checks:
+        for check in self._range_checks:
             check.note(request, notes)
         if request.padded:
             for rules in self._histories:

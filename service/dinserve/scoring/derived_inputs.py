@@ -24,7 +24,7 @@ def check_same_length(features: Features, request: Request, group: tuple[str, ..
         if len(set(each) - {None}) > 1:
             got = ", ".join(str(length if length is not None else "null") for length in each)
             message = f"{', '.join(group)} share a length; expected as many values in each, got {got}"
-            raise InvalidRequest(message, field_path("candidates", position))
+            raise InvalidRequest(message, field_path("candidates", request.first + position))
 
 
 def derive(features: Features, request: Request) -> None:

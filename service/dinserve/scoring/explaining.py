@@ -10,7 +10,7 @@ from dinserve.bundle.features import Features
 from dinserve.bundle.job import POSITION, Job
 from dinserve.engines.cpu.attention import attention_stages
 from dinserve.engines.engine import AttentionStage, Engine, bounds_of
-from dinserve.errors import InvalidRequest
+from dinserve.errors import TooManyCandidates
 from dinserve.request.parsing import Request
 from dinserve.scoring.assembly import Assembled
 
@@ -30,7 +30,7 @@ class Explainer:
     def check_size(self, request: Request) -> None:
         entries = sum(request.sent_lengths[unit.history] + 1 for unit in self._features.attention)
         if request.count * entries > MAX_WEIGHTS:
-            raise InvalidRequest(f"over the limit of {MAX_WEIGHTS} weights to explain; send fewer", "candidates")
+            raise TooManyCandidates(f"over the limit of {MAX_WEIGHTS} weights to explain; send fewer", "candidates")
 
     def __call__(self, request: Request, assembled: Assembled) -> dict[str, Any]:
         """By unit. The jobs must have been encoded."""

@@ -1,8 +1,9 @@
 """One loaded version of a model."""
 
 import math
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +14,21 @@ from dinserve.engines.engine import Engine
 from dinserve.engines.probes import replay_probes
 from dinserve.errors import BundleError, InvalidRequest, Unavailable
 from dinserve.options import Limits
+from dinserve.request.pacing import pause
+from dinserve.request.pacing import without_waiting as without_waiting
 from dinserve.request.padded_rows import PaddedRows
 from dinserve.request.parsing import Request, RequestParser
+from dinserve.rows.overlay import Overlay
 from dinserve.rows.row_source import Source
 from dinserve.scoring.assembly import Assembled, Assembler, ids_of
 from dinserve.scoring.catalogue_values import Filler
 from dinserve.scoring.derived_inputs import derive
 from dinserve.scoring.explaining import Explainer
+from dinserve.scoring.oddities import MapCheck
+from dinserve.scoring.parts import Divider, joined
 from dinserve.scoring.reply_notes import Notes
 
 _DEFAULT_LIMITS = Limits()
-Result = TypeVar("Result")
-
 
 Runner = Callable[[Engine, Assembled], Awaitable[list[Floats]]]
 """Encodes the jobs in place, and gives each one's scores. It decides only when, and on which thread."""
@@ -42,12 +46,37 @@ class Preparer:
         self.features = features = bundle.manifest.features
         self.source, self.parse, self._filler = source, RequestParser(features, limits), Filler(features)
         self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
+        self.divider, self._map_checks = Divider(features), [MapCheck(features, hit) for hit in features.hits.values()]
 
     async def prepare(self, request: Request) -> tuple[Assembled, Notes]:
-        """With the bundle's files as the source, this never suspends."""
-        notes, source, overlay = Notes(self.features, request), self.source, self.source.overlay
+        """With the bundle's files as the source, and outside a server, this never suspends."""
+        notes, overlay = Notes(self.features, request), self.source.overlay
         if not request.count:
             return Assembled([]), notes
+        if steps := self.divider.steps(request):
+            return await self._in_parts(request, steps, notes), notes
+        return await self._at_once(request, notes, overlay, overlay, self._map_checks), notes
+
+    async def _in_parts(self, request: Request, steps: list[slice], notes: Notes) -> Assembled:
+        """Each part is a request of its own. All see the live updates of one moment."""
+        live, parts = self.source.overlay, []
+        shared = [each for each in self._map_checks if self.divider.is_shared(request, each.name)]
+        for check in shared:
+            await check.note(request, notes)
+        map_checks = [each for each in self._map_checks if each not in shared]
+        with live.as_it_is_now() if live else nullcontext() as overlay:
+            for step in steps:
+                await pause()
+                part = self.divider.take(request, step)
+                parts.append(await self._at_once(part, own := Notes(self.features, part), live, overlay, map_checks))
+                notes.include(own)
+        return await joined(parts, steps)
+
+    async def _at_once(
+        self, request: Request, notes: Notes, live: Overlay | None, overlay: Overlay | None, map_checks: list[MapCheck]
+    ) -> Assembled:
+        """`overlay` is `live`, or a moment of it."""
+        source = self.source
         if problem := source.why_not_ready:
             raise Unavailable(problem)
         if wanted := self._filler.wanted(request):
@@ -63,13 +92,16 @@ class Preparer:
         notes.id_counts = tuple(map(len, all_ids.values()))
         patches = overlay.take_rows(all_ids) if overlay else None
         notes.last_update = overlay.last_update if overlay else None
-        stale = source.may_lack_updates or overlay is not source.overlay
+        stale = source.may_lack_updates or live is not source.overlay
         rows = await source.rows(all_ids)
         if overlay and patches:
             overlay.patch_rows(patches, rows)
         if stale or source.may_lack_updates:
             notes.degrade_all("stale:updates")
-        return self._assemble(request, rows, notes), notes
+        assembled = self._assemble(request, rows, notes)
+        for check in map_checks:
+            await check.note(request, notes)
+        return assembled
 
 
 class Model(Preparer):
@@ -123,13 +155,3 @@ class Model(Preparer):
             return run_here(engine, assembled)
 
         return without_waiting(self.answer(self.parse(body), run))[0]
-
-
-def without_waiting(coroutine: Coroutine[Any, Any, Result]) -> Result:
-    """Runs one that never suspends. Unlike `asyncio.run`, it works under a notebook's running loop."""
-    try:
-        coroutine.send(None)
-    except StopIteration as finished:
-        result: Result = finished.value
-        return result
-    raise RuntimeError("this source needs an event loop")

@@ -1,18 +1,21 @@
 """Values that are valid, and yet unlike any that the model was trained on."""
 
 import re
-from itertools import groupby
+from collections.abc import Iterable
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.bundle.features import DenseFeature, Features, Hit, IdFeature
+from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.parsing import Request
 from dinserve.scoring.dense import unscaled
 from dinserve.scoring.reply_notes import Notes
 
 _ROUNDING = 1e-6
+_KEYS_IN_A_STEP = STEP_VALUES // 4
 
 
 def _clipped_at(feature: Any) -> NDArray[np.float64] | None:
@@ -58,11 +61,11 @@ class _Numbers:
         notes.degrade("out_of_range", self._name, outside.nonzero()[0].tolist())
 
 
-class _Counts:
+class MapCheck:
     """The keys and the counts of a map of hits."""
 
     def __init__(self, features: Features, hit: Hit) -> None:
-        self._name, key = hit.map, features.by_name[hit.key]
+        self.name, key = hit.map, features.by_name[hit.key]
         assert isinstance(key, IdFeature)
         seen = features.seen.maps.get(hit.map)
         self._most = seen and 2 * seen.highest_count
@@ -73,25 +76,37 @@ class _Counts:
         elif key.coding.kind == "vocabulary" and "." not in "".join(map(str, key.coding.examples)):
             self._strange = re.compile(r"\d\.0")  # With no record, this much shows: integers that became floats.
 
-    def note(self, request: Request, notes: Notes) -> None:
-        place = 0
-        for counts, run in groupby(request.columns[self._name]):
+    async def note(self, request: Request, notes: Notes) -> None:
+        place, odd = 0, list[int]()
+        for counts, run in groupby(request.columns[self.name]):
             places = range(place, place := place + len(list(run)))
-            if not counts:
-                continue
-            if self._keys:
-                if not self._keys.issuperset(counts):
-                    notes.add_unknown(self._name, [key for key in counts if key not in self._keys])
-            elif self._strange and self._strange.search("".join(counts)):
-                notes.add_unknown(self._name, [key for key in counts if self._strange.search(key)])
-            hits = sorted(filter(None, counts.values()))
-            if self._most and hits and (hits[0] < 1 or hits[-1] > self._most):
-                notes.degrade("out_of_range", self._name, places)
+            for step in _steps(counts) if counts else ():
+                self._note_keys(step, notes)
+                hits = sorted(filter(None, step.values()))
+                if self._most and hits and (hits[0] < 1 or hits[-1] > self._most):
+                    odd += places
+                await pause()
+        if odd:
+            notes.degrade("out_of_range", self.name, odd)
+
+    def _note_keys(self, counts: dict[str, float], notes: Notes) -> None:
+        if self._keys:
+            if not self._keys.issuperset(counts):
+                notes.add_unknown(self.name, [key for key in counts if key not in self._keys])
+        elif self._strange and self._strange.search("".join(counts)):
+            notes.add_unknown(self.name, [key for key in counts if self._strange.search(key)])
 
 
-def oddity_checks(features: Features) -> list[_Numbers | _Counts]:
+def _steps(counts: dict[str, float]) -> Iterable[dict[str, float]]:
+    if len(counts) <= _KEYS_IN_A_STEP:
+        return (counts,)
+    items = iter(counts.items())
+    return iter(lambda: dict(islice(items, _KEYS_IN_A_STEP)), {})
+
+
+def range_checks(features: Features) -> list[_Numbers]:
     """Each has a method `note`. A model that knows nothing of its training has none."""
-    checks: list[_Numbers | _Counts] = [_Counts(features, hit) for hit in features.hits.values()]
+    checks = []
     for each in (*features.sent_inputs, *features.history_features):
         if (bounds := _bounds(features, each.name)) is not None:
             checks.append(_Numbers(each.name, bounds, getattr(each, "width", 1)))

@@ -17,7 +17,7 @@ from dinserve.errors import InvalidRequest
 from dinserve.options import Limits
 from dinserve.request.parsing import RequestParser
 from dinserve.scoring.model import Model, without_waiting
-from dinserve.scoring.oddities import oddity_checks
+from dinserve.scoring.oddities import range_checks
 from dinserve.scoring.reply_notes import Notes
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, config_of, impressions, write
 from tests.models import assert_close
@@ -210,6 +210,6 @@ def test_each_column_has_its_range_from_a_record_or_from_a_clip(clip, seen, list
     features = Features(tables={}, inputs=[size], seen=Seen(ranges={"size": seen} if seen else {}))
     parsed = RequestParser(features, Limits())({"candidates": {"size": [[10, 100], [1, 120], [90, None], None]}})
     made = Notes(features, parsed)
-    for check in oddity_checks(features):
+    for check in range_checks(features):
         check.note(parsed, made)
     assert made.degraded.get("out_of_range:size", []) == listed

@@ -150,7 +150,10 @@ def test_encoders_run_once_for_a_request_of_many_slices(shop_files, run_of, monk
         for count in counts:
             calls.clear()
             body = json.dumps(request | {"candidates": {"item": [row["item"]] * count}}).encode()
-            yield (await service.predict(body, Caller(time.monotonic() + 60, bool), [])).reply["scores"]
+            service.pacer.begin(deadline := time.monotonic() + 60, bool)
+            yield (await service.score(service.model, service.model.parse(body), Caller(deadline, bool), []))[0][
+                "scores"
+            ]
         await service.stop()
 
     async def check():

@@ -1,21 +1,27 @@
 """What the scoring endpoint needs of a protocol."""
 
-import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import orjson
 from starlette.types import Scope
 
 from dinserve.errors import InvalidRequest, RequestError, UnknownVersion
-from dinserve.request.schema import check_keys, check_shape
-from dinserve.runtime.service import Scored, Service
+from dinserve.request.json_text import SMALL_BYTES, parse_whole, parsed_in_pieces
+from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
+from dinserve.scoring.reply_notes import Notes
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON: Headers = ((b"content-type", b"application/json"),)
+
+
+class Scored(NamedTuple):
+    reply: dict[str, Any]
+    notes: Notes
+    request: bytes | dict[str, Any]
+    """As /predict takes it."""
 
 
 class Answer(NamedTuple):
@@ -37,15 +43,27 @@ class Protocol(ABC):
     def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:
         """Its status and body."""
 
+    def _admit(self, caller: Caller) -> None:
+        self._service.admit(caller)
+        self._service.pacer.begin(caller.deadline, caller.has_left)
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """For a block that parses many long lists and frees them again. Each collection would walk all their items."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+    def _parsed(self, text: bytes, loads: Callable[[bytes], Any]) -> AbstractAsyncContextManager[dict[str, Any]]:
+        """What is kept past the block must be copied."""
+        if len(text) <= SMALL_BYTES:
+            return nullcontext(_object(parse_whole(text, loads)))
+        return self._parsed_in_pieces(text, loads)
+
+    @asynccontextmanager
+    async def _parsed_in_pieces(self, text: bytes, loads: Callable[[bytes], Any]) -> AsyncIterator[dict[str, Any]]:
+        service = self._service
+        async with service.pacer.reading(len(text)), parsed_in_pieces(text, loads, service.model.limits) as parsed:
+            yield _object(parsed)
+
+
+def _object(parsed: Any) -> dict[str, Any]:
+    if not isinstance(parsed, dict):
+        raise InvalidRequest("expected a JSON object", "body")
+    return parsed
 
 
 class StandardProtocol(Protocol):
@@ -58,16 +76,6 @@ class StandardProtocol(Protocol):
     def check_model(self, name: str) -> None:
         if name != self._service.model_name:
             raise UnknownVersion(f"no model is named {name[:100]!r}: this server has {self._service.model_name!r}")
-
-    def _parse(self, text: bytes) -> dict[str, Any]:
-        check_shape(text, self._service.model.limits)
-        try:
-            if isinstance(parsed := orjson.loads(text), dict):
-                check_keys(text)
-                return parsed
-        except orjson.JSONDecodeError as error:
-            raise InvalidRequest(f"expected JSON: {error}", "body") from None
-        raise InvalidRequest("expected a JSON object", "body")
 
     @staticmethod
     def _notes_header(parts: Sequence[Scored], ignored: bool) -> Headers:

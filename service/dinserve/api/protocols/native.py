@@ -1,13 +1,23 @@
 """/predict and /explain."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import orjson
+from pydantic_core import from_json, to_json
 from starlette.types import Scope
 
-from dinserve.api.protocols.base import JSON, Answer, Protocol
+from dinserve.api.protocols.base import JSON, Answer, Protocol, Scored
 from dinserve.errors import RequestError
 from dinserve.json_lines import reply_to_json
+from dinserve.request.json_text import SMALL_BYTES, to_json_in_steps
+from dinserve.request.pacing import STEP_VALUES
+from dinserve.request.schema import named_version
 from dinserve.runtime.waiting_client import Caller
+
+_LISTS = ("unknown", "degraded")
+_loads = partial(from_json, cache_strings="keys")
 
 
 def error_body(code: str, message: str, field: str | None = None) -> dict[str, Any]:
@@ -15,12 +25,31 @@ def error_body(code: str, message: str, field: str | None = None) -> dict[str, A
     return {"error": {"code": code, "message": message, "field": field}}
 
 
+async def _with_long_notes_written(reply: dict[str, Any]) -> dict[str, Any]:
+    for key in filter(reply.__contains__, _LISTS):
+        if sum(map(len, reply[key].values())) > STEP_VALUES:
+            reply = reply | {key: orjson.Fragment(await to_json_in_steps(reply[key], to_json))}
+    return reply
+
+
 class Native(Protocol):
     """Takes any Content-Type, since the body can only be JSON."""
 
     async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
-        scored = await self._service.predict(body, caller, times, scope["path"] == "/explain")
-        return Answer(reply_to_json(scored.reply), JSON, (scored,))
+        self._admit(caller)
+        service, explain = self._service, scope["path"] == "/explain"
+        if len(body) <= SMALL_BYTES:
+            with service.versions.named(named_version(body)) as model:
+                reply, notes = await service.score(model, await model.parse.read(body), caller, times, explain)
+        else:
+            with ExitStack() as held:
+                async with self._parsed(body, _loads) as parsed:
+                    model = held.enter_context(service.versions.named(named_version(parsed)))
+                    request = await model.parse.read_large(parsed)
+                reply, notes = await service.score(model, request, caller, times, explain)
+        if notes.unknown or notes.degraded:
+            reply = await _with_long_notes_written(reply)
+        return Answer(reply_to_json(reply), JSON, (Scored(reply, notes, body),))
 
     @staticmethod
     def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -11,8 +12,12 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from starlette.types import Scope
 
-from dinserve.api.protocols.base import JSON, Answer, StandardProtocol, collector_paused
+from dinserve.api.protocols.base import JSON, Answer, StandardProtocol
+from dinserve.api.protocols.padded_scoring import score_rows
+from dinserve.api.protocols.tensors import as_array
 from dinserve.errors import InvalidRequest, RequestError, first_problem
+from dinserve.request.json_text import Pieces
+from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
@@ -23,10 +28,11 @@ _BINARY = {"INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
 _IN_JSON: dict[str, set[type]] = {"INT64": {int}, "FP32": {int, float}, "FP64": {int, float}, "BYTES": {str}}
 _SIZE = struct.Struct("<I")
 _MOST_AXES, _MOST_TENSORS = 8, 4096
+_TEXTS_IN_A_STEP = STEP_VALUES // 4
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, frozen=True)  # A default that isn't frozen is copied for each tensor.
 
 
 class _Parameters(_Strict):
@@ -55,39 +61,55 @@ class _Request(_Strict):
     outputs: list[_Output] = Field([], max_length=_MOST_TENSORS, fail_fast=True)
 
 
-def _texts(data: memoryview, count: int, start: int = 0) -> tuple[list[str], int]:
+async def _texts(data: memoryview, count: int) -> tuple[Array, int]:
     """Each is its size, then its UTF-8. Also where they end."""
-    texts = []
-    for _ in range(count):
-        end = start + _SIZE.size + _SIZE.unpack_from(data, start)[0]
-        texts.append(str(data[start + _SIZE.size : end], "utf-8"))
-        start = end
+    if count * _SIZE.size > len(data):
+        raise ValueError
+    texts, start = np.empty(count, object), 0
+    for first in range(0, count, _TEXTS_IN_A_STEP):
+        step = []
+        for _ in range(min(_TEXTS_IN_A_STEP, count - first)):
+            end = start + _SIZE.size + _SIZE.unpack_from(data, start)[0]
+            step.append(str(data[start + _SIZE.size : end], "utf-8"))
+            start = end
+        texts[first : first + len(step)] = step
+        await pause()
     return texts, start
 
 
-def _from_bytes(tensor: _Tensor, data: memoryview) -> Array:
+async def _from_bytes(tensor: _Tensor, data: memoryview) -> Array:
     if tensor.datatype != "BYTES":
         return np.frombuffer(data, _BINARY[tensor.datatype]).reshape(tensor.shape)
     rows, *rest = tensor.shape
-    first, size = _texts(data, math.prod(rest) * bool(rows))
-    if rows and size * rows == len(data) and data[:size].tobytes() * rows == data.tobytes():  # A shared history
-        return np.broadcast_to(np.array(first, object).reshape(rest), tensor.shape)
-    others, end = _texts(data, math.prod(tensor.shape) - len(first), size)
+    if rows > 1:
+        first, size = await _texts(data, math.prod(rest))
+        if size * rows == len(data) and data[:size].tobytes() * rows == data.tobytes():  # A shared history
+            return np.broadcast_to(first.reshape(rest), tensor.shape)
+    texts, end = await _texts(data, math.prod(tensor.shape))
     if end != len(data):
         raise ValueError
-    return np.array(first + others, object).reshape(tensor.shape)
+    return texts.reshape(tensor.shape)
 
 
-def _from_json(tensor: _Tensor) -> Array:
-    values = np.array(tensor.data, object)
+def _typed(tensor: _Tensor, data: Any) -> Array:
+    values = np.array(data, object)
+    if not (kinds := set(map(type, values.flat))) <= _IN_JSON[tensor.datatype]:
+        raise (
+            ValueError
+            if kinds & {list, Pieces}
+            else InvalidRequest(f"its data aren't all {tensor.datatype}", tensor.name)
+        )
+    return values.astype(np.int64) if tensor.datatype == "INT64" else values
+
+
+async def _from_json(tensor: _Tensor) -> Array:
+    values = await as_array(tensor.data, partial(_typed, tensor))
     if values.shape not in (tuple(tensor.shape), (math.prod(tensor.shape),)):
         raise ValueError
-    if not set(map(type, values.flat)) <= _IN_JSON[tensor.datatype]:
-        raise InvalidRequest(f"its data aren't all {tensor.datatype}", tensor.name)
-    return (values.astype(np.int64) if tensor.datatype == "INT64" else values).reshape(tensor.shape)
+    return values.reshape(tensor.shape)
 
 
-def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[str, Array]:
+async def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[str, Array]:
     tensors, start = {}, 0
     for tensor in request.inputs:
         name, size = tensor.name, tensor.parameters.binary_data_size
@@ -102,9 +124,11 @@ def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[str, A
         if math.prod(tensor.shape) > (most := model.limits.max_candidates) * expected.width:
             raise InvalidRequest(f"has shape {tensor.shape}, over the limit of [{most}, {expected.width}]", name)
         try:
-            tensors[name] = _from_json(tensor) if data is None else _from_bytes(tensor, data)
+            tensors[name] = await (_from_json(tensor) if data is None else _from_bytes(tensor, data))
         except (ValueError, OverflowError, RuntimeError, struct.error):
             raise InvalidRequest(f"its data aren't {tensor.datatype} of shape {tensor.shape}", name) from None
+        if data is None:
+            await pause()
     if start != len(binary):
         raise InvalidRequest(f"has {len(binary)} bytes after its JSON, and its inputs name {start}", "body")
     return tensors
@@ -114,23 +138,25 @@ class OpenInference(StandardProtocol):
     async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         path, headers = scope["path_params"], dict(scope["headers"])
         self.check_model(path["name"])
-        with self._service.holding(path["version"], caller) as model:
+        self._admit(caller)
+        with self._service.versions.named(path["version"]) as model:
             if headers.get(b"content-encoding", b"identity") != b"identity":
                 raise InvalidRequest("expected a body that isn't compressed", "content-encoding")
             size = headers.get(_HEADER_LENGTH, b"%d" % len(body))
             if not size.isdigit() or len(size) > 18 or int(size) > len(body):
                 raise InvalidRequest("expected the size of the body's JSON", _HEADER_LENGTH.decode())
-            with collector_paused():
+            async with self._parsed(body[: int(size)], orjson.loads) as parsed:
                 try:
-                    request = _Request.model_validate(self._parse(body[: int(size)]))
+                    request = _Request.model_validate(parsed)
                 except ValidationError as error:
                     raise InvalidRequest(first_problem(error)) from None
                 if any(each.name != OUTPUT for each in request.outputs):
                     raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
-                tensors = _tensors(model, request, memoryview(body)[int(size) :])
+                tensors = await _tensors(model, request, memoryview(body)[int(size) :])
                 ignored = model.padded_rows.may_be_misspelt(each.name for each in request.inputs)
-                request.inputs.clear()  # Frees the parsed lists before the collector resumes.
-            scores, parts = await self._service.score_rows(model, tensors, caller, times)
+                request.inputs.clear()
+                del parsed
+            scores, parts = await score_rows(self._service, model, tensors, caller, times)
 
         notes = self._notes_header(parts, ignored)
         output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores), 1]}

@@ -1,7 +1,6 @@
 """TensorFlow Serving's REST API."""
 
 import base64
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,15 @@ import orjson
 from fastapi import APIRouter
 from starlette.types import Scope
 
-from dinserve.api.protocols.base import JSON, Answer, StandardProtocol, collector_paused
+from dinserve.api.protocols.base import JSON, Answer, StandardProtocol
 from dinserve.api.protocols.open_inference import OUTPUT
+from dinserve.api.protocols.padded_scoring import score_rows
+from dinserve.api.protocols.tensors import as_array
 from dinserve.errors import InvalidRequest, field_path
+from dinserve.request.json_text import Pieces, pieces_of
+from dinserve.request.pacing import pause
 from dinserve.request.padded_rows import Array
+from dinserve.request.schema import too_many_candidates
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
 
@@ -21,20 +25,28 @@ _REPLY_KEYS = {"instances": "predictions", "inputs": "outputs"}
 _DTYPES = {"INT64": "DT_INT64", "FP32": "DT_FLOAT", "FP64": "DT_DOUBLE", "BYTES": "DT_STRING"}
 
 
-def _columns(model: Model, instances: Any) -> dict[str, Any]:
+async def _columns(model: Model, instances: Any) -> tuple[dict[str, Any], set[str]]:
+    """Those that the model reads, and enough of the names to tell whether one may be misspelt."""
+    if isinstance(instances, list) and len(instances) > model.limits.max_candidates:
+        raise too_many_candidates(model.limits.max_candidates, "instances")
     if not isinstance(instances, list) or not all(isinstance(each, dict) for each in instances):
         raise InvalidRequest("expected a list of objects", "instances")
-    if len(instances) > model.limits.max_candidates:
-        raise InvalidRequest(f"over the limit of {model.limits.max_candidates} candidates", "instances")
-    columns = {}
-    for name in model.padded_rows.inputs:
-        columns[name] = [each[name] for each in instances if name in each]
-        if instances and not columns[name]:
-            del columns[name]
-        elif len(columns[name]) < len(instances):
+    columns: dict[str, Any] = {
+        name: Pieces() if isinstance(instances, Pieces) else [] for name in model.padded_rows.inputs
+    }
+    names = set[str]()
+    for piece in pieces_of(instances):
+        for name, column in columns.items():
+            (column.add if isinstance(column, Pieces) else column.extend)(
+                [each[name] for each in piece if name in each]
+            )
+        names = model.padded_rows.telling_names(names, piece)
+        await pause()
+    for name, column in columns.items():
+        if 0 < len(column) < len(instances):
             row = next(row for row, each in enumerate(instances) if name not in each)
             raise InvalidRequest("missing; expected it in every instance", field_path("instances", row, name))
-    return columns
+    return {name: column for name, column in columns.items() if column or not instances}, names
 
 
 def _text(value: Any) -> Any:
@@ -43,22 +55,27 @@ def _text(value: Any) -> Any:
 
 def _scalars(values: Any) -> Array:
     tensor = np.array(values, object)
-    if list in (kinds := set(map(type, tensor.flat))) or bool in kinds:
+    if (kinds := set(map(type, tensor.flat))) & {list, Pieces, bool}:
         raise ValueError
     return np.asarray(np.frompyfunc(_text, 1, 1)(tensor), object) if dict in kinds else tensor
 
 
-def _tensor(name: str, values: Any) -> Array:
+async def _has_equal_rows(values: Any) -> bool:
+    if not (isinstance(values, list) and values and isinstance(values[0], list)):
+        return False
+    for piece in pieces_of(values):
+        if piece.count(values[0]) < len(piece):
+            return False
+        await pause()
+    return True
+
+
+async def _tensor(name: str, values: Any) -> Array:
     """The request's own validation says which of text and numbers a feature takes."""
     try:
-        if (
-            isinstance(values, list)
-            and values
-            and isinstance(values[0], list)
-            and values.count(values[0]) == len(values)
-        ):
-            return np.broadcast_to(first := _scalars(values[0]), (len(values), *first.shape))
-        return _scalars(values)
+        if await _has_equal_rows(values):
+            return np.broadcast_to(first := await as_array(values[0], _scalars), (len(values), *first.shape))
+        return await as_array(values, _scalars)
     except (ValueError, KeyError, TypeError, RuntimeError):
         raise InvalidRequest('expected equally long rows of numbers, text or {"b64": ...} of UTF-8', name) from None
 
@@ -66,26 +83,29 @@ def _tensor(name: str, values: Any) -> Array:
 class TensorFlowServing(StandardProtocol):
     async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         self.check_model(scope["path_params"]["name"])
-        with self._service.holding(scope["path_params"]["version"], caller) as model:
-            with collector_paused():
-                form, tensors, ignored = self._read(model, body)
-            scores, parts = await self._service.score_rows(model, tensors, caller, times)
+        self._admit(caller)
+        with self._service.versions.named(scope["path_params"]["version"]) as model:
+            form, tensors, ignored = await self._read(model, body)
+            scores, parts = await score_rows(self._service, model, tensors, caller, times)
         content = orjson.dumps({_REPLY_KEYS[form]: scores[:, None]}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Answer(content, [*JSON, *self._notes_header(parts, ignored)], parts)
 
-    def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, Array], bool]:
+    async def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, Array], bool]:
         """The key that held the tensors, those that the model reads, and whether another may be misspelt."""
-        request = self._parse(body)
-        if request.get("signature_name") not in (None, "", _SIGNATURE):
-            raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
-        if len(forms := _REPLY_KEYS.keys() & request) != 1:
-            raise InvalidRequest("expected either instances or inputs", "body")
-        columns = _columns(model, request["instances"]) if "instances" in forms else request["inputs"]
-        if not isinstance(columns, dict):
-            raise InvalidRequest("expected an object of tensors", "inputs")
-        tensors = {name: _tensor(name, columns[name]) for name in model.padded_rows.inputs if name in columns}
-        names = chain.from_iterable(request["instances"]) if "instances" in forms else columns
-        return forms.pop(), tensors, model.padded_rows.may_be_misspelt(names)
+        async with self._parsed(body, orjson.loads) as request:
+            if request.get("signature_name") not in (None, "", _SIGNATURE):
+                raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
+            if len(forms := _REPLY_KEYS.keys() & request) != 1:
+                raise InvalidRequest("expected either instances or inputs", "body")
+            if "instances" in forms:
+                columns, names = await _columns(model, request["instances"])
+            elif not isinstance(names := (columns := request["inputs"]), dict):
+                raise InvalidRequest("expected an object of tensors", "inputs")
+            tensors, ignored = {}, model.padded_rows.may_be_misspelt(names)
+            for name in filter(columns.__contains__, model.padded_rows.inputs):
+                tensors[name] = await _tensor(name, columns.pop(name))
+                await pause()
+        return forms.pop(), tensors, ignored
 
     def routes(self) -> APIRouter:
         """All but :predict. A version is named by its folder, as there."""

@@ -1,0 +1,88 @@
+"""Dividing a request's candidates into parts that are each quick to look up and assemble, and joining them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dinserve.arrays import Ints
+from dinserve.bundle.features import Features
+from dinserve.bundle.job import Job
+from dinserve.request.pacing import STEP_VALUES, is_paced, pause, weighed_steps
+from dinserve.request.parsing import Request
+from dinserve.scoring.assembly import Assembled
+
+_LEFT_WHOLE = 2 * STEP_VALUES
+_USUAL_HITS = 100  # For a map that the catalogue will supply
+
+
+class Divider:
+    def __init__(self, features: Features) -> None:
+        self._histories = [each.name for each in features.history_features]
+        self._supplied = {name for targets in features.from_catalogue.values() for name in targets}
+        self._maps = [each.name for each in features.inputs if each.kind == "map"]
+        self._widths = {
+            each.name: getattr(each, "max_length", getattr(each, "width", 1)) for each in features.inputs
+        } | dict.fromkeys(self._supplied.intersection(self._maps), _USUAL_HITS)
+        self._nested = [
+            each.name
+            for each in features.sent_inputs
+            if each.kind not in ("id", "dense") or self._widths[each.name] > 1
+        ]
+        self.values_per_candidate = sum(self._widths.values())
+        """At most, but for maps."""
+
+    def history_values(self, request: Request) -> int:
+        return sum(len(request.columns[name]) for name in self._histories)
+
+    def is_shared(self, request: Request, name: str) -> bool:
+        """Whether all the candidates have one value, which the catalogue won't replace."""
+        column = request.columns[name]
+        return len(column) == 1 and (column[0] is not None or name not in self._supplied)
+
+    def steps(self, request: Request) -> list[slice]:
+        """None if it is small, or if no event loop is waiting."""
+        may_be_large = request.count * self.values_per_candidate > _LEFT_WHOLE
+        if not (may_be_large or (self._maps and any(len(request.columns[name]) > 1 for name in self._maps))):
+            return []
+        values = np.full(request.count, len(self._widths))
+        shared = self.history_values(request)
+        for name in self._nested:
+            column, if_null = request.columns[name], self._widths[name]
+            if not self.is_shared(request, name):
+                values += [if_null if each is None else len(each) for each in column]
+            elif name not in self._maps:
+                shared += min(len(column[0] or ()), if_null)
+        most = max(STEP_VALUES, shared)  # Each part looks the shared values up again.
+        return weighed_steps(values, most) if values.sum() > 2 * most and is_paced() else []
+
+    def take(self, request: Request, step: slice) -> Request:
+        """The values are moved out of the request, so that they are freed a part at a time."""
+        count, columns, omitted = step.stop - step.start, dict(request.columns), dict(request.omitted)
+        for name in columns.keys() & self._widths.keys():
+            if len(column := columns[name]) > 1:
+                emptied: list[Any] = [None] * count
+                columns[name], column[step] = column[step], emptied
+                if places := omitted.get(name):
+                    omitted[name] = {place for place in range(count) if step.start + place in places}
+        return replace(request, count=count, columns=columns, omitted=omitted, first=step.start)
+
+
+async def joined(parts: list[Assembled], steps: list[slice]) -> Assembled:
+    """Jobs with equal histories become one, so the engine is given what the whole request would have made."""
+    groups: dict[tuple[bytes, ...], list[tuple[Job, Ints]]] = {}
+    for part, step in zip(parts, steps, strict=True):
+        places = np.arange(step.start, step.stop) if part.order is None else step.start + part.order
+        for job in part.jobs:
+            own, places = places[: len(job.inputs)], places[len(job.inputs) :]
+            groups.setdefault(tuple(each.tobytes() for each in job.histories), []).append((job, own))
+        await pause()
+    jobs = []
+    for group in groups.values():
+        first, start = group[0][0], 0
+        inputs = np.empty((sum(len(own) for _, own in group), first.inputs.shape[1]), np.float32)
+        for job, own in group:
+            inputs[start : (start := start + len(own))] = job.inputs
+            await pause()
+        jobs.append(Job(inputs, first.histories))
+    return Assembled(jobs, np.concatenate([own for group in groups.values() for _, own in group]))
