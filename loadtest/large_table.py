@@ -47,18 +47,19 @@ def _write(path: Path, rows: int) -> None:
         (torch.save if path.suffix == ".pt" else save_file)(tensors, path)
 
 
-def _serving_peak(bundle: Path, line: str) -> int:
+def _served(bundle: Path, line: str) -> tuple[float, int]:
+    """The seconds until it is ready, and its peak in bytes."""
     with running([*DINSERVE, "serve", bundle, "--workers", "1"]) as server:
         expected = json.loads(line)
         scores = server.client.post("/predict", json=expected["request"]).json()["scores"]
         assert max(abs(one - other) for one, other in zip(scores, expected["scores"], strict=True)) < 1e-5
         status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        return server.seconds_to_ready, int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def main() -> None:
     size = float(sys.argv[1] if sys.argv[1:] else 4) * 2**30
-    print("| File | Export | Its peak | The server's peak |\n| --- | --- | --- | --- |")
+    print("| File | Export | Its peak | The server's peak | Ready in |\n| --- | --- | --- | --- | --- |")
     for name in _FILES:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, name)
@@ -69,8 +70,9 @@ def main() -> None:
             options = ["--config", "model.json", "--check", "requests.jsonl", "--out", "bundle"]
             seconds, peak = measured([*DINSERVE, "export", name, *options], scratch)
             line = path.with_name("requests.jsonl").read_text().splitlines()[5]
-            peaks = (peak, _serving_peak(path.with_name("bundle"), line))
-            print(f"| `{name}` | {seconds:.0f} s |", *(f"{each / path.stat().st_size:.2f}x |" for each in peaks))
+            ready, serving_peak = _served(path.with_name("bundle"), line)
+            peaks = (f"{each / path.stat().st_size:.2f}x |" for each in (peak, serving_peak))
+            print(f"| `{name}` | {seconds:.0f} s |", *peaks, f"{ready:.1f} s |")
 
 
 if __name__ == "__main__":

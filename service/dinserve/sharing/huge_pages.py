@@ -3,12 +3,16 @@
 import ctypes
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import BinaryIO
 
 import numpy as np
 
+from dinserve.cores import usable_cores
+
 _HUGE_PAGE = 2**21
+_BYTES_AT_ONCE, _MOST_THREADS = 2**28, 8
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,10 +44,19 @@ class AlignedMapping:
 
 
 def grow_in_huge_pages(file: BinaryIO, size: int) -> None:
-    """Before Linux 6.1, or when none are free, the file just gets ordinary ones."""
+    """Before Linux 6.1, or when none are free, the file just gets ordinary ones.
+
+    It uses several cores, since a virtual machine may take seconds a gigabyte to get fresh memory from its host.
+    """
+
+    def grow(start: int) -> None:
+        end = min(start + _BYTES_AT_ONCE, whole)
+        for page in range(start, end, _HUGE_PAGE):  # The kernel passes over a range that has no page at all.
+            os.pwrite(file.fileno(), b"\0", page)
+        _libc.madvise(mapping.address + start, end - start, _MADV_COLLAPSE)
+
     file.truncate(size)
     if whole := size - size % _HUGE_PAGE:
-        for start in range(0, whole, _HUGE_PAGE):  # The kernel passes over a range that has no page at all.
-            os.pwrite(file.fileno(), b"\0", start)
-        with closing(AlignedMapping(file.fileno(), whole)) as mapping:
-            _libc.madvise(mapping.address, whole, _MADV_COLLAPSE)
+        threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+        with closing(AlignedMapping(file.fileno(), whole)) as mapping, threads:
+            list(threads.map(grow, range(0, whole, _BYTES_AT_ONCE)))
