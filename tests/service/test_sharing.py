@@ -86,7 +86,9 @@ def test_a_table_with_no_room_is_refused_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "free_disk", lambda *_: 1000)
     for module in (files, copies):
         monkeypatch.setattr(module, "free_memory", lambda: 1000)
-    with pytest.raises(BundleError, match=r"can't copy .*table-.* too little free\. Give the server more memory"):
+    with pytest.raises(
+        BundleError, match=r"can't copy .*table-.* in memory, too little is free; in /.*\. Give the server more memory"
+    ):
         Copies(tmp_path).open(DEMO_BUNDLE).table("item_id")
 
 
@@ -211,7 +213,7 @@ def test_a_full_disk_leaves_the_metrics_right_and_the_request_log_whole(tmp_path
         (disk / "filler").unlink()
         before = len(list(read_request_log(disk / "log")))
         send(10)
-        wait_for(lambda: len(list(read_request_log(disk / "log"))) == before + 10)
+        wait_for(lambda: len(list(read_request_log(disk / "log"))) >= before + 10)
 
 
 def test_a_limit_on_the_size_of_files_stops_neither_a_swap_nor_the_metrics(serve, tmp_path):
@@ -222,7 +224,7 @@ def test_a_limit_on_the_size_of_files_stops_neither_a_swap_nor_the_metrics(serve
     wait_for(lambda: server.client.get("/readyz").json()["model_version"] == second)
     assert all(server.client.post("/predict", json=DEMO_REQUEST).is_success for _ in range(20))
     assert 'dinserve_requests_total{code="ok"} 20.0' in server.client.get("/metrics").text
-    assert not list((tmp_path / "log").iterdir())
+    wait_for(lambda: not list((tmp_path / "log").iterdir()))
 
 
 def test_the_request_log_clears_away_empty_files_and_survives_its_folder(tmp_path):

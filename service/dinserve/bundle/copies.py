@@ -75,8 +75,8 @@ class Copies:
         except OSError as error:
             if free_memory() < with_room_to_spare(file.size):
                 raise BundleError(
-                    f"can't copy {bundle.file(role)} ({file.size / 1e6:,.0f} MB) into memory or to a disk: "
-                    f"{error.strerror}. Give the server more memory, or set TMPDIR to a folder on a disk with room"
+                    f"can't copy {bundle.file(role)} ({file.size / 1e6:,.0f} MB): {error}. "
+                    "Give the server more memory, or set TMPDIR to a folder on a disk with room"
                 ) from None
             pages, start = AlignedMapping(None, file.size), 0  # A limit on files' sizes binds those in memory too.
             for part in bundle.parts(role):

@@ -108,7 +108,7 @@ class SharedFiles:
         return found
 
     def _make(self, name: str, size: int, fill: Callable[[BinaryIO], None], note: str) -> SharedFile:
-        failure = OSError(ENOSPC, "there is too little free")
+        failures = []
         for folder in [None, self._folder, _FOR_LARGE_FILES] if _can_open_descriptors() else [self._folder]:
             try:
                 with ExitStack() as stack:
@@ -116,15 +116,15 @@ class SharedFiles:
                     if isinstance(file.name, str):
                         stack.callback(os.unlink, file.name)
                     if (free_disk(file, folder) if folder else free_memory()) < with_room_to_spare(size):
-                        continue
+                        raise OSError(ENOSPC, "too little is free")
                     if not folder:
                         grow_in_huge_pages(file, size)
                     fill(file)
                     file.flush()
                     return self._offer(name, note, file)
             except OSError as error:
-                failure = error
-        raise failure
+                failures.append(f"in {folder or 'memory'}, {error.strerror}")
+        raise OSError("; ".join(failures))
 
     def _new_file(self, name: str, folder: Path | None) -> BinaryIO:
         if not folder:
