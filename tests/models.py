@@ -26,6 +26,7 @@ from dinserve.bundle.features import (
 )
 from dinserve.bundle.reader import Bundle
 from dinserve.engines.cpu.engine import CpuEngine
+from dinserve.json_lines import reply_to_json
 from dinserve.options import Limits
 from dinserve.request.parsing import RequestParser
 from dinserve.rows.catalogue import storable
@@ -186,12 +187,19 @@ def assert_close(scores, expected, tolerance=1e-5):
     assert len(scores) == len(expected)
 
 
+def explanation(model, parsed, assembled):
+    """By unit, with arrays for the lists of /explain's reply. The jobs must have been encoded."""
+    results = model.explainer.step(parsed).run(assembled.jobs)
+    units = json.loads(reply_to_json(model.explainer.joined(assembled, results)))
+    return {name: {key: np.float32(unit[key]) for key in ("weights", "padding")} for name, unit in units.items()}
+
+
 def assert_weights_give_the_interest(bundle, model, request):
     """The keys are looked up here, by the ids as sent. Only an encoder's outputs are taken from the engine."""
     features, tables, parsed = model.features, Tables.open(bundle), model.parse(json.dumps(request).encode())
     assembled, _ = without_waiting(model.prepare(parsed))
     assembled.jobs = [model.engine.encode(job) for job in assembled.jobs]
-    explained = model.explainer(parsed, assembled)
+    explained = explanation(model, parsed, assembled)
     jobs = [model.engine.with_rows(job) for job in assembled.jobs]
     engine = CpuEngine(bundle.network()) if model.engine.holds_rows_of else model.engine
     for job in jobs:

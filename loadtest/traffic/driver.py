@@ -41,11 +41,16 @@ def message(body: bytes, path: str = "/predict", /, **headers: object) -> bytes:
 class Driver:
     """It opens another connection whenever none is free."""
 
-    def __init__(self, server: Server, messages: Sequence[bytes]) -> None:
+    def __init__(self, server: Server, messages: Sequence[bytes], keeps_replies: bool = True) -> None:
+        self._keeps_replies = keeps_replies
         self._port, self._messages = int(server.url.rpartition(":")[2]), messages
         self._free: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._writers: list[asyncio.StreamWriter] = []
         self.outcomes: list[Outcome] = []
+
+    @property
+    def connections_opened(self) -> int:
+        return len(self._writers)
 
     async def __aenter__(self) -> Self:
         return self
@@ -77,6 +82,7 @@ class Driver:
             self._free.append((reader, writer))
         else:
             writer.close()
+        reply = reply if self._keeps_replies else b""
         self.outcomes.append(Outcome(request % len(self._messages), due, time.monotonic() - due, status, reply))
 
     async def closed_loop(self, connections: int, go_on: Callable[[], bool]) -> None:

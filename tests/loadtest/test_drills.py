@@ -10,7 +10,7 @@ from dinserve.cli.demo import DEMO_BUNDLE
 from loadtest.drills.__main__ import all_drills, main
 from loadtest.drills.bad_traffic import chaos
 from loadtest.drills.metrics_cost import metrics
-from loadtest.drills.overloading import overload
+from loadtest.drills.overloading import explain_flood, open_loop, overload, storm
 from loadtest.drills.swapping import swaps
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc and pin cores")
@@ -35,6 +35,22 @@ def test_overload(shop):
     figures = overload(shop.bundle, seconds=1, deadline_ms=200)
     assert {200, 503} <= set(figures["statuses"]) <= {200, 503, 504}
     assert figures["wrong"] == 0
+
+
+def test_storm(shop):
+    figures = storm(shop.bundle, seconds=1, connections=300, deadline_ms=200)
+    assert {200, 503} <= set(figures["statuses"]) <= {200, 503, 504}
+    assert (figures["wrong"], figures["tracebacks"]) == (0, 0)
+
+
+def test_open_loop():
+    figures = open_loop(DEMO, seconds=0.5, share=0.5, stall_ms=50)
+    assert (set(figures["statuses"]), figures["wrong"]) == ({200}, 0)
+
+
+def test_explain_flood(shop):
+    figures = explain_flood(shop.bundle, seconds=0.5, candidates=200, history=200)
+    assert (set(figures["explanations"]), set(figures["small requests"]), figures["wrong"]) == ({200}, {200}, 0)
 
 
 def test_chaos_and_soak():

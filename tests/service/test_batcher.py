@@ -1,38 +1,41 @@
 import asyncio
 import json
-import math
 import os
 import threading
 import time
+from functools import partial
 from itertools import count
 
 import numpy as np
 import pytest
 
 from dinserve.bundle.job import Job
+from dinserve.engines.cost import Cost, blank_job
 from dinserve.engines.cpu.engine import CpuEngine
-from dinserve.errors import DeadlinePassed
-from dinserve.runtime import batcher as batching
-from dinserve.runtime.batcher import BATCH_SECONDS, SLICE_STEP, Batcher
-from dinserve.runtime.service import Service
+from dinserve.errors import DeadlinePassed, Overloaded
+from dinserve.json_lines import reply_to_json
+from dinserve.runtime.batching import Batcher
+from dinserve.runtime.batching.execution import WORTH_A_THREAD
+from dinserve.runtime.batching.queue import BATCH_SECONDS, SLICE_STEP
 from dinserve.runtime.thread_share import BorrowingShare, ThreadShare, share_of_cores
 from dinserve.runtime.waiting_client import Caller
-from dinserve.scoring.assembly import Assembled
-from dinserve.scoring.model import Model
+from dinserve.scoring.model import Model, without_waiting
 from dinserve.scoring.sampling import RequestSampler
-from dinserve.settings import Settings
 from dinserve.telemetry.metrics import Metrics
-from tests.models import SHOP, jobs_of, shop_request
+from tests.models import SHOP, explanation, jobs_of
 
 
 class RecordingEngine(CpuEngine):
+    """Its cost is given, so that jobs are cut alike on every machine."""
+
     def __init__(self, bundle):
         super().__init__(bundle.network())
-        self.calls, self.threads = [], set()
+        self.calls, self.ran_on = [], set()
+        self.cost = Cost(2e-5, 0, 4e-7, (5e-8, *[0] * (len(self.network.max_lengths) - 1)))
 
     def run(self, jobs):
         self.calls.append(jobs)
-        self.threads.add(threading.current_thread())
+        self.ran_on.add(threading.current_thread())
         return super().run(jobs)
 
 
@@ -52,17 +55,26 @@ def job_of(model, candidates, history):
     return job
 
 
-def run(engine, scenario, threads=1):
+def with_batcher(scenario, threads=1, max_queue_seconds=60):
     async def main():
-        batcher = Batcher(ThreadShare(threads), 60, Metrics())
+        batcher = Batcher(ThreadShare(threads), max_queue_seconds, Metrics())
         try:
-            return await scenario(
-                lambda job, seconds=60: batcher.score(engine, job, Caller(time.monotonic() + seconds))
-            )
+            return await scenario(batcher)
         finally:
             batcher.close()
 
     return asyncio.run(main())
+
+
+def within(seconds):
+    return Caller(time.monotonic() + seconds)
+
+
+def run(engine, scenario, threads=1, max_queue_seconds=60):
+    async def score(batcher, job, seconds=600):
+        return np.concatenate(await batcher.run(engine.scoring(), [job], within(seconds)))
+
+    return with_batcher(lambda batcher: scenario(partial(score, batcher)), threads, max_queue_seconds)
 
 
 def test_concurrent_requests_share_one_call(model, engine):
@@ -81,7 +93,7 @@ def test_a_lone_request_waits_for_no_timer_and_no_thread(model, engine):
         return task.done()
 
     assert run(engine, scenario)
-    assert engine.threads == {threading.current_thread()}
+    assert engine.ran_on == {threading.current_thread()}
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -94,21 +106,20 @@ def test_a_big_request_is_cut_by_work_and_lets_a_small_one_pass(model, engine, t
         return logits(jobs)
 
     monkeypatch.setattr(engine, "logits", meet_then_score)
-    monkeypatch.setattr(batching, "_LONGEST_ON_THE_LOOP", math.inf)  # Batches that turn out slow would leave the loop.
     scores, _ = run(engine, lambda score: asyncio.gather(score(big), score(small)), threads)
     assert len(engine.calls) > 4
-    assert any(job is small for call in engine.calls[:2] for job in call)
+    assert any(job is small for call in engine.calls[: threads + 1] for job in call)
     np.testing.assert_array_equal(scores, model.engine.run([big]))
-    overshoot = SLICE_STEP * engine.seconds_per_candidate(big)
+    overshoot = SLICE_STEP * engine.cost.of(big) / len(big.inputs)
     for call in engine.calls:
-        assert sum(len(job.inputs) * engine.seconds_per_candidate(job) for job in call) <= BATCH_SECONDS + overshoot
-    assert len(engine.threads - {threading.current_thread()}) == (threads if threads > 1 else 0)
+        assert sum(map(engine.cost.of, call)) <= BATCH_SECONDS + overshoot
+    assert len(engine.ran_on - {threading.current_thread()}) == (threads if threads > 1 else 0)
 
 
 @pytest.mark.parametrize("candidates", [300, 1000, 2500])
 def test_a_lone_big_request_is_divided_evenly_among_the_threads(model, engine, candidates):
     job = job_of(model, candidates, 500)
-    assert candidates * engine.seconds_per_candidate(job) > engine.spread_seconds
+    assert engine.cost.of(job) > WORTH_A_THREAD
     np.testing.assert_array_equal(run(engine, lambda score: score(job), threads=2), model.engine.run([job]))
     *sizes, last = sorted((len(each.inputs) for call in engine.calls for each in call), reverse=True)
     assert len(sizes) % 2 == 1
@@ -128,18 +139,81 @@ def test_with_one_thread_the_loop_gets_a_turn_after_each_slice(model, engine):
     assert len(engine.calls) > 3
 
 
-@pytest.mark.parametrize(("is_new", "requests"), [(True, 1), (False, 40)])
-def test_the_loop_is_kept_free_while_clients_may_be_connecting(model, engine, is_new, requests):
-    job = job_of(model, 300, 200)
+def test_a_small_request_waits_for_one_slice_however_many_big_ones_there_are(model, engine):
+    big, small = job_of(model, 1000, 500), job_of(model, 5, 5)
 
-    async def scenario():
-        batcher, caller = Batcher(ThreadShare(1), 60, Metrics()), Caller(time.monotonic() + 60, is_new=is_new)
-        batcher.admit(caller)
-        await asyncio.gather(*(batcher.score(engine, job, caller) for _ in range(requests)))
-        batcher.close()
+    async def scenario(score):
+        others = asyncio.gather(*(score(big) for _ in range(16)))
+        while len(engine.calls) < 3:
+            await asyncio.sleep(0)
+        before = len(engine.calls)
+        await score(small)
+        await others
+        return before
 
-    asyncio.run(scenario())
-    assert engine.threads - {threading.current_thread()}
+    before = run(engine, scenario, max_queue_seconds=1)
+    assert any(job is small for call in engine.calls[before : before + 2] for job in call)
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_big_one(model, engine):
+    big, small = job_of(model, 1000, 500), job_of(model, 200, 70)
+    run(engine, lambda score: asyncio.gather(*(score(small) for _ in range(100)), score(big)))
+    assert engine.calls[-1][-1] is small
+
+
+@pytest.mark.parametrize(("candidates", "history"), [(200, 70), (1000, 500)])
+@pytest.mark.parametrize(("limit", "seconds", "cause"), [(0.02, 600, "queue limit"), (60, 0.5, "too little time")])
+def test_what_would_wait_too_long_is_refused(model, engine, candidates, history, limit, seconds, cause):
+    job = job_of(model, candidates, history)
+
+    async def scenario(score):
+        tasks = [asyncio.ensure_future(score(job, seconds if number == 299 else 600)) for number in range(300)]
+        with pytest.raises(Overloaded, match=cause):
+            await tasks.pop()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        return await score(job)
+
+    np.testing.assert_array_equal(run(engine, scenario, max_queue_seconds=limit), model.engine.run([job]))
+
+
+def test_an_explanation_is_cut_into_slices_that_give_the_same_reply(model):
+    request = model.parse(json.dumps(RequestSampler(SHOP).request(300, 500)).encode())
+    assembled, _ = without_waiting(model.prepare(request))
+    step = model.explainer.step(request)._replace(seconds_of=lambda job: 5 * BATCH_SECONDS)
+    results = with_batcher(lambda batcher: batcher.run(step, assembled.jobs, within(600)))
+    assert len(results) == 5
+    sliced = json.loads(reply_to_json(model.explainer.joined(assembled, results)))
+    for name, unit in explanation(model, request, assembled).items():
+        np.testing.assert_array_equal(np.float32(sliced[name]["weights"]), unit["weights"])
+
+
+def test_a_long_step_that_cannot_be_cut_leaves_the_loop(model, engine):
+    job, step = job_of(model, 300, 200), engine.scoring()._replace(seconds_of=lambda job: 1, is_divisible=False)
+    with_batcher(lambda batcher: batcher.run(step, [job], within(600)))
+    assert [len(each.inputs) for call in engine.calls for each in call] == [300]
+    assert threading.current_thread() not in engine.ran_on
+
+
+@pytest.mark.parametrize(
+    "true", [Cost(2e-5, 5e-6, 4e-7, (5e-8,)), Cost(5e-4, 1e-5, 2e-8, (2e-10,))], ids=["cpu", "gpu"]
+)
+def test_measuring_tells_a_calls_fixed_cost_from_that_of_its_pairs(model, true):
+    network, now = model.engine.network._replace(entry_widths=[4], max_lengths=[1000]), [0.0]
+
+    def take_time(jobs):
+        now[0] += true.per_call + sum(map(true.of, jobs))
+
+    found = Cost.measured(take_time, network, lambda: now[0])
+    for candidates, length in [(1, 0), (200, 50), (10_000, 1000)]:
+        job = blank_job(network, candidates, [length])
+        assert found.per_call + found.of(job) == pytest.approx(true.per_call + true.of(job), rel=0.3)
+
+
+def test_an_engine_measures_itself(model):
+    small, large = (model.engine.cost.of(job_of(model, *shape)) for shape in [(100, 1), (100, 500)])
+    assert 0 < small < large
 
 
 def test_a_worker_has_the_cores_of_idle_ones(tmp_path, monkeypatch):
@@ -202,30 +276,17 @@ def test_work_stops_for_a_request_that_has_ended(model, engine, reason):
     assert sum(len(job.inputs) for call in engine.calls for job in call) < 5000
 
 
-def test_the_loop_gets_turns_during_a_lone_request_of_many_small_jobs(shop, tmp_path, monkeypatch):
-    async def main():
-        service = Service(Settings(bundle=shop.bundle.path, device="cpu"), tmp_path)
-        await service.start()
-        prepare, run_jobs, turns, seen = service.model.prepare, service.model.engine.run, [], []
+def test_a_request_of_many_small_jobs_takes_turns_and_keeps_their_order(model, engine):
+    jobs = [job_of(model, 1 + number % 30, 500) for number in range(60)]
 
-        async def a_job_for_each_candidate(request):
-            assembled, notes = await prepare(request)
-            ((inputs, histories),) = [(job.inputs, job.histories) for job in assembled.jobs]
-            return Assembled([Job(row[None], histories) for row in inputs], np.arange(len(inputs))), notes
+    async def scenario(batcher):
+        task, seen = asyncio.ensure_future(batcher.run(engine.scoring(), jobs, within(600))), set()
+        while not task.done():
+            await asyncio.sleep(0)
+            seen.add(len(engine.calls))
+        return task.result(), seen
 
-        def run_and_note(jobs):
-            seen.append(len(turns))
-            asyncio.get_running_loop().call_soon(turns.append, None)
-            return run_jobs(jobs)
-
-        monkeypatch.setattr(service.model, "prepare", a_job_for_each_candidate)
-        monkeypatch.setattr(service.model.engine, "run", run_and_note)
-        try:
-            await service.score(
-                service.model, service.model.parse(shop_request()), Caller(time.monotonic() + 60, is_alone=True), []
-            )
-        finally:
-            await service.stop()
-        return seen
-
-    assert asyncio.run(main()) == [0, 1, 2]
+    scores, seen = with_batcher(scenario)
+    assert 3 < len(engine.calls) < 20
+    assert seen >= set(range(1, len(engine.calls) + 1))
+    np.testing.assert_array_equal(np.concatenate(scores), model.engine.run(jobs))

@@ -40,6 +40,7 @@ _NATIVE_PATHS = ("/predict", "/explain")
 _MODEL = r"/models/(?P<name>[^/]+)(/versions/(?P<version>[^/]+))?"
 _STANDARD_PREFIXES = ("/v1/", "/v2")
 _KEPT_BYTES = 2**26
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At 700, the requests in a deep queue are walked again and again.
 _SWITCH_SECONDS = 0.0005  # Python's 5 ms would be the wait of each step of each request while a model loads.
 
 
@@ -101,6 +102,7 @@ class App(FastAPI):
         keep_freed_memory(_KEPT_BYTES)
         gc.collect()
         gc.freeze()  # A full collection would otherwise walk all the imported modules, during some request.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         with self._parent_watch or nullcontext():
             yield
             await self.service.stop()

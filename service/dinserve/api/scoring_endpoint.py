@@ -6,13 +6,15 @@ import logging
 import re
 import secrets
 import time
+from contextlib import suppress
 
 import orjson
 from starlette.types import Receive, Scope, Send
 
 from dinserve.api.access import Access
 from dinserve.api.protocols.base import JSON, Protocol
-from dinserve.api.uvicorn_parts import CONNECTION
+from dinserve.api.refusal_brake import RefusalBrake
+from dinserve.api.uvicorn_parts import CONNECTION, GuardedProtocol
 from dinserve.errors import Abandoned, BodyTooLarge, InvalidRequest, Overloaded, RequestError
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
@@ -27,6 +29,7 @@ _SMALL_BODY = 64 * 1024  # Up to this size a body is never refused for the sake 
 _BODIES_ARRIVING = 32  # As many of the largest may be partly read at one time.
 _LOGGED_REFUSALS_PER_SECOND = 10
 _PARTS_IN_A_TURN = 256  # Padded rows have a part for each history.
+_WORTH_RETRYING = (503, 504)
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +42,11 @@ class ScoringEndpoint:
     def __init__(self, service: Service, access: Access, request_log: RequestLog | None, settings: Settings) -> None:
         self._service, self._access, self._request_log, self._settings = service, access, request_log, settings
         self._request_ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
-        self._arriving_bytes = 0
+        self._arriving_bytes, self._brake = 0, RefusalBrake()
         self._next_refusal_logged_at = 0.0
 
     async def __call__(self, protocol: Protocol, scope: Scope, receive: Receive, send: Send) -> None:
-        times, request_id, length, allowed = [time.monotonic()], None, None, None
+        times, request_id, length, allowed, body = [time.monotonic()], None, None, None, b""
         for name, value in scope["headers"]:
             if name == b"content-length":
                 length = value.lstrip(b"0")
@@ -81,9 +84,20 @@ class ScoringEndpoint:
             headers += JSON
             headers += [(name.encode(), value.encode()) for name, value in error_headers(status).items()]
         headers.append((b"content-length", b"%d" % len(content)))
+        if status in _WORTH_RETRYING and connection:
+            size, body = len(body), b""
+            await self._hold_back(connection, self._brake.delay(size, times[2] - times[1] if times[2:] else 0))
         if not (connection and connection.reply(status, headers, content)):
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": content})
+
+    async def _hold_back(self, connection: GuardedProtocol, delay: float) -> None:
+        """A caller whose last request succeeded is no part of a storm yet, and is told at once."""
+        connection.if_closed_next = self._brake.note_closed
+        if delay and connection.last_status != 200:
+            connection.make_evictable()
+            with suppress(asyncio.CancelledError):  # The server is shutting down.
+                await asyncio.sleep(delay)
 
     def _refuse(self, cause: BaseException, request_id: bytes, arrived: float) -> RequestError:
         if isinstance(cause, RequestError):

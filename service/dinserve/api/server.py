@@ -11,6 +11,7 @@ from typing import Any
 
 import uvicorn
 
+from dinserve.api.connections import Doorway, Evictable
 from dinserve.api.parent_watch import ParentWatch
 from dinserve.api.uvicorn_parts import STARTUP_FAILURE, GuardedProtocol, Supervisor
 from dinserve.errors import BundleError
@@ -54,7 +55,6 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
             host=settings.host,
             port=settings.port,
             workers=workers,
-            http=partial(GuardedProtocol, settings),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=log_config(settings.log_format),
@@ -68,6 +68,7 @@ def serve(settings: Settings, on_bound: Callable[[], None] = lambda: None) -> No
             ssl_keyfile=settings.tls_key,
         )
         sockets = [config.bind_socket()]
+        config.http = partial(GuardedProtocol, settings, Doorway(*sockets), Evictable())  # type: ignore[assignment]
         on_bound()
         if workers > 1:
             supervisor = Supervisor(config, sockets)

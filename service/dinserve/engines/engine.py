@@ -1,8 +1,9 @@
 """What every engine is. Engines import nothing but numpy and their own runtimes, so they can be tried anywhere."""
 
-import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle.job import Job
 from dinserve.bundle.network import Network
+from dinserve.engines.cost import CPU_CLOCK, Cost, EncodingCost, Step
 from dinserve.onnx_session import open_session
 from dinserve.options import AttentionChoice, Precision
 
@@ -27,9 +29,6 @@ def scores_of(logits: NDArray[Any]) -> Floats:
 
 class AttentionStage(Protocol):
     """One way to run an attention unit on one device. It fills the unit's interest into the head's input."""
-
-    pair_cost: float
-    """Roughly how many multiply-adds the device could do in the time that one pair takes."""
 
     def plan(self, bounds: Ints) -> list[NDArray[Any]]:
         """On the host, what `run` needs to know of a batch. `bounds` is as `bounds_of` gives it."""
@@ -49,10 +48,6 @@ class Engine(ABC):
     """In which a stage on the CPU gives the weights that this engine uses, or comes nearest."""
     threads: int | None = None
     """How many calls it takes at once, unless that is one for each core."""
-    inline_seconds = 0.0
-    """A call this short should run on the event loop, since a thread would cost more than it saves."""
-    spread_seconds = math.inf
-    """A lone job that is longer should be divided among the threads."""
     holds_rows_of: frozenset[str] = frozenset()
     """Features whose table the engine has. For these, a job may hold references in place of rows."""
     fault: str | None = None
@@ -85,9 +80,46 @@ class Engine(ABC):
             streams.extend(outputs)
         return Job(job.inputs, tuple(streams))
 
-    @abstractmethod
-    def seconds_per_candidate(self, job: Job) -> float:
-        """An estimate from the job's shape alone. It sizes batches, and needn't be exact."""
+    @cached_property
+    def cost(self) -> Cost:
+        """Of `run`."""
+        return Cost.measured(self.logits, self.network, CPU_CLOCK if self.device == "cpu" else time.perf_counter)
+
+    @cached_property
+    def _encoding_costs(self) -> list[EncodingCost | None]:
+        """For each history of a job as it is assembled."""
+
+        def encode(session: Any, width: int, length: int) -> None:
+            session.run(None, {"keys": np.zeros((length, width), np.float32)})
+
+        costs, stream = list[EncodingCost | None](), 0
+        for loaded in self._encoders:
+            longest = self.network.max_lengths[stream]
+            costs.append(loaded and EncodingCost.measured(partial(encode, loaded[1], loaded[0].width), longest))
+            stream += loaded[0].outputs if loaded else 1
+        return costs
+
+    def measure(self) -> None:
+        """Times the engine now, which takes some tens of milliseconds, and not when its steps are first needed."""
+        _ = self.cost, self._encoding_costs
+
+    def scoring(self) -> Step:
+        """For jobs that have been encoded."""
+        return Step(self._scores_by_job, self.cost.of, self.cost.per_call, self.device == "cpu", True)
+
+    def encoding(self) -> Step:
+        return Step(self._encode_all, self._seconds_to_encode, is_divisible=False)
+
+    def _scores_by_job(self, jobs: Sequence[Job]) -> list[Floats]:
+        scores, start = self.run(jobs), 0
+        return [scores[start : (start := start + len(job.inputs))] for job in jobs]
+
+    def _encode_all(self, jobs: Sequence[Job]) -> list[Job]:
+        return list(map(self.encode, jobs))
+
+    def _seconds_to_encode(self, job: Job) -> float:
+        costs = zip(self._encoding_costs, job.histories, strict=True)
+        return sum(cost.at(len(entries) + 1) for cost, entries in costs if cost)
 
     @abstractmethod
     def logits(self, jobs: Sequence[Job]) -> Floats: ...

@@ -27,7 +27,9 @@ def open_model(bundle: Bundle, settings: Settings) -> Model:
     for unit, runs_in in engine.paths.items():
         if runs_in != settings.attention:
             log.warning("The fused kernel doesn't cover %r here, so it runs several times slower in ONNX", unit)
-    return Model(bundle, engine, settings.limits, source)
+    model = Model(bundle, engine, settings.limits, source)
+    engine.measure()
+    return model
 
 
 async def start_model(model: Model) -> None:

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dinserve.arrays import Floats
 from dinserve.cores import usable_cores
 from dinserve.engines.engine import Engine
@@ -15,7 +17,7 @@ from dinserve.errors import Conflict, Forbidden, RequestError, Unavailable
 from dinserve.kernels.loading import load_kernels
 from dinserve.request.pacing import Pacer
 from dinserve.request.parsing import Request
-from dinserve.runtime.batcher import Batcher
+from dinserve.runtime.batching import Batcher
 from dinserve.runtime.thread_share import ThreadShare, share_of_cores
 from dinserve.runtime.versions import Versions
 from dinserve.runtime.waiting_client import Caller
@@ -83,7 +85,7 @@ class Service:
 
     def admit(self, caller: Caller) -> None:
         """Before the body is parsed."""
-        self._batcher.admit(caller)
+        self._batcher.admission.admit(caller)
 
     async def score(
         self, model: Model, request: Request, caller: Caller, times: list[float], explain: bool = False
@@ -94,17 +96,19 @@ class Service:
         times.append(time.monotonic())
         reply, notes, assembled = await model.answer(request, partial(self._run, caller, times))
         if explain:
-            reply["attention"] = await self._batcher.aside(partial(model.explainer, request, assembled), caller)
+            results = await self._batcher.run(model.explainer.step(request), assembled.jobs, caller)
+            reply["attention"] = model.explainer.joined(assembled, results)
         times.append(time.monotonic())
         return reply, notes
 
     async def _run(self, caller: Caller, times: list[float], engine: Engine, assembled: Assembled) -> list[Floats]:
         times.append(time.monotonic())
         if engine.has_encoders:  # Before the batcher cuts a job into slices, so that they run once.
-            assembled.jobs = [await self._batcher.encode(engine, job, caller) for job in assembled.jobs]
-        if len(assembled.jobs) > 1:  # The loop must get a turn between them.
-            caller = caller._replace(is_alone=False)
-        return [await self._batcher.score(engine, job, caller) for job in assembled.jobs]
+            assembled.jobs = await self._batcher.run(engine.encoding(), assembled.jobs, caller)
+        scores: list[Floats] = await self._batcher.run(engine.scoring(), assembled.jobs, caller)
+        if len(scores) == len(assembled.jobs):
+            return scores
+        return np.split(np.concatenate(scores), np.cumsum([len(job.inputs) for job in assembled.jobs[:-1]], dtype=int))
 
     async def scrape(self) -> bytes:
         asked_at = time.monotonic()
@@ -127,7 +131,7 @@ class Service:
             ("serving_workers", self.model.manifest.model_version): 1,
             ("gpu_fallback_workers",): int(self.model.engine.gpu_failure is not None),
             ("refused_versions",): len(self.versions.refused),
-            ("queue_requests",): self._batcher.waiting,
-            ("queue_seconds",): self._batcher.backlog_seconds,
+            ("queue_requests",): self._batcher.admission.waiting,
+            ("queue_seconds",): self._batcher.admission.backlog_seconds,
         }
         self._exchange.report(self.metrics.drain() | gauges)

@@ -20,7 +20,7 @@ from dinserve.scoring.model import Model, without_waiting
 from dinserve.scoring.oddities import range_checks
 from dinserve.scoring.reply_notes import Notes
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, config_of, impressions, write
-from tests.models import assert_close
+from tests.models import assert_close, explanation
 
 NOW = FIRST_DAY + 6 * DAY
 RELEASED = Path(__file__).parents[2] / "released" / "0.1.0"
@@ -114,7 +114,7 @@ def test_a_history_scores_the_same_in_any_order_and_is_explained_in_the_order_se
     def weights(body):
         assembled, _ = without_waiting(model.prepare(parsed := model.parse(body)))
         assembled.jobs = list(map(model.engine.encode, assembled.jobs))
-        return np.stack([unit["weights"] for unit in model.explainer(parsed, assembled).values()])
+        return np.stack([unit["weights"] for unit in explanation(model, parsed, assembled).values()])
 
     expected, in_order = model.predict(request()), weights(request())
     assert not in_order[..., 0].any() and in_order[..., -1].all()

@@ -142,7 +142,7 @@ def test_encoders_run_once_for_a_request_of_many_slices(shop_files, run_of, monk
         method = getattr(CpuEngine, name)
         monkeypatch.setattr(CpuEngine, name, lambda *given, m=method: calls.update([m.__name__]) or m(*given))
 
-    monkeypatch.setattr("dinserve.runtime.batcher.BATCH_SECONDS", 1e-4)
+    monkeypatch.setattr("dinserve.runtime.batching.queue.BATCH_SECONDS", 1e-4)
 
     async def scores_of(*counts):
         service = Service(Settings(bundle=run_of("gla") / "bundle"), shop_files)

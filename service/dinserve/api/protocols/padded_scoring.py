@@ -47,7 +47,7 @@ async def score_rows(
             request, body = await _read(model, tensors, groups)
             part = Scored(*await service.score(model, request, caller, times), body)
             return part.reply["scores"], [part]
-        scored = await _score_groups(service, model, tensors, groups, caller._replace(is_alone=False))
+        scored = await _score_groups(service, model, tensors, groups, caller)
         times += [times[-1], times[-1], time.monotonic()]
         return scored
     finally:

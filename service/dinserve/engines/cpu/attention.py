@@ -30,7 +30,6 @@ class FusedAttention(_OnTheCpu):
         assert folded
         bf16: Bf16 = True if precision == "bf16" else None
         self._unit = (*pack(folded, bool(bf16)), unit.softmax, query, (interest.start, interest.stop), bf16)
-        self.pair_cost = float(sum(layer.weight.size + 10 * layer.bias.size for layer in folded.layers))
 
     def run(self, weights: Floats, inputs: Floats, entries: Floats, plan: Sequence[Ints], /) -> None:
         attend(*self._unit, inputs, entries, plan[0], weights)
@@ -39,7 +38,6 @@ class FusedAttention(_OnTheCpu):
 class OnnxAttention(_OnTheCpu):
     def __init__(self, unit: Unit) -> None:
         self._session, self._query, self._interest = open_session(unit.graph), unit.query_columns, unit.interest
-        self.pair_cost = len(unit.graph) / 2  # Four bytes a weight, at half the speed of a plain product.
 
     def run(self, weights: Floats, inputs: Floats, entries: Floats, plan: Sequence[Ints], /) -> None:
         reported, (bounds,) = 0, plan

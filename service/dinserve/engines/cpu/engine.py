@@ -15,12 +15,10 @@ from dinserve.kernels.simd import HAS_BF16
 from dinserve.onnx_session import open_session
 from dinserve.options import AttentionChoice, Precision
 
-_MULTIPLY_ADDS_PER_SECOND = 100e9  # A recent server core
 _WORTH_JOINING = 200_000  # Bytes. Copying a larger job costs more than a call of its own.
 
 
 class CpuEngine(Engine):
-    inline_seconds = spread_seconds = 0.001
     _scores_of = staticmethod(kernel(scores_of))
 
     def __init__(self, network: Network, attention: AttentionChoice = "fused", precision: Precision = "fp32") -> None:
@@ -33,13 +31,6 @@ class CpuEngine(Engine):
         histories = [unit.history for unit in network.units]
         self._stages = list(zip(attention_stages(network, self.paths, precision), histories, strict=True))
         self._head = open_session(network.head)
-        self._head_cost = len(network.head) / 4 + 10_000
-
-    def seconds_per_candidate(self, job: Job) -> float:
-        cost = self._head_cost
-        for stage, history in self._stages:
-            cost += stage.pair_cost * len(job.histories[history])
-        return cost / _MULTIPLY_ADDS_PER_SECOND
 
     def logits(self, jobs: Sequence[Job]) -> Floats:
         if (

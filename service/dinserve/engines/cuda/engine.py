@@ -29,8 +29,6 @@ OUT_OF_MEMORY = ("Available memory of", "Failed to allocate memory for", "out of
 
 _HEAD = "/head"
 _OLDEST_FOR_TRITON = 8, 0
-_MULTIPLY_ADDS_PER_SECOND = 20e12
-_HOST_SECONDS_PER_INPUT = 1e-9
 
 
 def runs_triton(card: Card) -> bool:
@@ -114,10 +112,6 @@ class GpuEngine(Engine):
                 tables.resolve(history, matrix, row_count)
             return True
         return False
-
-    def seconds_per_candidate(self, job: Job) -> float:
-        cost = len(self.network.head) / 4 + sum(stage.pair_cost * len(job.histories[at]) for stage, at in self._stages)
-        return cost / _MULTIPLY_ADDS_PER_SECOND + _HOST_SECONDS_PER_INPUT * self.network.input_width
 
     def logits(self, jobs: Sequence[Job]) -> Floats:
         if self.fault:
