@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any, Self, TypedDict, Unpack
 
-import httpx
-
 from dinserve.client.bodies import request_body
-from dinserve.client.calls import Call, Plan, Session
+from dinserve.client.calls import Plan, Session
+from dinserve.client.endpoint import Endpoint
 from dinserve.client.results import (
     AccessDenied,
     ClientError,
@@ -20,6 +20,7 @@ from dinserve.client.results import (
     VersionNotLoaded,
     Weights,
 )
+from dinserve.client.sending import AsyncSender, Call, Outcome, Sender
 
 __all__ = [
     "AccessDenied", "AsyncClient", "Client", "ClientError", "DeadlineExceeded", "Prediction", "RequestRejected",
@@ -33,9 +34,9 @@ _DEFAULT_DEADLINE = 5.0
 class Options(TypedDict, total=False):
     """The parts of a request besides its candidates. Lists may be arrays or series, and sections dataframes."""
 
-    user: Mapping[str, Any]
+    user: Mapping[str, Any] | Any
     history: Any
-    now: float
+    now: float | date | Any
     bids: Sequence[float] | Any
     alpha: float
     top_k: int
@@ -47,7 +48,8 @@ class Options(TypedDict, total=False):
 def _plan(session: Session, path: str, candidates: Any, options: Options) -> Plan:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return session.plan(path, request_body(candidates, options), options.get("deadline"))
+    deadline = session.deadline_in(options.get("deadline"))
+    return session.plan(path, request_body(candidates, options), deadline)
 
 
 class Client:
@@ -61,10 +63,11 @@ class Client:
         deadline: float = _DEFAULT_DEADLINE,
         **httpx_options: Any,
     ) -> None:
-        self._session, self._http = Session(url, api_key, deadline), httpx.Client(**httpx_options)
+        endpoint = Endpoint(url, api_key, httpx_options)
+        self._session, self._send = Session(endpoint, deadline), Sender(endpoint)
 
     def predict(self, candidates: Any, **options: Unpack[Options]) -> Prediction:
-        """`candidates` is a dataframe, a mapping of columns, or a list of mappings."""
+        """`candidates` is a dataframe, a named series, a mapping of columns, or a list of mappings."""
         return self._run(_plan(self._session, "predict", candidates, options))
 
     def explain(self, candidates: Any, **options: Unpack[Options]) -> Prediction:
@@ -72,16 +75,16 @@ class Client:
         return self._run(_plan(self._session, "explain", candidates, options))
 
     def _run(self, plan: Plan) -> Prediction:
-        outcome: httpx.Response | Exception | None = None
+        outcome: Outcome | None = None
         while not isinstance(step := plan.send(outcome), Prediction):
-            try:
-                outcome = self._http.request(**step.arguments) if isinstance(step, Call) else time.sleep(step)  # type: ignore[func-returns-value]
-            except httpx.RequestError as error:
-                outcome = error
+            if isinstance(step, Call):
+                outcome = self._send(step)
+            else:
+                time.sleep(step)
         return step
 
     def close(self) -> None:
-        self._http.close()
+        self._send.close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +104,8 @@ class AsyncClient:
         deadline: float = _DEFAULT_DEADLINE,
         **httpx_options: Any,
     ) -> None:
-        self._session, self._http = Session(url, api_key, deadline), httpx.AsyncClient(**httpx_options)
+        endpoint = Endpoint(url, api_key, httpx_options)
+        self._session, self._send = Session(endpoint, deadline), AsyncSender(endpoint)
 
     async def predict(self, candidates: Any, **options: Unpack[Options]) -> Prediction:
         return await self._run(_plan(self._session, "predict", candidates, options))
@@ -110,19 +114,16 @@ class AsyncClient:
         return await self._run(_plan(self._session, "explain", candidates, options))
 
     async def _run(self, plan: Plan) -> Prediction:
-        outcome: httpx.Response | Exception | None = None
+        outcome: Outcome | None = None
         while not isinstance(step := plan.send(outcome), Prediction):
-            try:
-                if isinstance(step, Call):
-                    outcome = await asyncio.wait_for(self._http.request(**step.arguments), step.arguments["timeout"])
-                else:
-                    await asyncio.sleep(step)
-            except (httpx.RequestError, TimeoutError) as error:
-                outcome = error
+            if isinstance(step, Call):
+                outcome = await self._send(step)
+            else:
+                await asyncio.sleep(step)
         return step
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._send.close()
 
     async def __aenter__(self) -> Self:
         return self

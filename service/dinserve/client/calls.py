@@ -6,11 +6,12 @@ import time
 from collections.abc import Generator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import httpx
 
 from dinserve.client.bodies import Body, as_json, candidate_count, part_of
+from dinserve.client.endpoint import Endpoint
 from dinserve.client.results import (
     AccessDenied,
     ClientError,
@@ -21,6 +22,9 @@ from dinserve.client.results import (
     Unavailable,
     VersionNotLoaded,
 )
+from dinserve.client.sending import Call, Response
+from dinserve.errors import BodyTooLarge, InvalidRequest, TooManyCandidates, UnknownVersion
+from dinserve.options import Limits
 from dinserve.request.ranking import Ranking
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -30,12 +34,6 @@ _BY_STATUS: dict[int, type[ClientError]] = {
     429: Unavailable, 502: Unavailable, 503: Unavailable, 504: DeadlineExceeded,
 }  # fmt: skip
 
-
-class Call(NamedTuple):
-    arguments: dict[str, Any]
-    """For httpx's `request`."""
-
-
 Result = TypeVar("Result")
 Steps = Generator[Call | float | Prediction, Any, Result]
 """It yields a call and is sent the response or the transport's error, or yields seconds to sleep."""
@@ -43,38 +41,27 @@ Plan = Steps[NoReturn]
 """Its last step is the prediction."""
 
 
-def _refusal(response: httpx.Response) -> ClientError:
-    status, kind = response.status_code, _BY_STATUS.get(response.status_code, ServerFailed)
-    try:
-        error = response.json()["error"]
-        kind = VersionNotLoaded if error["code"] == "unknown_version" else kind
-        return kind(error["message"], status, error["code"], error["field"])
-    except (ValueError, LookupError, TypeError):
-        return kind(f"{response.url} answered {status}: {response.text[:200]}", status)
-
-
-def _retry_after(response: httpx.Response) -> float:
+def _retry_after(response: Response) -> float:
     given = response.headers.get("retry-after", "")
     with suppress(ValueError):
         return float(given) if given.isdecimal() else parsedate_to_datetime(given).timestamp() - time.time()
     return 0
 
 
-def _is_too_large(error: RequestRejected) -> bool:
-    return error.status == 413 or (
-        error.field is not None and "over the limit" in str(error) and not error.field.startswith("history")
-    )
+def _is_too_large(error: RequestRejected, candidates: int) -> bool:
+    if error.code == InvalidRequest.code:  # Servers of 0.1.0 have no other code for it.
+        return error.field == "candidates" or candidates > Limits.max_candidates
+    return error.code == TooManyCandidates.code or error.status == BodyTooLarge.status  # A proxy's has no code.
 
 
 class Session:
-    def __init__(self, url: str, api_key: str | None, deadline: float) -> None:
-        if httpx.URL(url).scheme not in ("http", "https"):
-            raise ValueError(f"expected a URL that starts with http:// or https://, got {url!r}")
-        self._url, self._deadline = url.rstrip("/"), deadline
-        self._headers = {"Content-Type": "application/json"} | ({"X-API-Key": api_key} if api_key else {})
+    def __init__(self, endpoint: Endpoint, seconds: float) -> None:
+        self._endpoint, self._seconds = endpoint, seconds
 
-    def plan(self, path: str, body: Body, seconds: float | None) -> Plan:
-        deadline = time.monotonic() + min(self._deadline if seconds is None else seconds, _MOST_SECONDS)
+    def deadline_in(self, seconds: float | None) -> float:
+        return time.monotonic() + min(self._seconds if seconds is None else seconds, _MOST_SECONDS)
+
+    def plan(self, path: str, body: Body, deadline: float) -> Plan:
         while True:
             try:
                 replies = yield from self._in_parts(path, body, deadline)
@@ -97,7 +84,7 @@ class Session:
                 replies.append((yield from self._post(path, as_json(part), deadline)))
                 start += size
             except RequestRejected as error:
-                if size <= 1 or not _is_too_large(error):
+                if size <= 1 or not _is_too_large(error, size):
                     if start:
                         error.add_note(f"Positions count from candidate {start}.")
                     raise
@@ -106,29 +93,32 @@ class Session:
 
     def _post(self, path: str, content: bytes, deadline: float) -> Steps[dict[str, Any]]:
         """Scoring changes nothing, so any call may be repeated."""
-        pause, url = _FIRST_PAUSE, f"{self._url}/{path}"
-        while (left := deadline - time.monotonic()) > 0:
-            headers = self._headers | {"X-Deadline-Ms": f"{1000 * left:.1f}"}
-            outcome = yield Call(
-                {"method": "POST", "url": url, "content": content, "headers": headers, "timeout": left}
-            )
-            if isinstance(outcome, httpx.TimeoutException | TimeoutError):
-                break
+        pause, url = _FIRST_PAUSE, self._endpoint.urls[path]
+        while not isinstance(outcome := (yield Call(url, content, deadline)), httpx.TimeoutException | TimeoutError):
             wait, pause = pause * random.uniform(0.5, 1), min(2 * pause, _LONGEST_PAUSE)
             if isinstance(outcome, Exception):
-                error: ClientError = Unavailable(f"can't reach {url}: {outcome!r}")
-            elif outcome.status_code == 200:
-                return _reply(outcome)
+                error: ClientError = Unavailable(f"can't reach {url}: {self._endpoint.quoted(repr(outcome))}")
+            elif outcome.status == 200:
+                return _reply(url, outcome)
             else:
-                error, wait = _refusal(outcome), wait + max(_retry_after(outcome), 0)
+                error, wait = self._refusal(url, outcome), wait + max(_retry_after(outcome), 0)
             if not isinstance(error, Unavailable) or time.monotonic() + wait >= deadline:
                 raise error
             yield wait
         raise DeadlineExceeded(f"the deadline passed before {url} answered")
 
+    def _refusal(self, url: httpx.URL, response: Response) -> ClientError:
+        status, kind = response.status, _BY_STATUS.get(response.status, ServerFailed)
+        with suppress(ValueError, LookupError, TypeError):
+            error = json.loads(response.content)["error"]
+            kind = VersionNotLoaded if error["code"] == UnknownVersion.code else kind
+            return kind(error["message"], status, error["code"], error["field"])
+        page = self._endpoint.quoted(response.content.decode(errors="replace"))
+        return kind(f"{url} answered {status}: {page}", status)
 
-def _reply(response: httpx.Response) -> dict[str, Any]:
+
+def _reply(url: httpx.URL, response: Response) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(reply := json.loads(response.content), dict) and {"scores", "model_version"} <= reply.keys():
             return reply
-    raise ServerFailed(f"{response.url} answered with something other than scores", response.status_code)
+    raise ServerFailed(f"{url} answered with something other than scores", response.status)

@@ -40,7 +40,7 @@ class Unavailable(ClientError):
 
 
 class DeadlineExceeded(ClientError):
-    """The server was working on it when the time ran out."""
+    """The time ran out while waiting for a connection or for the answer."""
 
 
 class ServerFailed(ClientError):
