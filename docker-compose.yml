@@ -32,6 +32,18 @@ services:
       redis:
         condition: service_healthy
 
+  # After Redis restarts, replies are marked stale until a command has checked it against the update log.
+  catch-up:
+    <<: *dinserve
+    entrypoint: [sh, -c, "while true; do dinserve update /bundle > /dev/null; sleep 60; done"]
+    init: true
+    healthcheck:
+      disable: true
+    depends_on:
+      publish:
+        condition: service_completed_successfully
+    restart: unless-stopped
+
   dinserve:
     <<: *dinserve
     ports:

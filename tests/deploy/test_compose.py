@@ -2,12 +2,19 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import yaml
+
+from dinserve.bundle.reader import Bundle
+from dinserve.cli.demo import DEMO_BUNDLE
+from tests.servers import DINSERVE
+from tests.service.remote.days import Worker, dinserve
 
 ROOT = Path(__file__).parents[2]
 
@@ -79,3 +86,21 @@ def test_alerts_fire_when_they_should():
     cases = Path(__file__).with_name("alert_cases.yml")
     result = subprocess.run(["promtool", "test", "rules", cases], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_timer_ends_stale_replies_after_redis_restarts(redis_server, tmp_path, monkeypatch):
+    """Its command, with the container's paths replaced, and one round only."""
+    bundle, log = shutil.copytree(DEMO_BUNDLE, tmp_path / "bundle"), str(tmp_path / "updates.sqlite")
+    assert SERVICES["catch-up"]["environment"] == SERVICES["publish"]["environment"]
+    monkeypatch.setenv("DINSERVE_REDIS_URL", redis_server.url)
+    monkeypatch.setenv("DINSERVE_UPDATE_LOG", log)
+    dinserve("publish", bundle)
+    redis_server.client.save()
+    redis_server.kill()
+    redis_server.start()
+    *shell, script = SERVICES["catch-up"]["entrypoint"]
+    script = script.replace("dinserve", shlex.join(DINSERVE)).replace("/bundle", shlex.quote(str(bundle)))
+    with closing(Worker(Bundle.open(bundle), redis_server.url)) as worker:
+        assert worker.last_update() is None
+        subprocess.run([*shell, re.sub(r"sleep \d+", "break", script)], check=True, timeout=60)
+        assert worker.last_update() == 0

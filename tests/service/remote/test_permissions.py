@@ -3,7 +3,6 @@
 import shutil
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -18,6 +17,7 @@ from tests.service.remote.users import UNDANGEROUS, documented, refusals, url_as
 
 ITEMS = items_file()
 LEAST = {"server": documented("server"), "publisher": documented("publisher")}
+RELEASED = ["~dinserve:*", "+info", "+get", "+mget", "+set", "+hget", "+xrange", "+eval"]
 
 
 @pytest.fixture
@@ -27,7 +27,8 @@ def bundle(stocked_shop, tmp_path):
 
 @pytest.fixture
 def redis_server(needs_redis):
-    with RedisServer(*user_options(**LEAST, app=UNDANGEROUS), "--repl-diskless-sync-delay", 0) as server:
+    users = user_options(**LEAST, app=UNDANGEROUS, released=RELEASED)
+    with RedisServer(*users, "--repl-diskless-sync-delay", 0) as server:
         yield server
 
 
@@ -69,20 +70,6 @@ def test_every_command_works_and_a_snapshot_is_noticed(bundle, redis_server, wor
     assert not refusals(redis_server)
 
 
-def test_an_append_only_file_from_a_backup_is_noticed(bundle, worker, tmp_path):
-    with RedisServer("--appendonly", "yes", *user_options(**LEAST)) as redis:
-        dinserve("publish", bundle.path, "--redis-url", url_as("publisher", redis))
-        folder = Path(redis.client.config_get("dir")["dir"]) / "appendonlydir"
-        backup = shutil.copytree(folder, tmp_path / "backup")
-        Updater(bundle.path, url_as("publisher", redis)).update(items={1: {"price": 5}})
-        restart(redis)
-        assert_price(worker(bundle, redis.url), 5)  # A user who may send INFO
-        redis.kill()
-        shutil.copytree(backup, folder, dirs_exist_ok=True)
-        redis.start()
-        assert worker(bundle, url_as("server", redis)).is_stale()
-
-
 def test_a_replica_is_trusted_only_through_info_and_its_promotion_is_noticed(bundle, redis_server, worker, caplog):
     users = user_options(**LEAST, informed=documented("server", "Servers on a replica"))
     with RedisServer("--replicaof", "127.0.0.1", redis_server.port, *users) as replica:
@@ -106,15 +93,28 @@ def test_a_replica_is_trusted_only_through_info_and_its_promotion_is_noticed(bun
     assert deposed.is_stale()
 
 
-def test_what_was_vouched_for_without_a_marker_still_opens(bundle, redis_server, worker):
+def test_a_server_with_only_what_release_0_1_0_needed_follows_updates_and_notices_a_restart(
+    bundle, redis_server, worker
+):
     dinserve("publish", bundle.path, "--redis-url", redis_server.url)
-    (key,) = redis_server.client.keys("*updates-run")
-    redis_server.client.set(key, f"{redis_server.client.info()['run_id']} ")
-    privileged, limited = worker(bundle), worker(bundle, url_as("server", redis_server))
-    assert (privileged.is_stale(), limited.is_stale()) == (False, True)
-    Updater(bundle.path, url_as("publisher", redis_server)).update(items={1: {"price": 5}})
-    for each in (privileged, limited):
-        assert_price(each, 5)
+    Updater(bundle.path, redis_server.url).update(items={1: {"price": 5}})
+    assert_price(running := worker(bundle, url_as("released", redis_server)), 5)
+    redis_server.client.save()
+    restart(redis_server)
+    assert running.is_stale()
+    assert running._source._health.fault is None
+    dinserve("update", bundle.path, "--redis-url", redis_server.url)
+    assert_price(running, 5)
+
+
+def test_a_lacking_permission_is_logged_once_and_rows_still_come(bundle, redis_server, worker, tmp_path, caplog):
+    dinserve("publish", bundle.path, "--redis-url", redis_server.url, "--min-rows", 0, "--thin", tmp_path / "thin")
+    running = worker(Bundle.open(tmp_path / "thin"), url_as("server", redis_server))
+    assert not running.is_stale()
+    redis_server.client.execute_command("ACL", "SETUSER", "server", "-evalsha")
+    for unseen in (4000, 4500):
+        assert "stale:updates" in running.predict([unseen])["degraded"]
+    assert caplog.text.count("'evalsha'") == 1
 
 
 def test_what_release_0_1_0_stored_opens(redis_server, tmp_path):

@@ -5,7 +5,6 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import polars as pl
 import pytest
@@ -325,6 +324,8 @@ def test_a_replica_that_has_lost_its_primary_is_stale(first, worker, redis_serve
     redis_server.client.config_set("repl-diskless-sync-delay", 0)
     with RedisServer("--replicaof", "127.0.0.1", redis_server.port) as replica:
         following = worker(first, replica.url)
+        wait_for(lambda: replica.client.info()["master_link_status"] == "up")
+        dinserve("update", first.path)
         wait_for(lambda: not following.is_stale())
         assert_serves(following, priced(ITEMS, _1=60))
         redis_server.kill()
@@ -371,20 +372,12 @@ def test_redis_itself_shows_that_it_came_back_from_a_snapshot(first, worker, url
     assert_serves(worker(first), priced(ITEMS, _1=60, _2=9))
 
 
-def test_a_worker_that_knows_better_tells_those_that_start(first, worker, version):
-    """With an append-only file, a restart alone proves nothing."""
-    with RedisServer("--appendonly", "yes") as redis:
-        dinserve("publish", first.path, "--redis-url", redis.url)
-        dinserve("publish", (second := version("second", seed=1)).path, "--redis-url", redis.url)
-        folder = Path(redis.client.config_get("dir")["dir"]) / "appendonlydir"
-        backup = shutil.copytree(folder, first.path.with_name("backup"))
-        Updater(first.path, redis.url).update(items={2: {"price": 9}})
-        redis.kill()
-        redis.start()
-        assert_serves(knowing := worker(first, redis.url), priced(ITEMS, _1=60, _2=9))
-        redis.kill()
-        shutil.copytree(backup, folder, dirs_exist_ok=True)
-        redis.start()
-        assert [each.is_stale() for each in (knowing, worker(first, redis.url), worker(second, redis.url))] == [
-            True
-        ] * 3
+def test_a_worker_that_knows_better_tells_those_that_start(first, worker, version, url, redis_server):
+    """Keys that are restored into a running Redis leave no other trace."""
+    dinserve("publish", (second := version("second", seed=1)).path)
+    backup = {key: redis_server.client.dump(key) for key in redis_server.client.keys("*updates")}
+    Updater(first.path, url).update(items={2: {"price": 9}})
+    assert_serves(knowing := worker(first), priced(ITEMS, _1=60, _2=9))
+    for key, value in backup.items():
+        redis_server.client.restore(key, 0, value, replace=True)
+    assert [each.is_stale() for each in (knowing, worker(first), worker(second))] == [True] * 3

@@ -126,7 +126,10 @@ class Follower:
                 return
 
     async def _read(self, start: str) -> Reading:
-        return await read_from(self._link, self._keys, self._manifest.model_version, start)
+        try:
+            return await read_from(self._link, self._keys, self._manifest.model_version, start)
+        except ResponseError as error:  # Such as for lack of a permission. Redis is up, and still gives rows.
+            raise RemoteError(f"Redis refuses to read the live updates: {error}") from None
 
     async def _was_rewritten(self) -> bool:
         """Whether the stream still holds the last update applied, if only as a part of the state at its horizon."""

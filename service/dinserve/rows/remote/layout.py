@@ -65,6 +65,10 @@ class Keys:
         """The run of Redis in which a command last found the version's stream complete."""
         return self.updates(version, "-run")
 
+    def marked(self, version: str) -> str:
+        """A string that shows whether Redis has loaded its data from elsewhere since then."""
+        return self.updates(version, "-marked")
+
     def hot(self, store: "Store") -> str:
         """Only a hint for warming caches, and so shared by all versions."""
         return f"{self.prefix}:hot1:{store.name}"

@@ -81,9 +81,8 @@ class Reading(NamedTuple):
 
 async def read_from(link: Link, keys: Keys, version: str, start: str) -> Reading:
     """A few entries from `start` on."""
-    key = keys.updates(version)
-    found, at_end, evidence = await link.client.eval_ro(_READ, 2, key, keys.vouched(version), start)
-    doubt = await runs.doubt_from(evidence, link, key) if at_end else ""
+    found, at_end, evidence = await link.client.eval(_READ, 2, keys.updates(version), keys.vouched(version), start)
+    doubt = await runs.doubt_from(evidence, link, keys.marked(version)) if at_end else ""
     return Reading([StreamEntry.read(*each) for each in found], bool(at_end), doubt)
 
 
@@ -155,9 +154,10 @@ class Streams:
 
     def _vouch(self, version: str, token: str) -> bool:
         """Notes in which run of Redis the stream was complete, if it ends in this token."""
-        key, others = self._keys.updates(version), map(bytes.decode, self._client.hkeys(self._keys.versions))
+        key, others = self._keys.updates(version), map(bytes.decode, self._client.hgetall(self._keys.versions))
         marker = runs.marker_beside(self._client, key, map(self._keys.vouched, [version, *others]))
-        return bool(self._client.eval(_VOUCH, 2, key, self._keys.vouched(version), token, marker))
+        keys = key, self._keys.vouched(version), self._keys.marked(version)
+        return bool(self._client.eval(_VOUCH, 3, *keys, token, marker))
 
     def _build(self, version: str, lineage: Lineage, horizon: int, origin: bytes) -> str | None:
         """It appears whole, so that no server takes a part of it for all there is."""

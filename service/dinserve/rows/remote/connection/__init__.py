@@ -20,9 +20,8 @@ FAILURES = (RedisError, RedisClusterException, OSError)
 # Otherwise the URL's host is forgotten for the nodes' addresses, and only its name may be left when they all move.
 _KEEP_SEED: dict[str, Any] = {"dynamic_startup_nodes": False}
 
-logging.getLogger("redis").addHandler(
-    logging.NullHandler()
-)  # It would print each failed retry. Health logs a fault once.
+# It would print each failed retry. Health logs a fault once.
+logging.getLogger("redis").addHandler(logging.NullHandler())
 
 
 def _greeting(reply: list[Any]) -> dict[bytes, Any]:
