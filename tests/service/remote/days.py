@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from datetime import UTC, datetime
 
@@ -73,9 +74,14 @@ class Worker:
         self._source = RedisSource(bundle, Settings(bundle=bundle.path, redis_timeout_ms=5000, cache_rows=50), url)
         self._model = Model(bundle, source=self._source)
 
+    async def _look(self):
+        """What it finds holds until the next look, however long compiling a kernel takes."""
+        await self._source._follower.poll()
+        self._source._follower._confirmed_at = math.inf
+
     def predict(self, ids):
         async def look_and_score():
-            await self._source._follower.poll()
+            await self._look()
             if not self._source._joined:
                 await self._source._join()
             assembled, notes = await self._model.prepare(request)
@@ -86,7 +92,7 @@ class Worker:
 
     def last_update(self):
         """None if it may lack some."""
-        self._runner.run(self._source._follower.poll())
+        self._runner.run(self._look())
         return None if self._source.may_lack_updates else self._source.overlay.last_update
 
     def is_stale(self):
