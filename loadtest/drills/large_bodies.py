@@ -121,6 +121,7 @@ def _native(share: float) -> Iterator[Case]:
     maps = [{f"{row}.{n}": 20 for n in range(60)} for row in range(count)]
     yield case("a map for each candidate", _request(count, clicks=maps))
     yield case("all from the catalogue", _request(count) | {"user": {"clicks": {}}})
+    yield case("one attribute from the catalogue", _request(count, {"site": None}))
     history = {"hist_item_id": list(range(1, 100))}
     yield case("a million weights", _request(count) | {"history": history}, path="/explain")
 

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
+from dinserve.api.protocols.native import Native
 from dinserve.bundle.reader import Bundle
 from dinserve.errors import Abandoned, DeadlinePassed, InvalidRequest, Overloaded
 from dinserve.json_lines import reply_to_json
@@ -21,9 +22,12 @@ from dinserve.request.json_text import check_text, parse_whole, parsed_in_pieces
 from dinserve.request.pacing import Pacer, pause, without_waiting
 from dinserve.rows.overlay import Overlay
 from dinserve.rows.row_source import Source
+from dinserve.runtime.service import Service
+from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring import parts
 from dinserve.scoring.model import Model, run_here
 from dinserve.scoring.sampling import RequestSampler
+from dinserve.settings import Settings
 from loadtest.drills.holding import hold_of
 from loadtest.drills.large_bodies import cases, export_every_kind
 from tests.models import SHOP, as_rows, assert_close, by_ids, shop_request
@@ -201,6 +205,22 @@ def test_long_work_takes_turns_and_stops_when_nobody_waits(tiny_steps):
     steps = []
     assert asyncio.run(main()) == [DeadlinePassed, Abandoned]
     assert [each for each in "".join(steps).split("|") if each] == list("ababab")
+
+
+def test_a_requests_deadline_ends_with_it(stocked_shop, tiny_steps, tmp_path):
+    async def main():
+        service = Service(Settings(bundle=stocked_shop.bundle.path), tmp_path)
+        await service.start()
+        try:
+            caller, body = Caller(time.monotonic() + 600, lambda: bool(left)), orjson.dumps(by_ids(range(1, 9)))
+            answer = await Native(service).answer(body, {"path": "/predict"}, caller, [])
+            left.append(True)
+            return len(json.loads(answer.content)["scores"]), await pause()
+        finally:
+            await service.stop()
+
+    left = []
+    assert asyncio.run(main()) == (8, False)
 
 
 def test_large_bodies_are_read_one_at_a_time_and_too_many_are_refused():

@@ -75,6 +75,10 @@ class Pacer:
         """From here on, `pause` paces this task and those that it starts, and ends them if nobody is waiting."""
         _PACE.set(_Pace(self._line, monotonic() + _SLICE_SECONDS, deadline, has_left))
 
+    def end(self) -> None:
+        """A connection's next request may inherit this one's context."""
+        _PACE.set(None)
+
     @asynccontextmanager
     async def reading(self, size: int) -> AsyncIterator[None]:
         """For a large body. They are read one at a time, since each takes some twenty times its size meanwhile."""

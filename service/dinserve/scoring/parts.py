@@ -13,6 +13,7 @@ from dinserve.request.parsing import Request
 from dinserve.scoring.assembly import Assembled
 
 _LEFT_WHOLE = 2 * STEP_VALUES
+_PARSED_PER_VALUE = 10  # An entry of the catalogue is parsed whole, which is so much quicker than using its values.
 _USUAL_HITS = 100  # For a map that the catalogue will supply
 
 
@@ -29,6 +30,8 @@ class Divider:
             for each in features.sent_inputs
             if each.kind not in ("id", "dense") or self._widths[each.name] > 1
         ]
+        self._attributes = features.catalogue.attributes if features.catalogue else ()
+        self._entry_values = sum(self._widths[name] for name in self._attributes) // _PARSED_PER_VALUE
         self.values_per_candidate = sum(self._widths.values())
         """At most, but for maps."""
 
@@ -45,7 +48,8 @@ class Divider:
         may_be_large = request.count * self.values_per_candidate > _LEFT_WHOLE
         if not (may_be_large or (self._maps and any(len(request.columns[name]) > 1 for name in self._maps))):
             return []
-        values = np.full(request.count, len(self._widths))
+        reads_entries = any(None in request.columns.get(name, ()) for name in self._attributes)
+        values = np.full(request.count, len(self._widths) + self._entry_values * reads_entries)
         shared = self.history_values(request)
         for name in self._nested:
             column, if_null = request.columns[name], self._widths[name]

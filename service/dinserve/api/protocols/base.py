@@ -34,18 +34,23 @@ class Protocol(ABC):
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    @abstractmethod
     async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         """Appends the ends of parsing, look-up and scoring to `times`."""
+        self._service.admit(caller)
+        self._service.pacer.begin(caller.deadline, caller.has_left)
+        try:
+            return await self._answer(body, scope, caller, times)
+        finally:
+            self._service.pacer.end()
+
+    @abstractmethod
+    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+        """Of a request that has been admitted."""
 
     @staticmethod
     @abstractmethod
     def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:
         """Its status and body."""
-
-    def _admit(self, caller: Caller) -> None:
-        self._service.admit(caller)
-        self._service.pacer.begin(caller.deadline, caller.has_left)
 
     def _parsed(self, text: bytes, loads: Callable[[bytes], Any]) -> AbstractAsyncContextManager[dict[str, Any]]:
         """What is kept past the block must be copied."""

@@ -35,8 +35,7 @@ async def _with_long_notes_written(reply: dict[str, Any]) -> dict[str, Any]:
 class Native(Protocol):
     """Takes any Content-Type, since the body can only be JSON."""
 
-    async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
-        self._admit(caller)
+    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         service, explain = self._service, scope["path"] == "/explain"
         if len(body) <= SMALL_BYTES:
             with service.versions.named(named_version(body)) as model:

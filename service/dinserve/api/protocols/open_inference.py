@@ -135,10 +135,9 @@ async def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[
 
 
 class OpenInference(StandardProtocol):
-    async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         path, headers = scope["path_params"], dict(scope["headers"])
         self.check_model(path["name"])
-        self._admit(caller)
         with self._service.versions.named(path["version"]) as model:
             if headers.get(b"content-encoding", b"identity") != b"identity":
                 raise InvalidRequest("expected a body that isn't compressed", "content-encoding")

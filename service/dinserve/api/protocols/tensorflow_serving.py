@@ -81,9 +81,8 @@ async def _tensor(name: str, values: Any) -> Array:
 
 
 class TensorFlowServing(StandardProtocol):
-    async def answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         self.check_model(scope["path_params"]["name"])
-        self._admit(caller)
         with self._service.versions.named(scope["path_params"]["version"]) as model:
             form, tensors, ignored = await self._read(model, body)
             scores, parts = await score_rows(self._service, model, tensors, caller, times)
