@@ -5,6 +5,7 @@ import heapq
 import json
 import socket
 import ssl
+import time
 from contextlib import closing
 
 import pytest
@@ -97,7 +98,7 @@ def test_a_client_that_closes_its_half_in_mid_request_is_closed(connection):
 
 
 @pytest.mark.parametrize("encrypted", [False, True])
-def test_one_arrival_lets_in_all_that_wait(key_and_certificate, encrypted):
+def test_a_turn_that_a_batch_took_lets_in_many_connections(key_and_certificate, encrypted):
     key, certificate = key_and_certificate
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     trust = ssl.create_default_context(cafile=certificate) if encrypted else None
@@ -114,7 +115,7 @@ def test_one_arrival_lets_in_all_that_wait(key_and_certificate, encrypted):
 
     async def main(listener):
         waiting = [socket.create_connection(listener.getsockname()) for _ in range(30)]
-        Doorway(listener).note_arrival(Greeter, tls if encrypted else None)
+        Doorway(listener).note_arrival(Greeter, tls if encrypted else None, time.monotonic)
         return await asyncio.wait_for(asyncio.gather(*map(greeting, waiting)), 60)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -3,21 +3,24 @@
 import asyncio
 import socket
 import ssl
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-_CATCH_UP_AFTER_SECONDS = 0.002  # Idle workers have taken their share of a burst by then.
-_MOST_AT_ONCE = 64
+_CATCH_UP_AFTER_SECONDS = 0.005  # Idle workers have taken their share of a burst by then.
+_ACCEPT_SECONDS = 100e-6  # Roughly
 
 Connection = TypeVar("Connection", bound=asyncio.Protocol)
 
 
 class Doorway:
-    """uvloop accepts one connection in each turn of the loop, and a busy turn takes milliseconds.
+    """uvloop accepts one connection in each turn of the loop, and a turn that runs a batch takes milliseconds.
 
-    Callers that open a connection whenever none is free would then open ever more. This accepts the rest.
+    Callers that open a connection whenever none is free would wait ever longer. This accepts more, for as long as
+    batches still have half of the loop's time. Where they haven't, requests are so cheap that a connection costs as
+    much as one, and accepting faster would put the open ones behind, so that their callers opened yet more.
     """
 
     def __init__(self, listener: socket.socket) -> None:
@@ -25,21 +28,28 @@ class Doorway:
         self._listener, self._is_due = listener, False
         self._opening: set[asyncio.Task[None]] = set()
 
-    def note_arrival(self, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
-        if not self._is_due:
-            self._is_due = True
-            asyncio.get_running_loop().call_later(_CATCH_UP_AFTER_SECONDS, self._catch_up, new_protocol, tls)
+    def note_arrival(
+        self, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None, batch_clock: Callable[[], float]
+    ) -> None:
+        """`batch_clock` runs while a batch holds the loop."""
+        if self._is_due:
+            return
+        loop, started, in_batches_before = asyncio.get_running_loop(), time.monotonic(), batch_clock()
 
-    def _catch_up(self, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
         async def serve(accepted: socket.socket) -> None:
             with suppress(OSError):  # The client left, or failed its handshake.
-                await asyncio.get_running_loop().connect_accepted_socket(new_protocol, accepted, ssl=tls)
+                await loop.connect_accepted_socket(new_protocol, accepted, ssl=tls)
 
-        self._is_due = False
-        with suppress(OSError):  # None is waiting, or the server has stopped listening.
-            for _ in range(_MOST_AT_ONCE):
-                self._opening.add(task := asyncio.create_task(serve(self._listener.accept()[0])))
-                task.add_done_callback(self._opening.discard)
+        def catch_up() -> None:
+            self._is_due = False
+            spare_seconds = 2 * (batch_clock() - in_batches_before) - (time.monotonic() - started)
+            with suppress(OSError):  # None is waiting, or the server has stopped listening.
+                for _ in range(int(spare_seconds / _ACCEPT_SECONDS)):
+                    self._opening.add(task := loop.create_task(serve(self._listener.accept()[0])))
+                    task.add_done_callback(self._opening.discard)
+
+        self._is_due = True
+        loop.call_later(_CATCH_UP_AFTER_SECONDS, catch_up)
 
 
 class Evictable(Generic[Connection]):

@@ -58,7 +58,8 @@ class GuardedProtocol(HttpToolsProtocol):
         self, settings: Settings, doorway: Doorway, evictable: Evictable["GuardedProtocol"], **arguments: Any
     ) -> None:
         super().__init__(**arguments)
-        doorway.note_arrival(partial(GuardedProtocol, settings, doorway, evictable, **arguments), self.config.ssl)
+        another = partial(GuardedProtocol, settings, doorway, evictable, **arguments)
+        doorway.note_arrival(another, self.config.ssl, self.app.service.seconds_in_batches)
         self._evictable = evictable
         self._patience, self._idle_seconds = settings.client_timeout_ms / 1000, settings.keep_alive_seconds
         self._check_seconds = min(self._patience, self._idle_seconds) / 4

@@ -83,6 +83,10 @@ class Service:
         if problem := self.model.source.why_not_ready:
             raise Unavailable(problem)
 
+    def seconds_in_batches(self) -> float:
+        """For how long, in all, batches have held the event loop."""
+        return self._batcher.execution.seconds_on_the_loop
+
     def admit(self, caller: Caller) -> None:
         """Before the body is parsed."""
         self._batcher.admission.admit(caller)

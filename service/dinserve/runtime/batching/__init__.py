@@ -24,12 +24,12 @@ class Batcher:
 
     def __init__(self, share: ThreadShare, max_queue_seconds: float, metrics: Metrics) -> None:
         self._queue = Queue()
-        self._execution = Execution(self._queue, share, metrics)
-        self.admission = Admission(max_queue_seconds, self._execution)
+        self.execution = Execution(self._queue, share, metrics)
+        self.admission = Admission(max_queue_seconds, self.execution)
         self._last_had_company = True
 
     def close(self) -> None:
-        self._execution.close()
+        self.execution.close()
 
     async def run(self, step: Step, jobs: Sequence[Job], caller: Caller) -> list[Any]:
         """The results in order: one for each job, or for each part of one that was cut.
@@ -39,15 +39,15 @@ class Batcher:
         if not jobs:
             return []
         work = list(map(step.seconds_of, jobs))
-        task = Task(step, jobs, work, caller, self._execution.threads_for(step, sum(work)))
+        task = Task(step, jobs, work, caller, self.execution.threads_for(step, sum(work)))
         self.admission.enter(task)
-        has_company = not self._execution.is_idle()
+        has_company = not self.execution.is_idle()
         expects_company, self._last_had_company = has_company or self._last_had_company, has_company
         try:
             self._queue.add(task)
             if expects_company:  # The requests that were read in this turn of the loop get to share the batch.
                 await asyncio.sleep(0)
-            self._execution.dispatch()
+            self.execution.dispatch()
             if not task.has_ended:  # Small ones mostly have, and a timer would cost them 3%.
                 await task.wait()
             if time.monotonic() > caller.deadline:

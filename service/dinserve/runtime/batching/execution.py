@@ -27,6 +27,7 @@ class Execution:
         self._executor = ThreadPoolExecutor(share.most, thread_name_prefix="engine")
         self._queue, self._share, self._metrics = queue, share, metrics
         self._threads, self._running = share.most, 0
+        self.seconds_on_the_loop = 0.0
         self.seconds_per_work = 1 / share.most
         """As it has been lately, so it includes whatever else takes the cores."""
 
@@ -41,13 +42,17 @@ class Execution:
         return self._share.allowed() if work > WORTH_A_THREAD and step.on_the_cpu and self.is_idle() else 1
 
     def dispatch(self) -> None:
-        """Starts as many batches as there are free threads. One that ran on the loop holds its place for a turn."""
+        """Starts as many batches as there are free threads.
+
+        One that ran on the loop holds its place through the next turn, in which its replies leave and newcomers join.
+        """
         while self._running < self._threads and (batch := self._queue.take()):
             self._running += 1
             self._share.note_busy(started := time.monotonic())
             if self._suits_the_loop(batch):
                 self._deliver(batch, _run(batch.step, batch.slices), started)
-                self._loop.call_soon(self._finish, batch.work, started)
+                self.seconds_on_the_loop += time.monotonic() - started
+                self._loop.call_soon(self._loop.call_soon, self._finish, batch.work, started)
             else:
                 self._start_on_a_thread(batch, started)
 
