@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
@@ -18,7 +18,6 @@ from dinserve.scoring.model import Model
 from tests.servers import Server
 
 CONNECTIONS = 8
-Result = TypeVar("Result")
 
 
 class Outcome(NamedTuple):
@@ -105,7 +104,7 @@ class Driver:
                 group.create_task(self.send(number, min(due, time.monotonic())))
 
 
-def run_load(load: Coroutine[Any, Any, Result]) -> Result:
+def run_load[Result](load: Coroutine[Any, Any, Result]) -> Result:
     """Without garbage collections, which would count as the server's time."""
     gc.disable()
     try:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt
 
@@ -78,10 +78,7 @@ class DenseFeat(Frozen):
         return DenseFeature(name=self.name, width=self.dimension)
 
 
-Column = TypeVar("Column", SparseFeat, VarLenSparseFeat)
-
-
-def by_group(columns: Iterable[Column]) -> list[Column]:
+def by_group[Column: (SparseFeat, VarLenSparseFeat)](columns: Iterable[Column]) -> list[Column]:
     groups = defaultdict(list)
     for column in columns:
         groups[column.group_name].append(column)

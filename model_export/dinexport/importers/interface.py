@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -12,7 +12,6 @@ from dinserve.bundle.padding import Keeps, Padding
 from dinserve.errors import ExportError, field_path, first_problem
 
 NEEDS_CONFIG = "the checkpoint has only weights, so it needs --config with the framework and the model's args"
-Args = TypeVar("Args", bound=BaseModel)
 ActivationName = str | dict[Literal["class"], str]
 
 Setting = Literal["layout", "pooling", "masks", "maxlen", "padding", "keeps", "preprocessing"]
@@ -53,18 +52,18 @@ class Trained(NamedTuple):
     """Where the files that a model names may be, the likeliest first."""
     raw_values: bool = False
 
-    def args(self, kind: type[Args]) -> Args | None:
+    def args[Args: BaseModel](self, kind: type[Args]) -> Args | None:
         try:
             return None if self.config.args is None else kind.model_validate(self.config.args)
         except ValidationError as error:
             raise ExportError(f"the config's args.{first_problem(error)}") from None
 
-    def required_args(self, kind: type[Args]) -> Args:
+    def required_args[Args: BaseModel](self, kind: type[Args]) -> Args:
         if args := self.args(kind):
             return args
         raise ExportError(NEEDS_CONFIG)
 
-    def configured(self, kind: type[Args], make: Callable[[Args], Recipe]) -> Recipe | None:
+    def configured[Args: BaseModel](self, kind: type[Args], make: Callable[[Args], Recipe]) -> Recipe | None:
         return make(args) if (args := self.args(kind)) else None
 
     def tensors(self, recipe: Recipe) -> Tensors:

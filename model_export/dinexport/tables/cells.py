@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import polars as pl
 
@@ -10,9 +9,6 @@ from dinserve.errors import TableError
 
 _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
 _EXACT_IN_FLOAT = 2**53
-
-
-_Read = TypeVar("_Read")
 
 
 class CellError(TableError):
@@ -98,7 +94,7 @@ def flattened(lists: pl.Series) -> tuple[pl.Series, pl.Series]:
     return lists.filter(lengths > 0).explode(), lengths
 
 
-def read_listed(lists: pl.Series, read: Callable[[pl.Series], _Read]) -> tuple[_Read, pl.Series]:
+def read_listed[Read](lists: pl.Series, read: Callable[[pl.Series], Read]) -> tuple[Read, pl.Series]:
     """As `flattened`, with the values as `read` gives them."""
     values, lengths = flattened(lists)
     with taken_from_rows(lengths):

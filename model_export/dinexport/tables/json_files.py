@@ -2,16 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from dinserve.errors import ExportError, first_problem
 
-Content = TypeVar("Content")
 
-
-def read_json(path: Path, kind: type[Content]) -> Content:
+def read_json[Content](path: Path, kind: type[Content]) -> Content:
     try:
         return TypeAdapter(kind).validate_python(json.loads(path.read_bytes()))
     except ValidationError as error:

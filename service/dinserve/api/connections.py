@@ -7,12 +7,9 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 _CATCH_UP_AFTER_SECONDS = 0.005  # Idle workers have taken their share of a burst by then.
 _ACCEPT_SECONDS = 100e-6  # Roughly
-
-Connection = TypeVar("Connection", bound=asyncio.Protocol)
 
 
 class Doorway:
@@ -52,7 +49,7 @@ class Doorway:
         loop.call_later(_CATCH_UP_AFTER_SECONDS, catch_up)
 
 
-class Evictable(Generic[Connection]):
+class Evictable[Connection: asyncio.Protocol]:
     """The connections that may be closed to make room, with the one that has been so for longest first."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import httpx
 
@@ -34,10 +34,9 @@ _BY_STATUS: dict[int, type[ClientError]] = {
     429: Unavailable, 502: Unavailable, 503: Unavailable, 504: DeadlineExceeded,
 }  # fmt: skip
 
-Result = TypeVar("Result")
-Steps = Generator[Call | float | Prediction, Any, Result]
+type Steps[Result] = Generator[Call | float | Prediction, Any, Result]
 """It yields a call and is sent the response or the transport's error, or yields seconds to sleep."""
-Plan = Steps[NoReturn]
+type Plan = Steps[NoReturn]
 """Its last step is the prediction."""
 
 

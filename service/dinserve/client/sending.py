@@ -13,13 +13,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import httpx
 
 from dinserve.client.endpoint import Endpoint
-
-Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
 
 class Call(NamedTuple):
@@ -79,7 +77,7 @@ class _Helper:
         weakref.finalize(self, self.calls.put, None)
 
 
-class _Clients(Generic[Http]):
+class _Clients[Http: (httpx.Client, httpx.AsyncClient)]:
     """The one that was used last is used first, since its connection is the likeliest to be open."""
 
     def __init__(self, kind: type[Http], options: dict[str, Any]) -> None:

@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import xxhash
 
 from dinserve.kernels.simd import FOR_KERNELS_ONLY
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
@@ -21,7 +19,7 @@ def _code_digest() -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function for Python to call, caching the code where some cache folder is writable."""
     # Numba invalidates its cache only when the function's own file changes, and names the cache after the
     # function. With the digest in the name, an upgrade that changes a helper can't run stale code.
@@ -32,11 +30,11 @@ def kernel(function: Function) -> Function:
         return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that only kernels call. It can't allocate, and so counts no references."""
     return cast(Function, numba.njit(**FOR_KERNELS_ONLY, **_OPTIONS)(function))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A helper that is expanded in its callers, so that vectors stay in registers across the call."""
     return cast(Function, numba.njit(forceinline=True, **FOR_KERNELS_ONLY, **_OPTIONS)(function))

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import pairwise
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,6 @@ _SLICE_SECONDS = 0.002
 _BODIES_WAITING = 32  # As many of the largest
 _HEADROOM = 0.5  # The share of a request's time that it may expect to wait before it is read
 _SMOOTHING = 0.2
-
-Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -113,7 +111,7 @@ def weighed_steps(values: Ints, most: int = STEP_VALUES) -> list[slice]:
     return [slice(*each) for each in pairwise([*starts, len(values)])]
 
 
-def without_waiting(coroutine: Coroutine[Any, Any, Result]) -> Result:
+def without_waiting[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
     """Runs one that never suspends. Unlike `asyncio.run`, it works under a notebook's running loop."""
     try:
         coroutine.send(None)

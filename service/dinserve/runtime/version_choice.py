@@ -8,12 +8,11 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from dinserve.runtime.version_folder import Entry
 from dinserve.runtime.version_names import Pattern, is_newer, natural, read_name
 
-_Key = TypeVar("_Key")
 _REMEMBERED_ONCE_GONE = 100
 _WAY_OUT = (
     "Move those that aren't meant to serve out of the folder, or start their names with a dot. "
@@ -49,7 +48,7 @@ class _Place(NamedTuple):
     entry: Entry
 
 
-def _grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
+def _grouped[Key](entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
     groups = defaultdict(list)
     for entry in entries:
         groups[key(entry)].append(entry)

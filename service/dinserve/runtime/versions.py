@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from dinserve.bundle.copies import Copies
 from dinserve.errors import BundleError, Conflict, DinserveError, UnknownVersion
@@ -22,7 +22,6 @@ from dinserve.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_Result = TypeVar("_Result")
 _WATCH_SECONDS = 0.25
 _RETRY_SECONDS = 2.0  # After a refusal, unless the files change sooner. It doubles, up to a minute.
 
@@ -144,7 +143,7 @@ class Versions:
                     return await self._write_pin(version.name)
         raise Conflict(choice.doubt or f"there is no other working version below {current.name}")
 
-    async def _look(self, at_the_folder: Callable[[], _Result]) -> _Result:
+    async def _look[Result](self, at_the_folder: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._looker.submit(at_the_folder))
 
     @asynccontextmanager

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
-_Result = TypeVar("_Result")
 _STEPS = 5
 
 
@@ -17,7 +16,7 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
-    def start(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+    def start[Result](self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._running.add(task := asyncio.create_task(work))
         task.add_done_callback(self._running.discard)
         return task
