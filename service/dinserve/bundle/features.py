@@ -69,6 +69,8 @@ class IdFeature(Frozen):
     coding: Annotated[RowNumbers | Vocabulary | Hashed | Buckets, Field(discriminator="kind")] = RowNumbers()
     attribute: str | None = None
     """In a history: the input that says the same of a candidate, by which the catalogue can supply this one."""
+    numbered: bool = False
+    """The model's own graph reads the row numbers too, as a mask does."""
 
 
 class MultiIdFeature(IdFeature, PaddedList):
@@ -79,8 +81,9 @@ class MultiIdFeature(IdFeature, PaddedList):
     padding: Padding = "right"
     keeps: Keeps | None = None
     """Which ids of a longer list the framework keeps. If that isn't known, such a list is refused."""
-    pooling: Literal["sum", "mean", "max", "mean_of_nonzero"] = "mean"
-    """The last divides the sum by the number of rows whose components don't add up to 0."""
+    pooling: Literal["sum", "mean", "max", "mean_of_nonzero", "none"] = "mean"
+    """`mean_of_nonzero` divides the sum by the number of rows whose components don't add up to 0. With `none`, the
+    model's own graph is given the padded list."""
     pools: Literal["sent", "nonzero", "padded"] = "sent"
     """The first positions of the padded list, as many as ids were sent; the ids that aren't row 0; or all positions."""
     length_name: str | None = None
@@ -136,6 +139,8 @@ class DenseFeature(Frozen):
     fill: FiniteFloat = 0.0
     """The raw number that stands in for null."""
     scaling: Scaling | None = None
+    whole: bool = False
+    """The model takes integers, so a fraction is refused, and so is what float32 can't hold exactly."""
 
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:
@@ -175,12 +180,14 @@ class History(Frozen, PaddedList):
     masked_by: tuple[str, ...] = ()
     """An entry isn't attended if any of these features has row 0 there."""
     times: Times | None = None
+    numbers: tuple[DenseFeature, ...] = ()
+    """Lists with a number for each entry, for the model's own graph. They are padded with 0."""
     encoder_outputs: NonNegativeInt = 0
     """If not 0, the attended keys pass through an encoder, which gives so many sequences of the same shape."""
 
     @property
     def list_names(self) -> list[str]:
-        return [feature.name for feature in self.features] + ([self.times.name] if self.times else [])
+        return [each.name for each in (*self.features, *self.numbers, self.times) if each]
 
     @property
     def streams(self) -> int:
@@ -207,6 +214,38 @@ class Attention(Frozen):
     query: tuple[str, ...] = Field(min_length=1)
     softmax: bool = False
     """With it, a history with nothing attended gives the mean of its padded keys. Without it, zeros."""
+
+
+class FusedUnit(Frozen):
+    """An attention unit that was found in a model's own graph, and taken out of it."""
+
+    name: str
+    history: str | None
+    """The one whose padded positions it weighs, if there is just one."""
+    length: PositiveInt
+    entry_width: PositiveInt
+    query: tuple[NonNegativeInt, ...]
+    interest: tuple[NonNegativeInt, PositiveInt]
+    """Like `query`, columns of a candidate's row."""
+    softmax: bool
+
+
+class OwnGraph(Frozen):
+    """The network is the model's own graph, which does its own pooling and masking. See network.py for its parts."""
+
+    units: tuple[FusedUnit, ...] = ()
+    queries: tuple[NonNegativeInt, PositiveInt] | None = None
+    """The columns of a candidate's row that are computed before attention runs."""
+    working_bytes: PositiveInt = 1
+    """About how much memory the head needs at once for each candidate."""
+    summary: dict[str, str] = {}
+    """For people: what runs once for a request, what is fused and what is left."""
+
+
+class Output(Frozen):
+    name: str
+    is_probability: bool = True
+    """If not, as for a predicted watch time, the head gives the value itself, which has no sigmoid or calibration."""
 
 
 class Catalogue(Frozen):
@@ -241,7 +280,7 @@ class Seen(Frozen):
 
 
 class Features(Frozen):
-    """The head's input is `inputs` in order, then each attention unit's interest."""
+    """Our torch model's head takes `inputs` in order, then each unit's interest. For a job's rows, see layout.py."""
 
     tables: dict[str, Table]
     inputs: tuple[Annotated[Feature, Field(discriminator="kind")], ...] = Field(min_length=1)
@@ -259,6 +298,11 @@ class Features(Frozen):
     separators: dict[str, str] = {}
     """By list feature: what stood between its ids in a cell of the tables that the model was trained on."""
     seen: Seen = Seen()
+    user: tuple[str, ...] = ()
+    """Inputs that are expected to be the same for a whole request, so that work on them is done once."""
+    outputs: tuple[Output, ...] = ()
+    """The first gives `scores`. A model with one probability needn't name it."""
+    graph: OwnGraph | None = None
 
     @cached_property
     def sent_inputs(self) -> tuple[Feature, ...]:

@@ -33,6 +33,19 @@ class Network(NamedTuple):
     """Like `entry_widths`, for each history of an encoded job."""
     units: list[Unit]
     head: bytes
+    """From `inputs` to `logits`, which are [candidates], or [candidates, outputs] if there are several.
+
+    With a `user_width` it also takes `user`, the batch's user rows, and `owners`, which as int32 says for each
+    candidate which of those is its own.
+    """
     encoders: Sequence[Encoder | None] = ()
     """For each history of a job as it is assembled."""
     calibration: Calibration | None = None
+    user_width: int = 0
+    queries: tuple[bytes, slice] | None = None
+    """A graph from the head's inputs to `queries`, and the columns of `inputs` that it fills before attention runs."""
+    entries: bytes | None = None
+    """A graph from `user` to each unit's `entries0`, `entries1`..., [users, length, entry width + ENTRY_EXTRAS].
+
+    It gives an own graph's jobs their histories. An entry whose count is 0 is left out, and a count may be any number.
+    """

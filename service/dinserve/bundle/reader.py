@@ -37,6 +37,8 @@ SUFFIXES = {
     "head": ".onnx",
     "attention": ".onnx",
     "encoder": ".onnx",  # See network.py.
+    "queries": ".onnx",
+    "entries": ".onnx",
     "folded": ".npz",  # See fused_weights.py. A unit that the fused kernels don't cover has none.
     "calibration": ".json",  # See calibration.py.
     "probes": ".npz",  # See probes.py.
