@@ -55,7 +55,7 @@ def test_the_log_refills_redis_and_a_calibration_gets_its_rows(stored, serve, re
 
     reply = serve(stored / "models" / "v2").client.post("/predict", json=EXPECTED["requests"][0]).json()
     raw = np.array(EXPECTED["updated"][0]["scores"])
-    logits = Bundle.open(stored / "models" / "v2").calibration()(np.log(raw / (1 - raw)))
+    logits = Bundle.open(stored / "models" / "v2").calibrations()[0](np.log(raw / (1 - raw)))
     assert_close(reply["scores"], 1 / (1 + np.exp(-logits)))
 
 

@@ -83,7 +83,7 @@ def test_a_negative_rate_is_undone_and_calibrating_replaces_it(tmp_path, capsys)
     options = {"check": folder / "requests.jsonl", "negative_rate": 0.1}
     bundle = export_checkpoint(folder / "whole_model.pt", None, tmp_path / "1", **options)
     assert bundle.manifest.verified_against
-    assert 1 / (1 + np.exp(-bundle.calibration()(np.zeros(1)))) == pytest.approx(0.0909, abs=1e-4)
+    assert 1 / (1 + np.exp(-bundle.calibrations()[0](np.zeros(1)))) == pytest.approx(0.0909, abs=1e-4)
     model, raw = Model(bundle), np.array(lines[5]["scores"])
     assert_close(model.predict(json.dumps(lines[5]["request"]).encode())["scores"], raw / (raw + (1 - raw) / 0.1))
 

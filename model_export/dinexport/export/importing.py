@@ -17,6 +17,7 @@ from dinexport.export.sides import with_sides
 from dinexport.export.writing import Assurance, Original, Vocabularies, with_catalogue, write_bundle
 from dinexport.importers import IMPORTERS, Importer
 from dinexport.importers.interface import NEEDS_CONFIG, Trained
+from dinexport.negative_rates import NegativeRate, check_rates
 from dinexport.nn.model import Din
 from dinexport.readers.keras import KerasModel
 from dinexport.readers.pickles import origin_of
@@ -38,17 +39,14 @@ class Options:
     item_key: str | None = None
     items_as_of: int = 0
     onnx: Path | None = None
-    negative_rate: float = 1
+    negative_rate: NegativeRate = 1
     name: str | None = None
     unverified: bool = False
 
     def __post_init__(self) -> None:
         if self.name is not None and not re.fullmatch(NAME_PATTERN, self.name):
             raise ExportError("--name may have up to 64 letters, digits, '.', '-' and '_', and no sign first")
-        if not 0 < self.negative_rate <= 1:
-            raise ExportError(
-                "--negative-rate is the share of unclicked rows that training kept: above 0, and at most 1"
-            )
+        check_rates(self.negative_rate)
 
 
 def importer_for(trained: Trained) -> Importer:

@@ -60,7 +60,7 @@ def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None, replay: 
     if out.exists() and out.samefile(bundle.path):
         raise DinserveError("--out is the bundle itself: give the new version a folder of its own")
     writer, manifest = BundleWriter(out), bundle.manifest
-    raw = Model(bundle, CpuEngine(bundle.network()._replace(calibration=None)), NO_LIMITS, replay.source)
+    raw = Model(bundle, CpuEngine(bundle.network()._replace(calibrations={})), NO_LIMITS, replay.source)
     frame, notes = scored(raw, path, label, replay=replay)
     for line in replay.summary() + [stand_ins(notes)] * bool(notes):
         print(line)
@@ -77,7 +77,7 @@ def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None, replay: 
         writer.add("calibration", calibration.to_bytes())
         writer.seal_like(bundle)
         written = writer.commit()
-    for title, correction in (("Before", bundle.calibration()), ("After", calibration)):
+    for title, correction in (("Before", bundle.calibrations().get(0)), ("After", calibration)):
         corrected = correction(logits) if correction else logits
         print(f"{title}, on these {len(labels):,} rows: {summary(evaluate(labels, 1 / (1 + np.exp(-corrected))))}")
     print(f"Wrote model {written.manifest.model_version} to {written.path}.")

@@ -132,7 +132,7 @@ def _difference(model: Model, question: _Question, scores: Floats) -> float:
         or question.model_version != model.manifest.model_version
     ):
         return 0
-    if model.engine.network.calibration is None and "calibration" in model.manifest.files:  # As `calibrate` runs it
+    if not model.engine.network.calibrations and "calibration" in model.manifest.files:  # As `calibrate` runs it
         return 0
     return float(np.abs(scores - question.scores).max(initial=0))
 

@@ -1,10 +1,16 @@
-"""A monotone correction of a model's logits."""
+"""A monotone correction of the logits of one of a model's outputs."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+def calibration_roles(output_names: Sequence[str]) -> list[str]:
+    """Of each output's file. The first's is the same whether it has a name or not."""
+    return ["calibration", *(f"calibration/{name}" for name in output_names[1:])]
 
 
 class Calibration(NamedTuple):

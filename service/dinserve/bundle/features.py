@@ -309,6 +309,10 @@ class Features(Frozen):
         return tuple(each for each in self.inputs if each.name not in (*self.lengths_of, *self.copies, *self.hits))
 
     @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.outputs)
+
+    @cached_property
     def by_name(self) -> dict[str, Feature]:
         return {feature.name: feature for feature in (*self.inputs, *self.history_features)}
 
@@ -423,7 +427,7 @@ class Features(Frozen):
 
         named = [each.name for each in (*self.inputs, *self.history_features, *self.attention)]
         named += [history.times.name for history in self.histories if history.times]
-        for names in (named, [history.name for history in self.histories]):
+        for names in (named, [history.name for history in self.histories], [each.name for each in self.outputs]):
             if repeated := [name for name, times in Counter(names).items() if times > 1]:
                 raise ValueError(f"the name {repeated[0]!r} is used twice")
         multi_valued = {each.name for each in self.inputs if isinstance(each, MultiIdFeature)}

@@ -1,6 +1,6 @@
 """What an engine needs to know of a model: its weights and where things stand in a job, and nothing of ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dinserve.bundle.calibration import Calibration
@@ -40,7 +40,10 @@ class Network(NamedTuple):
     """
     encoders: Sequence[Encoder | None] = ()
     """For each history of a job as it is assembled."""
-    calibration: Calibration | None = None
+    calibrations: Mapping[int, Calibration] = {}
+    """By the output's place."""
+    plain_outputs: tuple[int, ...] = ()
+    """The places of those for which the head gives the value itself, and no logit."""
     user_width: int = 0
     queries: tuple[bytes, slice] | None = None
     """A graph from the head's inputs to `queries`, and the columns of `inputs` that it fills before attention runs."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import AwareDatetime, Field, NonNegativeInt, ValidationError
 
 from dinserve.arrays import Floats
-from dinserve.bundle.calibration import Calibration
+from dinserve.bundle.calibration import Calibration, calibration_roles
 from dinserve.bundle.features import Features, Frozen
 from dinserve.bundle.fused_weights import FoldedUnit
 from dinserve.bundle.network import Encoder, Network, Unit
@@ -69,7 +69,8 @@ def _digest(*parts: Any) -> str:
 
 
 def _contents(files: Mapping[str, File], but: Collection[str]) -> dict[str, Any]:
-    return {role: [file.checksum, file.size] for role, file in files.items() if role not in but}
+    """`but` has kinds of file."""
+    return {role: [file.checksum, file.size] for role, file in files.items() if role.partition("/")[0] not in but}
 
 
 def model_version(features: Any, files: Mapping[str, File], name: str | None) -> str:
@@ -248,12 +249,15 @@ class Bundle:
             for each in features.histories
         ]
         widths, max_lengths = [features.entry_width(each) for each in streams], [each.max_length for each in streams]
+        plain = tuple(place for place, each in enumerate(features.outputs) if not each.is_probability)
         return Network(
-            features.input_width, widths, max_lengths, units, self.read("head"), encoders, self.calibration()
+            features.input_width, widths, max_lengths, units, self.read("head"), encoders, self.calibrations(), plain
         )
 
-    def calibration(self) -> Calibration | None:
-        return Calibration.from_bytes(self.read("calibration")) if "calibration" in self.manifest.files else None
+    def calibrations(self) -> dict[int, Calibration]:
+        """By the output's place."""
+        roles = enumerate(calibration_roles(self.manifest.features.output_names))
+        return {place: Calibration.from_bytes(self.read(role)) for place, role in roles if role in self.manifest.files}
 
     def special_rows(self, table: str) -> Floats:
         return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)

@@ -68,8 +68,13 @@ def describe(bundle: Bundle) -> str:
         f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",
         f"It is {manifest.verification}.",
     ]
-    if calibration := bundle.calibration():
-        lines.append(f"Its scores are calibrated {calibration.description}.")
+    calibrated = {place: f"calibrated {each.description}" for place, each in bundle.calibrations().items()}
+    sections['Outputs, of which the first gives "scores"'] = {
+        each.name: f"a probability, {calibrated.get(place, 'not calibrated')}" if each.is_probability else "a value"
+        for place, each in enumerate(features.outputs)
+    }
+    if calibrated and not features.outputs:
+        lines.append(f"Its scores are {calibrated[0]}.")
     for title, rows in sections.items():
         if rows:
             width = max(map(len, rows))

@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     now: float | date | Any
     bids: Sequence[float] | Any
     alpha: float
+    powers: Mapping[str, float]
     top_k: int
     model_version: str
     deadline: float

@@ -115,6 +115,8 @@ def request_body(candidates: Any, options: Mapping[str, Any]) -> Body:
     body = {key: each for key, each in options.items() if key != "deadline" and each is not None}
     if "user" in body:
         body["user"] = _row(body["user"])
+    if "powers" in body:
+        body["powers"] = _row(body["powers"])
     if "now" in body:
         body["now"] = _now(body["now"])
     if "history" in body:

@@ -68,8 +68,7 @@ class Session:
                 if "model_version" in body:
                     raise
                 continue  # The model was swapped between two parts.
-            ranking = Ranking(body.get("bids"), body.get("alpha"), body.get("top_k"))
-            yield Prediction.joined(replies, None if ranking.bids is None and ranking.top_k is None else ranking)
+            yield Prediction.joined(replies, Ranking.asked_for(body))
 
     def _in_parts(self, path: str, body: Body, deadline: float) -> Steps[list[dict[str, Any]]]:
         """What the server finds too large is halved until it fits. Later parts name the first one's version."""

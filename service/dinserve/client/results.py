@@ -1,7 +1,7 @@
 """What a call returns or raises."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self
 
@@ -65,6 +65,8 @@ class Prediction:
     attention: dict[str, Weights]
     ecpm: NDArray[np.float64] | None = None
     order: Ints | None = None
+    outputs: dict[str, Floats] = field(default_factory=dict)
+    """Empty unless the model names its outputs."""
 
     @classmethod
     def joined(cls, replies: Sequence[dict[str, Any]], ranking: Ranking | None) -> Self:
@@ -89,6 +91,7 @@ class Prediction:
             )
             for name, unit in replies[0].get("attention", {}).items()
         }
+        outputs = {name: join(each["outputs"][name] for each in replies) for name in replies[0].get("outputs", ())}
         return cls(
             scores := join(each["scores"] for each in replies),
             replies[0]["model_version"],
@@ -96,5 +99,6 @@ class Prediction:
             list(dict.fromkeys(name for each in replies for name in each.get("ignored", ()))),
             degraded,
             attention,
-            **ranking.of(scores) if ranking else {},
+            outputs=outputs,
+            **ranking.of(scores, outputs) if ranking else {},
         )

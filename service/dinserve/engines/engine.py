@@ -132,10 +132,21 @@ class Engine(ABC):
         """Sets `fault` if the device is lost. It may block for as long as a batch takes."""
 
     def run(self, jobs: Sequence[Job], calibrated: bool = True) -> Floats:
-        """The scores of all the jobs' candidates in order."""
-        logits: NDArray[Any] = self.logits(jobs)
-        if calibrated and self.network.calibration:
-            logits = self.network.calibration(logits)
+        """The scores of all the jobs' candidates in order: [candidates], or [candidates, outputs] for several.
+
+        What isn't finite is NaN.
+        """
+        logits = self.logits(jobs)
+        if logits.ndim == 1:
+            return self._output(0, logits, calibrated)
+        return np.array([self._output(*each, calibrated) for each in enumerate(logits.T.copy())]).T
+
+    def _output(self, place: int, logits: NDArray[Any], calibrated: bool) -> Floats:
+        network = self.network
+        if place in network.plain_outputs:
+            return np.where(np.isinf(logits), np.nan, logits)
+        if calibrated and place in network.calibrations:
+            logits = network.calibrations[place](logits)
         return self._scores_of(logits)
 
 

@@ -44,7 +44,7 @@ class Request:
 
 class RequestParser:
     def __init__(self, features: Features, limits: Limits) -> None:
-        self._limits = limits
+        self._limits, self._outputs = limits, features.output_names
         self._validate = BodyValidator(features, limits)
         self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
         self._optional = {name for targets in features.from_catalogue.values() for name in targets}
@@ -101,13 +101,10 @@ class RequestParser:
         if self._timelines:
             request.now = sections.get("now")
         await self._read_history(request, history or {})
-        bids, top_k = sections.get("bids"), sections.get("top_k")
-        if bids is not None or top_k is not None:
-            if bids is not None and len(bids) != request.count:
-                raise InvalidRequest(
-                    f"expected {request.count} values, one for each candidate, got {len(bids)}", "bids"
-                )
-            request.ranking = Ranking(bids, sections.get("alpha"), top_k)
+        if "bids" in sections or "top_k" in sections or "powers" in sections:
+            request.ranking = Ranking.asked_for(sections)
+            if request.ranking:
+                request.ranking.check(request.count, self._outputs)
         if request.ignored:
             request.ignored = list(dict.fromkeys(request.ignored))
         return request

@@ -14,11 +14,12 @@ from dinserve.errors import InvalidRequest, TooManyCandidates, field_path
 from dinserve.options import Limits
 from dinserve.request.json_text import MAX_DIGITS, MAX_KEYS, Pieces, check_text
 from dinserve.request.pacing import pause
+from dinserve.request.ranking import FIRST_OUTPUT
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
-_SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "top_k"}
-_MOST_ALPHA = 100
+_SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "powers", "top_k"}
+_MOST_POWER = 100
 _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_LIST_TO_CUT = 10_000
 _OBJECTS_WITH_COLUMNS = 8
@@ -49,6 +50,7 @@ _COUNT = _one_of(
     "a count of 0 or more that is finite in float32",
     schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX),
 )["schema"]
+_POWER = schema.float_schema(strict=True, allow_inf_nan=False, ge=-_MOST_POWER, le=_MOST_POWER)
 _TIME = _one_of(
     "Unix time in seconds, and not milliseconds",
     schema.float_schema(strict=True, gt=-_LATEST_TIME, lt=_LATEST_TIME, allow_inf_nan=False),
@@ -137,7 +139,8 @@ def request_schema(features: Features, limits: Limits, rows_first: bool = False)
         "bids": _optional(
             _list(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX), limits.max_candidates)
         ),
-        "alpha": _optional(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_MOST_ALPHA)),
+        "alpha": _optional(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_MOST_POWER)),
+        "powers": _optional(_section(dict.fromkeys([*features.output_names, FIRST_OUTPUT], _POWER))),
         "top_k": _optional(schema.int_schema(strict=True, ge=0)),
         "now": schema.typed_dict_field(_TIME if timed else _NUMBER, required=False),
     }

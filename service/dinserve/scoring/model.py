@@ -34,6 +34,12 @@ Runner = Callable[[Engine, Assembled], Awaitable[list[Floats]]]
 """Encodes the jobs in place, and gives each one's scores. It decides only when, and on which thread."""
 
 
+def scores_in(reply: dict[str, Any]) -> Floats:
+    """All its outputs, in the shape that `Engine.run` gives."""
+    outputs = list(reply.get("outputs", {}).values())
+    return np.stack(outputs, 1) if len(outputs) > 1 else np.asarray(reply["scores"])
+
+
 def run_here(engine: Engine, assembled: Assembled) -> list[Floats]:
     assembled.jobs = list(map(engine.encode, assembled.jobs))
     return [engine.run([job]) for job in assembled.jobs]
@@ -127,19 +133,23 @@ class Model(Preparer):
         return self.reply(request, assembled, notes, await run(self.engine, assembled)), notes, assembled
 
     def reply(self, request: Request, assembled: Assembled, notes: Notes, job_scores: list[Floats]) -> dict[str, Any]:
-        scores = job_scores[0] if job_scores else np.empty(0, np.float32)
+        scores, outputs = job_scores[0] if job_scores else np.empty(0, np.float32), None
         if assembled.order is not None:
-            scores = np.empty(request.count, np.float32)
+            scores = np.empty((request.count, *scores.shape[1:]), np.float32)
             scores[assembled.order] = np.concatenate(job_scores)
-        if math.isnan(scores.dot(scores)):
-            position = int(np.isnan(scores).argmax())
-            message = "its score isn't finite; expected numbers of the size that the model was trained on"
-            if self.engine.precision == "fp16":
-                message += ", and embeddings small enough for the server's --precision fp16"
-            raise InvalidRequest(message, f"candidates[{position}]")
-        reply = {"scores": scores, "model_version": self.manifest.model_version}
+        if names := self.features.output_names:
+            columns = np.ascontiguousarray(scores.reshape(-1, len(names)).T)
+            if np.isnan(columns).any():
+                position, place = np.argwhere(np.isnan(columns.T))[0]
+                raise self._not_finite(position, f"output {names[place]}")
+            scores, outputs = columns[0], dict(zip(names, columns, strict=True))
+        elif math.isnan(scores.dot(scores)):
+            raise self._not_finite(int(np.isnan(scores).argmax()), "score")
+        reply: dict[str, Any] = {"scores": scores, "model_version": self.manifest.model_version}
+        if outputs:
+            reply["outputs"] = outputs
         if request.ranking:
-            reply |= request.ranking.of(scores)
+            reply |= request.ranking.of(scores, outputs)
         if notes.unknown:
             reply["unknown"] = notes.unknown
         if request.ignored:
@@ -147,6 +157,12 @@ class Model(Preparer):
         if notes.degraded:
             reply["degraded"] = notes.degraded
         return reply
+
+    def _not_finite(self, position: int, what: str) -> InvalidRequest:
+        message = f"its {what} isn't finite; expected numbers of the size that the model was trained on"
+        if self.engine.precision == "fp16":
+            message += ", and embeddings small enough for the server's --precision fp16"
+        return InvalidRequest(message, f"candidates[{position}]")
 
     def predict(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         """The reply to a /predict body, computed on this thread from the bundle's files."""

@@ -60,7 +60,7 @@ def test_a_tables_scores_are_the_same_in_every_form(trained, tmp_path, capsys):
     assert len(set(printed)) == 1
     assert len(pl.read_csv(io.StringIO(printed[0]))) == len(ROWS)
     run("calibrate", trained / "bundle", tmp_path / "lines", "--out", tmp_path / "calibrated")
-    assert "on 400 labelled rows" in Bundle.open(tmp_path / "calibrated").calibration().description
+    assert "on 400 labelled rows" in Bundle.open(tmp_path / "calibrated").calibrations()[0].description
     with pytest.raises(SystemExit, match="--out is the file to be scored"):
         run("score", trained / "bundle", tmp_path / "tabs", "--out", tmp_path / "tabs/part-1.tsv")
 

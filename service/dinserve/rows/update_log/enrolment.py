@@ -80,7 +80,7 @@ def _bundles_around(log: UpdateLog, bundle: Bundle) -> Iterator[Bundle]:
                 if not (found := Bundle.open(path.parent)).manifest.left_out:
                     yield found
     manifest = bundle.manifest
-    files = {role: each for role, each in manifest.files.items() if role != "calibration"}
+    files = {role: each for role, each in manifest.files.items() if not role.startswith("calibration")}
     version = model_version(bundle.stored_features, files, manifest.name)
     if version != manifest.model_version:
         yield replace(bundle, manifest=manifest.model_copy(update={"files": files, "model_version": version}))
