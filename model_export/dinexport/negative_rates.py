@@ -19,8 +19,8 @@ def check_rates(given: NegativeRate) -> None:
             )
 
 
-def calibration_files(given: NegativeRate, outputs: Sequence[Output]) -> dict[str, bytes]:
-    """By role."""
+def corrections(given: NegativeRate, outputs: Sequence[Output]) -> dict[str, Calibration]:
+    """By the role of each one's file."""
     check_rates(given)
     outputs = outputs or [Output(name="scores")]
     roles = dict(zip(outputs, calibration_roles([each.name for each in outputs]), strict=True))
@@ -36,7 +36,7 @@ def calibration_files(given: NegativeRate, outputs: Sequence[Output]) -> dict[st
     if unknown := given.keys() - probabilities.keys():
         raise ExportError(f"a negative rate is given for {min(unknown)!r}. The model's probabilities are: {choices}")
     return {
-        probabilities[name]: Calibration([0], [math.log(rate)], f"for a negative rate of {rate:g}").to_bytes()
+        probabilities[name]: Calibration([0], [math.log(rate)], f"for a negative rate of {rate:g}")
         for name, rate in given.items()
         if rate != 1
     }

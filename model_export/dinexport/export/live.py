@@ -15,6 +15,7 @@ from dinexport.export.importing import Options, export_trained, importer_for
 from dinexport.export.writing import Original
 from dinexport.importers.interface import Config, Trained
 from dinexport.importers.torch_modules import unwrapped
+from dinexport.negative_rates import NegativeRate
 from dinexport.readers import keras
 from dinexport.readers.pickles import origin_of
 from dinserve.bundle.features import Features
@@ -39,7 +40,7 @@ def export_model(
     item_key: str | None = None,
     items_as_of: int = 0,
     onnx: AnyPath | None = None,
-    negative_rate: float = 1,
+    negative_rate: NegativeRate = 1,
     name: str | None = None,
 ) -> str:
     """Write a framework's DIN as a bundle in the folder `out`, and return the model's version.

@@ -1,6 +1,5 @@
 """Writing our torch model as a bundle, once the bundle has been shown to score as the model does."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -15,10 +14,10 @@ from dinexport.export.evidence import Evidence
 from dinexport.export.folding import fold
 from dinexport.export.graphs import attention_graph, encoder_graph, head_graph
 from dinexport.export.standalone import Standalone
+from dinexport.negative_rates import NegativeRate, corrections
 from dinexport.nn.model import Batch, Din
 from dinexport.nn.padding import padded_batch
 from dinexport.tables.items import Items
-from dinserve.bundle.calibration import Calibration
 from dinserve.bundle.features import Features
 from dinserve.bundle.reader import Bundle
 from dinserve.bundle.writer import BundleWriter
@@ -92,7 +91,7 @@ def write_bundle(
     vocabularies: Vocabularies | None = None,
     items: Items | None = None,
     onnx: Path | None = None,
-    negative_rate: float = 1,
+    negative_rate: NegativeRate = 1,
     model_name: str | None = None,
     purpose: str | None = None,
     assurance: Assurance | None = None,
@@ -111,7 +110,8 @@ def write_bundle(
     probes = _Probes(features, tables)
     own = probes.scored_by(lambda batch, _: model(batch).sigmoid())
 
-    shift = math.log(negative_rate)
+    calibrations = corrections(negative_rate, features.outputs)
+    shift = sum(each.shifts[0] for each in calibrations.values())
     standalone = Standalone(model, vocabularies or {}, shift) if onnx else None
     with BundleWriter(out) as writer:
         for name, array in arrays.items():
@@ -147,8 +147,8 @@ def write_bundle(
         unverified = tuple(each.setting for each in doubts)
         if read_from and originals and not verified and not unverified:
             unverified = ("the model's own scores, which are all 0 or 1 where they were compared",)
-        if shift:  # Only now, since the framework's own scores are the raw ones.
-            writer.add("calibration", Calibration([0], [shift], f"for a negative rate of {negative_rate:g}").to_bytes())
+        for role, calibration in calibrations.items():  # Only now, since the framework's own scores are the raw ones.
+            writer.add(role, calibration.to_bytes())
         against = None if unverified else verified or read_from
         staged = writer.seal(features, description, against, unverified=unverified, **identity)
         if standalone and onnx:

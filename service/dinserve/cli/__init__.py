@@ -61,6 +61,14 @@ def _utf8(argument: str) -> str:
     return argument.encode(errors="surrogateescape").decode()
 
 
+def _rates(argument: str) -> float | dict[str, float]:
+    pairs = [each.rpartition("=") for each in _utf8(argument).split(",")]
+    try:
+        return {name: float(rate) for name, _, rate in pairs} if "=" in argument else float(argument)
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected a number, or NAME=NUMBER for each output") from None
+
+
 def _with_updates(arguments: argparse.Namespace) -> tuple[Bundle, Any]:
     from dinexport.offline.replaying import Replay
     from dinserve.rows.remote.log_places import beside
@@ -158,9 +166,8 @@ def _parser() -> argparse.ArgumentParser:
         "--raw-values", action="store_true", help="take raw values, through FuxiCTR's or RecBole's tokens"
     )
     export.add_argument("--onnx", type=Path, metavar="FILE", help="also write one self-contained ONNX model")
-    export.add_argument(
-        "--negative-rate", type=float, default=1, metavar="W", help="undo keeping this share of negatives"
-    )
+    text = "undo keeping this share of negatives; with several outputs, NAME=W[,NAME=W...]"
+    export.add_argument("--negative-rate", type=_rates, default=1, metavar="W", help=text)
     export.add_argument("--items", type=Path, help="CSV or Parquet with each item's attributes, for the catalogue")
     export.add_argument(
         "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"
