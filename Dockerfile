@@ -1,8 +1,10 @@
 # The default target serves on the CPU, and `--target gpu` on CUDA.
-# Any image with Python 3.11 or later, and its venv module, will do.
-ARG BASE_IMAGE=python:3.11-slim
+# Any Debian or Ubuntu image whose python3 is 3.14, with its headers and its venv module, will do.
+ARG BASE_IMAGE=python:3.14-slim
 
 FROM ${BASE_IMAGE} AS build-cpu
+# cityhash has no wheel for this Python. Only the venv goes into the final image.
+RUN apt-get update && apt-get install -y --no-install-recommends g++
 RUN python3 -m venv /opt/dinserve
 COPY pyproject.toml constraints.txt README.md /src/
 COPY service /src/service

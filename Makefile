@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 TRITON := build/triton
@@ -28,14 +28,15 @@ lint: $(VENV)/.developing
 bench: $(VENV)/.developing $(TRITON)/.installed
 	$(BIN)/python -m loadtest.benchmark $(TRITON) $(ARGS)
 
-# NVIDIA's server has an environment of its own, since it needs numpy 1.
+# NVIDIA's server has an environment of its own, since it needs numpy 1, whose last Python is 3.12.
+TRITON_PYTHON ?= $(shell command -v python3.12 || command -v python3.11)
 $(TRITON)/.installed:
-	$(PYTHON) -m venv $(TRITON)
+	$(or $(TRITON_PYTHON),$(error Triton needs Python 3.12 or 3.11: install one, or name it with TRITON_PYTHON=)) -m venv $(TRITON)
 	$(TRITON)/bin/pip install --quiet nvidia-pytriton==0.7.0 $$(grep ^onnxruntime constraints.txt | sed s/-gpu//)
 	touch $@
 
-# Installs nothing: it runs with PYTHON= if that is given or there is no venv.
-CHECK_PYTHON := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))
+# Installs nothing: it runs with PYTHON= if that is given, or else with the venv's, or else with the host's python3.
+CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) python3),$(PYTHON))
 gpu-check:
 	PYTHONPATH=service$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m loadtest.gpu.check $(ARGS)
 

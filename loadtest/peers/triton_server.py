@@ -7,11 +7,11 @@ import argparse
 import json
 import os
 import shutil
-import sysconfig
+import subprocess
 from pathlib import Path
 
 _INPUTS = ("user_id", "item_id", "cate_id", "price", "hist_item_id", "hist_cate_id")
-_VERSION = sysconfig.get_python_version()
+_ABOUT_PYTHON = "import sysconfig; print(sysconfig.get_python_version(), sysconfig.get_config_var('LIBDIR'), end='')"
 
 
 def _write_repository(folder: Path, graph: Path) -> None:
@@ -41,10 +41,12 @@ def main() -> None:
     parser.add_argument("--port", required=True)
     arguments = parser.parse_args()
     graph, home = arguments.graph.resolve(), arguments.environment.resolve()
-    packages = home / "lib" / f"python{_VERSION}" / "site-packages"
+    about = subprocess.check_output([home / "bin" / "python", "-c", _ABOUT_PYTHON], text=True)  # It is older than ours.
+    version, _, python_library = about.partition(" ")
+    packages = home / "lib" / f"python{version}" / "site-packages"
     server, repository = packages / "pytriton" / "tritonserver", graph.with_name("triton_models")
     _write_repository(repository, graph)
-    stub = server / "python_backend_stubs" / _VERSION / "triton_python_backend_stub"
+    stub = server / "python_backend_stubs" / version / "triton_python_backend_stub"
     if not (server / "backends" / "python" / stub.name).exists():
         shutil.copy(stub, server / "backends" / "python")
     options = {
@@ -56,7 +58,7 @@ def main() -> None:
         "allow-grpc": "false",
         "allow-metrics": "false",
     }
-    libraries = [sysconfig.get_config_var("LIBDIR"), str(packages / "nvidia_pytriton.libs")]
+    libraries = [python_library, str(packages / "nvidia_pytriton.libs")]
     # The back end takes the packages of the first python3 on the PATH. With numpy 2, its outputs would be empty.
     environment = os.environ | {"PATH": f"{home / 'bin'}:{os.environ['PATH']}", "LD_LIBRARY_PATH": ":".join(libraries)}
     binary = server / "bin" / "tritonserver"

@@ -81,7 +81,7 @@ def test_an_expected_body_that_is_asked_for_keeps_the_connection(connection):
 
 @pytest.mark.parametrize("bodies", [[SMALL], [LARGE], [LARGE, SMALL, LARGE]], ids=["small", "large", "pipelined"])
 def test_a_client_that_closes_its_half_gets_every_reply(server, connection, bodies):
-    send(connection, b"".join(map(message, bodies)) + b"GET /readyz HTTP/1.1\r\n\r\n" * (len(bodies) > 1))
+    send(connection, b"".join(map(message, bodies)) + b"GET /readyz HTTP/1.1\r\nHost: test\r\n\r\n" * (len(bodies) > 1))
     connection.half_close()
     replies = [read_reply(connection)[2] for _ in bodies]
     assert replies == [server.client.post("/predict", content=body).content for body in bodies]

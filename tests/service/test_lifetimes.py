@@ -13,6 +13,7 @@ import psutil
 
 from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
 from dinserve.settings import Settings
+from loadtest.traffic.driver import message
 from tests.servers import DINSERVE, free_port, wait_for
 
 
@@ -50,7 +51,7 @@ def test_the_workers_of_a_killed_parent_free_the_port_drain_and_leave_nothing(se
     expected = server.client.post("/predict", content=body).json()
     assert len(list(tmp_path.iterdir())) == 1
     with socket.create_connection(("127.0.0.1", port), 60) as caller, caller.makefile("rb") as replies:
-        caller.sendall(b"POST /predict HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(body))
+        caller.sendall(message(b"", Content_Length=len(body), Expect="100-continue"))
         assert b"100 Continue" in replies.readline()
         with killed(server.process) as children:
             wait_for(lambda: is_free(port))

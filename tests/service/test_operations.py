@@ -208,7 +208,7 @@ def test_stalled_clients_are_dropped_and_shut_nobody_out(serve):
         never_reads = stack.enter_context(connect(server))
         with pytest.raises(ConnectionError):
             while True:
-                never_reads.sendall(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 5)
+                never_reads.sendall(b"GET /openapi.json HTTP/1.1\r\nHost: test\r\n\r\n" * 5)
                 time.sleep(0.01)
         with pytest.raises(ConnectionError):
             (endless_headers := stack.enter_context(connect(server))).sendall(b"GET / HTTP/1.1\r\n")

@@ -56,7 +56,7 @@ class _Product(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor, training: bool) -> Tensor:
     if not (training and applies_to(x)):
         return nn.functional.linear(x, weight, bias)
-    result: Tensor = _Product.apply(x.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
+    result: Tensor = _Product.apply(x.flatten(0, -2), weight, bias)
     return result.view(*x.shape[:-1], -1)
 
 
@@ -135,5 +135,5 @@ def dice(x: Tensor, alpha: Tensor, norm: nn.BatchNorm1d) -> Tensor:
     assert norm.momentum is not None
     norm.running_mean.lerp_(mean, norm.momentum)
     norm.running_var.lerp_(variance * len(x) / (len(x) - 1), norm.momentum)
-    result: Tensor = _Dice.apply(x, alpha, mean, (variance + norm.eps).rsqrt())  # type: ignore[no-untyped-call]
+    result: Tensor = _Dice.apply(x, alpha, mean, (variance + norm.eps).rsqrt())
     return result

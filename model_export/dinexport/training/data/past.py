@@ -41,7 +41,7 @@ class Window(NamedTuple):
     def padded(self, rows: Ints) -> tuple[Ints, Counts]:
         """The rows' histories as events, oldest first and padded with any event, and their lengths."""
         lengths = self.lengths[rows]
-        places = (self.ends[rows] - lengths)[:, None] + np.arange(max(lengths.max(), 1))
+        places = (self.ends[rows] - lengths)[:, None] + np.arange(lengths.max(initial=1))
         return self.members.take(places, mode="clip") if len(self.members) else places * 0, lengths
 
     def uses(self, rows: Ints) -> Ints:
