@@ -24,7 +24,9 @@ class Layout(NamedTuple):
         def span(feature: Feature, length: int = 1) -> tuple[str, int]:
             if isinstance(feature, MultiIdFeature) and feature.pooling == "none":
                 length = feature.max_length
-            return feature.name, length * (features.width(feature) + (isinstance(feature, IdFeature) and feature.numbered))
+            return feature.name, length * (
+                features.width(feature) + (isinstance(feature, IdFeature) and feature.numbered)
+            )
 
         candidate = [span(each) for each in features.inputs if each.name not in features.user]
         candidate += [(unit.name, features.key_width(features.history_of(unit))) for unit in features.attention]

@@ -1,0 +1,121 @@
+"""From a lifted model and its features to the graphs of a bundle."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from dinexport.graph.cells import BOOL, FLOAT, Blocks, Cells, Lookup, Map
+from dinexport.graph.lifting import Program
+from dinexport.graph.lookups import needed
+from dinexport.graph.lowering import Lowering
+from dinexport.graph.sides import Side, Sides
+from dinserve.bundle.features import Features, OwnGraph
+from dinserve.bundle.layout import Layout
+
+_LIVE_TENSORS = 3  # About so many of the widest are in use at once.
+_FRAMES_PER_BLOCK = 20
+_ROUNDING = 1e-6
+_LOWEST, _HIGHEST = np.float32(1e-30), np.nextafter(np.float32(1), np.float32(0))
+
+
+class Rewritten(NamedTuple):
+    graph: OwnGraph
+    files: dict[str, bytes]
+    """By role."""
+
+
+@contextmanager
+def room_to_recurse(blocks: Blocks) -> Iterator[None]:
+    """A graph is written from its outputs backwards, and an unrolled recurrence is thousands of blocks deep."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _FRAMES_PER_BLOCK * len(blocks.all))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def _placed(program: Program, features: Features) -> Sides:
+    """With the columns of a job's rows in place of the inputs and of the rows that they look up."""
+    blocks, layout = program.blocks, Layout.of(features)
+    sides = Sides(blocks, layout.user_width)
+    candidate_row = sides.more_columns(layout.input_width)
+    columns = {name: candidate_row[span] for name, span in layout.candidate.items()}
+    columns |= {name: sides.user_row[span] for name, span in layout.user.items()}
+    vectors = {}
+    for name, given in program.inputs.items():
+        cells = given.cells
+        if name in program.unused:
+            sides.replace(given, blocks.constant(np.zeros(cells.shape), FLOAT))
+            continue
+        if use := program.ids.get(name):
+            width = program.tables[use.table].shape[1]
+            vectors[name] = columns[name][: cells.size * width].reshape(-1, width)
+        # Where an id isn't numbered these are part of its vector, and only reach a cast that nothing reads them from.
+        sides.replace(given, columns[name][-cells.size :])
+    for block, readings in program.cut.readings.items():
+        width, first = block.cells.size // len(readings), program.cut.first_columns
+        sides.replace(
+            block, np.stack([vectors[each.input][each.element, first[each.part] :][:width] for each in readings])
+        )
+    return sides
+
+
+def _logit(blocks: Blocks, probability: Cells) -> Cells:
+    """NaN for what is no probability."""
+    block = blocks.owner(probability)
+    if isinstance(block, Map) and block.op == "Sigmoid":
+        return blocks.operands_at(block, probability)[0]
+    probability = blocks.cast(probability, FLOAT)
+    inside = blocks.map("Clip", probability, parameters=[np.asarray(_LOWEST), np.asarray(_HIGHEST)])
+    logit = blocks.map("Log", blocks.map("Div", inside, blocks.map("Sub", 1.0, inside)))
+    is_near = blocks.map("Less", blocks.map("Abs", blocks.map("Sub", probability, inside)), _ROUNDING, dtype=BOOL)
+    return blocks.map("Where", is_near, logit, np.nan)
+
+
+def _guarded(program: Program, logits: Cells) -> Cells:
+    """NaN if an index is outside a table that stayed in the graph, where ONNX would wrap it or give zeros."""
+    blocks, outside = program.blocks, []
+    for block in needed(blocks, program.outputs, program.cut.readings):
+        if isinstance(block, Lookup) and block not in program.cut.readings:
+            index = block.operands[0].ravel()
+            below, above = (
+                blocks.map("Less", index, 0, dtype=BOOL),
+                blocks.map("Greater", index, len(block.table) - 1, dtype=BOOL),
+            )
+            outside.append(blocks.cast(blocks.map("Or", below, above), FLOAT))
+    if not outside:
+        return logits
+    return blocks.map(
+        "Where", blocks.map("Greater", blocks.sum(np.concatenate(outside)), 0, dtype=BOOL), np.nan, logits
+    )
+
+
+def _summary(lowerings: Sequence[Lowering]) -> dict[str, str]:
+    summary = {}
+    for side, title in [(Side.USER, "once for a request"), (Side.CANDIDATE, "for each candidate")]:
+        untouched = sum((each.untouched[side] for each in lowerings), Counter[str]())
+        summary[title] = f"{sum(each.multiply_adds[side] for each in lowerings):,} multiply-adds"
+        if untouched:
+            summary[title] += f", and as they were: {', '.join(f'{count} {op}' for op, count in untouched.items())}"
+    return summary
+
+
+def rewrite(program: Program, features: Features, logits: bool, fuse: bool = True) -> Rewritten:
+    """`logits` says that the model gives those, and not probabilities."""
+    blocks, sides = program.blocks, _placed(program, features)
+    as_they_are = [logits or not each.is_probability for each in features.outputs] or [logits]
+    pairs = zip(program.outputs[:, None], as_they_are, strict=True)
+    results = np.concatenate(
+        [blocks.cast(each if as_it_is else _logit(blocks, each), FLOAT) for each, as_it_is in pairs]
+    )
+    results = _guarded(program, results)
+    with room_to_recurse(blocks):
+        head = Lowering(sides)
+        files = {"head": head.graph({"logits": results.squeeze()}, Side.CANDIDATE, program.opsets)}
+    graph = OwnGraph(working_bytes=_LIVE_TENSORS * FLOAT.itemsize * head.widest, summary=_summary([head]))
+    return Rewritten(graph, files)
