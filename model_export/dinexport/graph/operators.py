@@ -110,7 +110,8 @@ def _along(step: Step) -> Marks | None:
     rank, axis = value.marks.ndim, attributes.pop("axis", -1)
     compute: Callable[[Cells], Cells]
     if op in _REDUCTIONS:
-        axes = [each % rank for each in np.ravel(() if (listed := step.fixed(1)) is None else listed).tolist()]
+        listed = step.fixed(1)
+        axes = [] if listed is None else [each % rank for each in listed.ravel().tolist()]
         scale = 1 / math.prod(value.marks.shape[each] for each in axes) if op == "ReduceMean" else 1
         is_sum = op in ("ReduceSum", "ReduceMean")
         compute = partial(blocks.sum, scale=scale) if is_sum else partial(blocks.along, op, keeps_axis=False)
