@@ -12,6 +12,7 @@ from dinexport.export.checkpoint import export_checkpoint
 from loadtest.gpu.stand_in_card import Hardware, install
 from tests.cases import case_checkpoints, unavailable
 from tests.models import export_shop, shop_items
+from tests.own_graphs import export_feed
 from tests.redis_servers import RedisServer
 from tests.servers import DINSERVE, running
 
@@ -55,6 +56,12 @@ def case_bundle(shared_folder):
 def shop(tmp_path_factory):
     """A torch model with every kind of feature, and its bundle."""
     return export_shop(tmp_path_factory.mktemp("shop"))
+
+
+@pytest.fixture(scope="session")
+def feed(tmp_path_factory, shop):
+    """A model with its own graph, a user side and a fused unit."""
+    return export_feed(tmp_path_factory.mktemp("feed"), shop)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ Row 0 of a table is its padding. Frameworks pad a list, or cut it, to its `max_l
 """
 
 from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Annotated, Literal, Self
@@ -279,6 +280,17 @@ class Seen(Frozen):
     """The times of the first event and of the last, in seconds."""
 
 
+def _require(names: Iterable[str], known: Container[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{name!r} is not {kind}")
+
+
+def in_a_row(spans: Mapping[str, int]) -> dict[str, slice]:
+    end = 0
+    return {name: slice(end, end := end + span) for name, span in spans.items()}
+
+
 class Features(Frozen):
     """Our torch model's head takes `inputs` in order, then each unit's interest. For a job's rows, see layout.py."""
 
@@ -314,7 +326,7 @@ class Features(Frozen):
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
-        return {feature.name: feature for feature in (*self.inputs, *self.history_features)}
+        return {feature.name: feature for feature in (*self.inputs, *self.history_features, *self.history_numbers)}
 
     @cached_property
     def from_catalogue(self) -> dict[str, dict[str, str]]:
@@ -364,11 +376,13 @@ class Features(Frozen):
     def length_inputs(self) -> dict[str, str]:
         """For each list of ids, the name of the input that gives its length where lists are padded."""
         lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
-        return {each.name: each.length_name or f"{each.name}_length" for each in lists} | {
-            each.name: history.length_name or f"{history.features[0].name}_length"
-            for history in self.histories
-            for each in history.features
-        }
+        counted = {of_list: name for name, of_list in self.lengths_of.items() if self.graph}
+        names = {each.name: each.length_name or counted.get(each.name, f"{each.name}_length") for each in lists}
+        for history in self.histories:
+            members = [each.name for each in history.features]
+            name = history.length_name or next(filter(None, map(counted.get, members)), f"{members[0]}_length")
+            names |= dict.fromkeys(members, name)
+        return names
 
     @cached_property
     def history_features(self) -> tuple[IdFeature, ...]:
@@ -379,19 +393,28 @@ class Features(Frozen):
         return tuple(each for each in self.inputs if isinstance(each, IdFeature)) + self.history_features
 
     @cached_property
+    def history_numbers(self) -> tuple[DenseFeature, ...]:
+        return tuple(feature for history in self.histories for feature in history.numbers)
+
+    @cached_property
+    def spans(self) -> dict[str, int]:
+        """How many columns each input takes, and then each unit's interest."""
+        interests = {unit.name: self.key_width(self.history_of(unit)) for unit in self.attention}
+        return {feature.name: self.span(feature) for feature in self.inputs} | interests
+
+    @cached_property
     def columns(self) -> dict[str, slice]:
-        """Where each input and each unit's interest stands in the head's input."""
-        widths = [(feature.name, self.width(feature)) for feature in self.inputs]
-        widths += [(unit.name, self.key_width(self.history_of(unit))) for unit in self.attention]
-        columns, start = {}, 0
-        for name, width in widths:
-            columns[name] = slice(start, start + width)
-            start += width
-        return columns
+        """In the input of our torch model's head, which has the user's features among the rest."""
+        return in_a_row(self.spans)
 
     @cached_property
     def input_width(self) -> int:
-        return max(int(columns.stop) for columns in self.columns.values())
+        return sum(self.spans.values())
+
+    def span(self, feature: Feature) -> int:
+        """How many columns one value takes. See layout.py."""
+        length = feature.max_length if isinstance(feature, MultiIdFeature) and feature.pooling == "none" else 1
+        return length * (self.width(feature) + (isinstance(feature, IdFeature) and feature.numbered))
 
     def width(self, feature: Feature) -> int:
         if isinstance(feature, IdFeature):
@@ -410,35 +433,27 @@ class Features(Frozen):
 
     def attention_widths(self, unit: Attention) -> tuple[int, int]:
         """Of its query and of its keys."""
-        return len(self.column_numbers(unit.query)), self.key_width(self.history_of(unit))
+        return sum(self.spans[name] for name in unit.query), self.key_width(self.history_of(unit))
 
     def history_of(self, unit: Attention) -> History:
         return next(history for history in self.histories if history.name == unit.history)
 
-    def column_numbers(self, names: tuple[str, ...]) -> list[int]:
-        return [number for name in names for number in range(self.input_width)[self.columns[name]]]
-
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        def require(names: list[str], known: set[str], kind: str) -> None:
-            for name in names:
-                if name not in known:
-                    raise ValueError(f"{name!r} is not {kind}")
-
-        named = [each.name for each in (*self.inputs, *self.history_features, *self.attention)]
+        named = [each.name for each in (*self.inputs, *self.history_features, *self.history_numbers, *self.attention)]
         named += [history.times.name for history in self.histories if history.times]
         for names in (named, [history.name for history in self.histories], [each.name for each in self.outputs]):
             if repeated := [name for name, times in Counter(names).items() if times > 1]:
                 raise ValueError(f"the name {repeated[0]!r} is used twice")
         multi_valued = {each.name for each in self.inputs if isinstance(each, MultiIdFeature)}
         lists = multi_valued | {each.name for each in self.history_features}
-        require([feature.table for feature in self.id_features], set(self.tables), "a table")
-        require([name for group in self.same_length for name in group], lists, "a list of ids")
-        require(list(self.lengths_of.values()), lists, "a list of ids")
+        _require([feature.table for feature in self.id_features], set(self.tables), "a table")
+        _require([name for group in self.same_length for name in group], lists, "a list of ids")
+        _require(list(self.lengths_of.values()), lists, "a list of ids")
         layouts: dict[str, tuple[Padding, Keeps | None]] = {}
         for each in self.inputs:
             if isinstance(each, MultiIdFeature) and each.weighted_by:
-                require(
+                _require(
                     [each.weighted_by], {one.name for one in self.inputs if one.kind == "weights"}, "of kind weights"
                 )
                 if each.pools == "padded":
@@ -449,22 +464,22 @@ class Features(Frozen):
             if feature.coding.kind == "hash" and (feature.coding.rows or 0) > self.tables[feature.table].rows:
                 raise ValueError(f"{feature.name} is hashed into more rows than table {feature.table!r} has")
         single_ids = {each.name for each in self.sent_inputs if each.kind == "id"}
-        require([*self.copies.values(), *(hit.key for hit in self.hits.values())], single_ids, "a single id")
-        require(
+        _require([*self.copies.values(), *(hit.key for hit in self.hits.values())], single_ids, "a single id")
+        _require(
             [hit.map for hit in self.hits.values()], {each.name for each in self.inputs if each.kind == "map"}, "a map"
         )
         for history in self.histories:
-            require(list(history.masked_by), {each.name for each in history.features}, f"in {history.name}")
-            require([history.length_from] if history.length_from else [], multi_valued, "multi-valued")
+            _require(list(history.masked_by), {each.name for each in history.features}, f"in {history.name}")
+            _require([history.length_from] if history.length_from else [], multi_valued, "multi-valued")
         for unit in self.attention:
-            require([unit.history], {history.name for history in self.histories}, "a history")
+            _require([unit.history], {history.name for history in self.histories}, "a history")
             if unit.stream >= self.history_of(unit).streams:
                 raise ValueError(f"{unit.history} has no stream {unit.stream}")
-            require(list(unit.query), {feature.name for feature in self.inputs}, "an input")
+            _require(list(unit.query), {feature.name for feature in self.inputs}, "an input")
         if self.catalogue:
-            require([self.catalogue.key], {each.name for each in self.inputs if each.kind == "id"}, "a single id")
+            _require([self.catalogue.key], {each.name for each in self.inputs if each.kind == "id"}, "a single id")
             others = {each.name for each in self.inputs} - {self.catalogue.key}
-            require(list(self.catalogue.attributes), others, "an input besides the catalogue's key")
+            _require(list(self.catalogue.attributes), others, "an input besides the catalogue's key")
         for name, ranges in self.seen.ranges.items():
             numeric = self.by_name.get(name)
             if not isinstance(numeric, DenseFeature) and not isinstance(getattr(numeric, "coding", None), Buckets):
@@ -474,4 +489,32 @@ class Features(Frozen):
         for name, table in self.tables.items():
             if table.unknown_row is not None and table.unknown_row >= table.rows:
                 raise ValueError(f"table {name!r} has no row {table.unknown_row}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sides_and_outputs(self) -> Self:
+        _require(self.user, {each.name for each in self.inputs}, "an input")
+        for unit in self.attention:
+            _require(unit.query, self.spans.keys() - set(self.user), "a candidate's input, as a query must be")
+        if len({each.name for each in self.outputs}) < len(self.outputs):
+            raise ValueError("two outputs have one name")
+        return self
+
+    @model_validator(mode="after")
+    def _check_graph(self) -> Self:
+        lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
+        if not self.graph:
+            numbered = [each for each in self.id_features if each.numbered]
+            for each in (*numbered, *self.history_numbers, *(each for each in lists if each.pooling == "none")):
+                raise ValueError(f"only a model's own graph can read {each.name} as it is described")
+            return self
+        if self.attention or any(each.times or each.encoder_outputs for each in self.histories):
+            raise ValueError("a model's own graph has its attention, ages and encoders inside it")
+        for each in lists:
+            if each.weighted_by if each.pooling == "none" else each.numbered:
+                raise ValueError(f"{each.name} can have weights only if it is pooled, and row numbers only if not")
+        lengths = {each.name: each.max_length for each in self.histories}
+        for fused in self.graph.units:
+            if fused.history and lengths.get(fused.history) != fused.length:
+                raise ValueError(f"{fused.history!r} is not a history of {fused.length} entries")
         return self

@@ -1,6 +1,6 @@
 """What the engine is given to score: numbers only, with nothing left of ids or of the request's form."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ POSITION = -1  # Its index in the padded history.
 ENTRY_EXTRAS = 2
 
 REFERENCE_WIDTH = 2
+NO_USER: Floats = np.zeros((1, 0), np.float32)
 
 
 class Job(NamedTuple):
@@ -22,7 +23,15 @@ class Job(NamedTuple):
     history has no entries, the interest is already there."""
 
     histories: tuple[Floats, ...]
-    """For each history, [attended entries, key width + 1 if it has ages + ENTRY_EXTRAS]."""
+    """For each history, [attended entries, key width + 1 if it has ages + ENTRY_EXTRAS]. A model's own graph has none
+    until the job is encoded, and then one for each of its units."""
+
+    user: Floats = NO_USER
+    """[1, user width], or a row for each candidate if the user's features differ among them."""
+
+    def part(self, candidates: slice | list[int]) -> Self:
+        user = self.user if len(self.user) == 1 else self.user[candidates]
+        return type(self)(self.inputs[candidates], self.histories, user)
 
 
 def references(numbers: Ints, width: int) -> Floats:

@@ -4,10 +4,9 @@ An id takes its vector's columns, then one for its row number if it is `numbered
 padded vectors one after another, then their row numbers.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from dinserve.bundle.features import Feature, Features, IdFeature, MultiIdFeature
+from dinserve.bundle.features import Features, in_a_row
 
 
 class Layout(NamedTuple):
@@ -21,23 +20,16 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, features: Features) -> Self:
-        def span(feature: Feature, length: int = 1) -> tuple[str, int]:
-            if isinstance(feature, MultiIdFeature) and feature.pooling == "none":
-                length = feature.max_length
-            return feature.name, length * (
-                features.width(feature) + (isinstance(feature, IdFeature) and feature.numbered)
-            )
-
-        candidate = [span(each) for each in features.inputs if each.name not in features.user]
-        candidate += [(unit.name, features.key_width(features.history_of(unit))) for unit in features.attention]
-        user = [span(each) for each in features.inputs if each.name in features.user]
-        ends = [sum(width for _, width in candidate)]
+        candidate = {name: span for name, span in features.spans.items() if name not in features.user}
+        user = {name: span for name, span in features.spans.items() if name in features.user}
+        ends = [sum(candidate.values())]
         if graph := features.graph:
-            user += [span(each, one.max_length) for one in features.histories for each in (*one.features, *one.numbers)]
-            ends += [unit.interest[1] for unit in graph.units]
-        return cls(_in_a_row(candidate), _in_a_row(user), max(ends), sum(width for _, width in user))
+            for history in features.histories:
+                lists = (*history.features, *history.numbers)
+                user |= {each.name: history.max_length * features.span(each) for each in lists}
+            ends += [end for _, end in filter(None, (graph.queries, *(unit.interest for unit in graph.units)))]
+        return cls(in_a_row(candidate), in_a_row(user), max(ends), sum(user.values()))
 
-
-def _in_a_row(widths: Iterable[tuple[str, int]]) -> dict[str, slice]:
-    end = 0
-    return {name: slice(end, end := end + width) for name, width in widths}
+    def column_numbers(self, names: tuple[str, ...]) -> list[int]:
+        """In a candidate's row."""
+        return [number for name in names for number in range(self.input_width)[self.candidate[name]]]

@@ -52,3 +52,5 @@ class Network(NamedTuple):
 
     It gives an own graph's jobs their histories. An entry whose count is 0 is left out, and a count may be any number.
     """
+    working_bytes: int = 1
+    """About how much memory the head needs at once for each candidate."""

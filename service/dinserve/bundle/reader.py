@@ -16,8 +16,9 @@ from pydantic import AwareDatetime, Field, NonNegativeInt, ValidationError
 
 from dinserve.arrays import Floats
 from dinserve.bundle.calibration import Calibration, calibration_roles
-from dinserve.bundle.features import Features, Frozen
+from dinserve.bundle.features import Attention, Features, Frozen, FusedUnit, OwnGraph
 from dinserve.bundle.fused_weights import FoldedUnit
+from dinserve.bundle.layout import Layout
 from dinserve.bundle.network import Encoder, Network, Unit
 from dinserve.errors import BundleError, first_problem
 
@@ -227,32 +228,48 @@ class Bundle:
         return memoryview(self.map(role))
 
     def network(self) -> Network:
+        features = self.manifest.features
+        layout = Layout.of(features)
+        plain = tuple(place for place, each in enumerate(features.outputs) if not each.is_probability)
+        head, calibrations = self.read("head"), self.calibrations()
+        network = Network(layout.input_width, [], [], [], head, (), calibrations, plain, layout.user_width)
+        return self._own_graph(network, features.graph) if features.graph else self._din(network, layout)
+
+    def _own_graph(self, network: Network, graph: OwnGraph) -> Network:
+        return network._replace(
+            entry_widths=[unit.entry_width for unit in graph.units],
+            max_lengths=[unit.length for unit in graph.units],
+            units=[
+                self._unit(unit, stream, list(unit.query), slice(*unit.interest))
+                for stream, unit in enumerate(graph.units)
+            ],
+            queries=graph.queries and (self.read("queries"), slice(*graph.queries)),
+            entries=self.read("entries") if graph.units else None,
+            working_bytes=graph.working_bytes,
+        )
+
+    def _din(self, network: Network, layout: Layout) -> Network:
         features, units = self.manifest.features, []
         for unit in features.attention:
-            role = f"folded/{unit.name}"
-            units.append(
-                Unit(
-                    unit.name,
-                    features.first_stream(features.history_of(unit)) + unit.stream,
-                    features.column_numbers(unit.query),
-                    features.columns[unit.name],
-                    unit.softmax,
-                    self.read(f"attention/{unit.name}"),
-                    FoldedUnit.from_bytes(self.read(role)) if role in self.manifest.files else None,
-                )
-            )
+            stream = features.first_stream(features.history_of(unit)) + unit.stream
+            units.append(self._unit(unit, stream, layout.column_numbers(unit.query), layout.candidate[unit.name]))
         streams = [history for history in features.histories for _ in range(history.streams)]
-        encoders = [
-            Encoder(self.read(f"encoder/{each.name}"), features.key_width(each), each.encoder_outputs)
-            if each.encoder_outputs
-            else None
-            for each in features.histories
-        ]
-        widths, max_lengths = [features.entry_width(each) for each in streams], [each.max_length for each in streams]
-        plain = tuple(place for place, each in enumerate(features.outputs) if not each.is_probability)
-        return Network(
-            features.input_width, widths, max_lengths, units, self.read("head"), encoders, self.calibrations(), plain
+        return network._replace(
+            entry_widths=[features.entry_width(each) for each in streams],
+            max_lengths=[each.max_length for each in streams],
+            units=units,
+            encoders=[
+                Encoder(self.read(f"encoder/{each.name}"), features.key_width(each), each.encoder_outputs)
+                if each.encoder_outputs
+                else None
+                for each in features.histories
+            ],
         )
+
+    def _unit(self, unit: Attention | FusedUnit, stream: int, query: list[int], interest: slice) -> Unit:
+        role = f"folded/{unit.name}"
+        folded = FoldedUnit.from_bytes(self.read(role)) if role in self.manifest.files else None
+        return Unit(unit.name, stream, query, interest, unit.softmax, self.read(f"attention/{unit.name}"), folded)
 
     def calibrations(self) -> dict[int, Calibration]:
         """By the output's place."""

@@ -18,6 +18,7 @@ CPU_CLOCK: Clock = time.thread_time
 """It leaves out the waits of a worker that loads one version while it serves another."""
 
 _ENOUGH_SECONDS = 0.001  # To stand clear of the noise
+_WORK_PER_REPEAT = 4
 _MOST_JOBS, _MOST_CANDIDATES, _MOST_ENTRIES = 256, 4096, 128
 
 
@@ -33,6 +34,8 @@ class Step(NamedTuple):
     """Only such calls count in the metrics of batches."""
     is_divisible: bool = True
     """It may be given a job's candidates a few at a time."""
+    least_slice_seconds: float = 0
+    """In a smaller part of a job, too much of the time would go to repeating the user's side."""
 
 
 class Cost(NamedTuple):
@@ -40,6 +43,7 @@ class Cost(NamedTuple):
 
     per_call: float
     per_job: float
+    """Or for each of its user rows."""
     per_candidate: float
     per_pair: tuple[float, ...]
     """For each history of an encoded job."""
@@ -49,12 +53,17 @@ class Cost(NamedTuple):
         seconds = self.per_candidate
         for per_pair, entries in zip(self.per_pair, job.histories, strict=True):
             seconds += per_pair * len(entries)
-        return self.per_job + seconds * len(job.inputs)
+        return self.per_job * len(job.user) + seconds * len(job.inputs)
+
+    @property
+    def least_slice_seconds(self) -> float:
+        """For a model with a user side, which every part of a job computes again."""
+        return _WORK_PER_REPEAT * (self.per_call + self.per_job)
 
     @classmethod
     def measured(cls, run: Callable[[Sequence[Job]], object], network: Network, clock: Clock) -> Self:
         def seconds(lengths: Sequence[int], candidates: int, jobs: int = 1) -> float:
-            return _least_seconds(partial(run, [blank_job(network, candidates, lengths)] * jobs), clock)
+            return least_seconds(partial(run, [blank_job(network, candidates, lengths)] * jobs), clock)
 
         def slope(seconds_at: Callable[[int], float], most: int) -> float:
             size, taken = _grown(lambda size: seconds_at(size) - per_call, most)
@@ -81,7 +90,7 @@ class EncodingCost(NamedTuple):
 
     @classmethod
     def measured(cls, encode: Callable[[int], object], longest: int) -> Self:
-        return cls(*_grown(lambda length: _least_seconds(partial(encode, length), CPU_CLOCK), longest))
+        return cls(*_grown(lambda length: least_seconds(partial(encode, length), CPU_CLOCK), longest))
 
 
 def blank_job(network: Network, candidates: int, lengths: Sequence[int]) -> Job:
@@ -90,10 +99,14 @@ def blank_job(network: Network, candidates: int, lengths: Sequence[int]) -> Job:
     histories = tuple(np.zeros((length, width + ENTRY_EXTRAS), np.float32) for length, width in shapes)
     for entries in histories:
         entries[:, COUNT] = 1
-    return Job(np.zeros((candidates, network.input_width), np.float32), histories)
+    inputs, user = (
+        np.zeros((candidates, network.input_width), np.float32),
+        np.zeros((1, network.user_width), np.float32),
+    )
+    return Job(inputs, histories, user)
 
 
-def _least_seconds(call: Callable[[], object], clock: Clock) -> float:
+def least_seconds(call: Callable[[], object], clock: Clock) -> float:
     """Of three tries, since the first at any size may have buffers to grow."""
     times = []
     for _ in range(3):

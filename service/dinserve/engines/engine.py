@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.arrays import Floats, Ints
-from dinserve.bundle.job import Job
+from dinserve.bundle.job import COUNT, Job
 from dinserve.bundle.network import Network
-from dinserve.engines.cost import CPU_CLOCK, Cost, EncodingCost, Step
+from dinserve.engines.cost import CPU_CLOCK, Cost, EncodingCost, Step, blank_job, least_seconds
 from dinserve.onnx_session import open_session
 from dinserve.options import AttentionChoice, Precision
 
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
-"""How far a score may be from the torch model's."""
+"""How far a score may be from the exported model's."""
 
 
 def scores_of(logits: NDArray[Any]) -> Floats:
@@ -62,12 +62,18 @@ class Engine(ABC):
         self._stages: list[tuple[AttentionStage, int]] = []
         """Each with its history."""
         self._encoders = [each and (each, open_session(each.graph)) for each in network.encoders]
-        self.has_encoders = any(self._encoders)
+        self._entries = network.entries and open_session(network.entries)
+        self._entry_names = [f"entries{index}" for index in range(len(network.units))]
+        self.has_encoders = any(self._encoders) or bool(self._entries)
 
     def encode(self, job: Job) -> Job:
-        """Replaces each history that has an encoder by its outputs. This runs on the CPU, whatever the engine."""
+        """Gives the job the histories that attention reads. This runs on the CPU, whatever the engine."""
         if not self.has_encoders:
             return job
+        if self._entries:
+            (user,) = job.user
+            made = self._entries.run(self._entry_names, {"user": user[None]})
+            return job._replace(histories=tuple(entries[entries[:, COUNT] != 0] for (entries,) in made))
         streams: list[Floats] = []
         for entries, loaded in zip(job.histories, self._encoders, strict=True):
             if not loaded:
@@ -78,7 +84,7 @@ class Engine(ABC):
             if len(entries):
                 (outputs[..., : encoder.width],) = session.run(None, {"keys": entries[:, : encoder.width].copy()})
             streams.extend(outputs)
-        return Job(job.inputs, tuple(streams))
+        return job._replace(histories=tuple(streams))
 
     @cached_property
     def cost(self) -> Cost:
@@ -99,13 +105,20 @@ class Engine(ABC):
             stream += loaded[0].outputs if loaded else 1
         return costs
 
+    @cached_property
+    def _entries_seconds(self) -> float:
+        job = blank_job(self.network, 1, self.network.max_lengths)
+        return least_seconds(partial(self.encode, job), CPU_CLOCK) if self._entries else 0
+
     def measure(self) -> None:
         """Times the engine now, which takes some tens of milliseconds, and not when its steps are first needed."""
-        _ = self.cost, self._encoding_costs
+        _ = self.cost, self._encoding_costs, self._entries_seconds
 
     def scoring(self) -> Step:
         """For jobs that have been encoded."""
-        return Step(self._scores_by_job, self.cost.of, self.cost.per_call, self.device == "cpu", True)
+        cost = self.cost
+        least = cost.least_slice_seconds if self.network.user_width else 0
+        return Step(self._scores_by_job, cost.of, cost.per_call, self.device == "cpu", True, True, least)
 
     def encoding(self) -> Step:
         return Step(self._encode_all, self._seconds_to_encode, is_divisible=False)
@@ -119,7 +132,7 @@ class Engine(ABC):
 
     def _seconds_to_encode(self, job: Job) -> float:
         costs = zip(self._encoding_costs, job.histories, strict=True)
-        return sum(cost.at(len(entries) + 1) for cost, entries in costs if cost)
+        return self._entries_seconds + sum(cost.at(len(entries) + 1) for cost, entries in costs if cost)
 
     @abstractmethod
     def logits(self, jobs: Sequence[Job]) -> Floats: ...
@@ -157,3 +170,13 @@ def bounds_of(jobs: Sequence[Job], history: int) -> Ints:
         candidates.append(candidates[-1] + len(job.inputs))
         entries.append(entries[-1] + len(job.histories[history]))
     return np.array((candidates, entries), np.int64)
+
+
+def owners_of(jobs: Sequence[Job]) -> NDArray[np.int32]:
+    """For each candidate, which of the jobs' joined user rows is its own."""
+    if len(jobs) == 1 and len(jobs[0].user) == 1:
+        return np.zeros(len(jobs[0].inputs), np.int32)
+    owned: list[int] = []
+    for job in jobs:
+        owned += [len(job.inputs) // len(job.user)] * len(job.user)
+    return np.arange(len(owned), dtype=np.int32).repeat(owned)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.arrays import Floats, archive
-from dinserve.bundle.job import Job
+from dinserve.bundle.job import NO_USER, Job
 from dinserve.engines.engine import TOLERANCES, Engine
 from dinserve.errors import DinserveError
 
@@ -30,6 +30,8 @@ def probes_to_bytes(jobs: Sequence[Job], scores: Floats) -> bytes:
     arrays = {"scores": scores, "counts": np.array([len(jobs), len(jobs[0].histories)])}
     for index, job in enumerate(jobs):
         arrays[f"inputs{index}"] = job.inputs
+        if job.user.size:
+            arrays[f"user{index}"] = job.user
         arrays |= {f"history{index}.{number}": entries for number, entries in enumerate(job.histories)}
     return archive(arrays)
 
@@ -38,7 +40,11 @@ def probes_from_bytes(data: bytes) -> tuple[list[Job], Floats]:
     with np.load(io.BytesIO(data)) as saved:
         jobs, histories = map(range, saved["counts"])
         return [
-            Job(saved[f"inputs{index}"], tuple(saved[f"history{index}.{number}"] for number in histories))
+            Job(
+                saved[f"inputs{index}"],
+                tuple(saved[f"history{index}.{number}"] for number in histories),
+                saved.get(f"user{index}", NO_USER),
+            )
             for index in jobs
         ], saved["scores"]
 
@@ -49,6 +55,6 @@ def replay_probes(data: bytes, engine: Engine) -> None:
     difference, tolerance = differences(scores, expected).max(), TOLERANCES[engine.precision]
     if not difference <= tolerance:
         raise DinserveError(
-            f"the engine's scores for the model's probes are up to {difference:.2g} from the torch model's "
+            f"the engine's scores for the model's probes are up to {difference:.2g} from the exported model's "
             f"(allowed in {engine.precision}: {tolerance:g}), with attention {engine.paths}"
         )

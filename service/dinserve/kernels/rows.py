@@ -53,6 +53,26 @@ def pool(
 
 
 @kernel
+def pad(
+    vectors: Floats, rows: Ints, lengths: Ints, padding: Floats, padded_length: int, on_left: bool, numbered: bool
+) -> Floats:
+    """A row for each run of `lengths` vectors: the padded run, and then its row numbers if it is `numbered`."""
+    width = len(padding)
+    padded = np.empty((len(lengths), padded_length * (width + numbered)), np.float32)
+    start = 0
+    for index, length in enumerate(lengths):
+        first = padded_length - length if on_left else 0
+        for position in range(padded_length):
+            is_sent, place = first <= position < first + length, start + position - first
+            for column in range(width):
+                padded[index, position * width + column] = vectors[place, column] if is_sent else padding[column]
+            if numbered:
+                padded[index, padded_length * width + position] = rows[place] if is_sent else 0
+        start += length
+    return padded
+
+
+@kernel
 def search(vocabulary: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Ints:
     """The row of each two-word key, or -1. `vocabulary` is as vocabulary.py builds it."""
     first, second, rows = vocabulary[0], vocabulary[1], vocabulary[2]

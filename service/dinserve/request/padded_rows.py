@@ -55,6 +55,8 @@ class _List(NamedTuple):
 def _datatype(feature: Feature) -> str:
     if isinstance(feature, IdFeature):
         return {"rows": "INT64", "buckets": "FP64"}.get(feature.coding.kind, "BYTES")
+    if feature.kind == "dense" and feature.whole:
+        return "INT64"
     return "BYTES" if feature.kind == "map" else "FP64" if feature.kind == "dense" and feature.scaling else "FP32"
 
 
@@ -67,7 +69,7 @@ class PaddedRows:
             width = getattr(each, "max_length", 0) or getattr(each, "width", 1)
             self.inputs[each.name] = Input(_datatype(each), width, each.name in optional)
         for history in features.histories:
-            for each in history.features:
+            for each in (*history.features, *history.numbers):
                 self.inputs[each.name] = Input(_datatype(each), history.max_length, each.name in optional)
             if history.times:
                 self.inputs |= {history.times.name: Input("FP64", history.max_length), _NOW: Input("FP64")}
@@ -95,7 +97,8 @@ class PaddedRows:
         return given & self._known | set(islice(given - self._known, 1))
 
     def _padded(self, rules: PaddedList, members: tuple[IdFeature, ...], others: list[str]) -> _List:
-        by_length, on_left = rules.reads == "sent", rules.padding == "left"
+        # A model's own graph sees the whole padded list, and a length only as one of its inputs.
+        by_length, on_left = rules.reads == "sent" and not self._features.graph, rules.padding == "left"
         features, paddings, counted = self._features, dict[str, tuple[Any, ...]](), False
         groups = (*features.same_length, features.lengths_of.values())
         for each in members:
@@ -111,7 +114,9 @@ class PaddedRows:
 
     def _history(self, history: History) -> _List:
         softmax = any(unit.softmax for unit in self._features.attention if unit.history == history.name)
-        return self._padded(history, history.features, [history.times.name] if history.times else [])._replace(
+        padded = self._padded(history, history.features, history.list_names[len(history.features) :])
+        return padded._replace(
+            paddings=padded.paddings | {each.name: (0,) for each in history.numbers},
             caps_length=history.features[0].name not in self._features.lengths_of.values(),
             averages_padding=softmax and history.features[0].coding.kind == "rows",
         )

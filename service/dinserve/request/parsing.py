@@ -48,6 +48,7 @@ class RequestParser:
         self._validate = BodyValidator(features, limits)
         self._inputs = dict.fromkeys(feature.name for feature in features.sent_inputs)
         self._optional = {name for targets in features.from_catalogue.values() for name in targets}
+        self._user = [name for name in features.user if name in self._inputs and name not in self._optional]
         self._histories = [(each.name, each.list_names, each.max_length, each.kept_part) for each in features.histories]
         self._timelines = {each.name: Timeline(each, features.seen) for each in features.histories if each.times}
         self._cut_is_unknown = {each.name for each in features.histories if not each.keeps}
@@ -91,6 +92,10 @@ class RequestParser:
                 request.columns[name] = [None] if values is None else values
             else:
                 self._ignore(request, "candidates", name)
+        for name in filter(candidates.get, self._user):  # A value that every candidate repeats is looked up once.
+            values = candidates[name]
+            if not isinstance(values, Pieces) and values.count(values[0]) == len(values):
+                request.columns[name] = values[:1]
         if request.count and len(request.columns) < len(self._inputs):
             for name in self._inputs:
                 if name not in request.columns:

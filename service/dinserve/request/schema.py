@@ -20,6 +20,7 @@ MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
 _SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "powers", "top_k"}
 _MOST_POWER = 100
+_MOST_WHOLE = 2**24  # Float32 holds every integer up to this one.
 _LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_LIST_TO_CUT = 10_000
 _OBJECTS_WITH_COLUMNS = 8
@@ -45,6 +46,11 @@ def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSc
 _NUMBER = _one_of(
     "a number that is finite in float32",
     schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
+)
+_WHOLE = _one_of(
+    f"a whole number from {-_MOST_WHOLE} to {_MOST_WHOLE}, since the model takes an integer",
+    schema.int_schema(strict=True, ge=-_MOST_WHOLE, le=_MOST_WHOLE),
+    schema.chain_schema([schema.float_schema(strict=True, ge=-_MOST_WHOLE, le=_MOST_WHOLE), schema.int_schema()]),
 )
 _COUNT = _one_of(
     "a count of 0 or more that is finite in float32",
@@ -80,7 +86,8 @@ def _longest(feature: MultiIdFeature) -> int:
 
 def value_schema(feature: Feature) -> CoreSchema:
     if feature.kind == "dense":
-        return _NUMBER if feature.width == 1 else schema.nullable_schema(_list(_NUMBER, feature.width, feature.width))
+        number = _WHOLE if feature.whole else _NUMBER
+        return number if feature.width == 1 else schema.nullable_schema(_list(number, feature.width, feature.width))
     if feature.kind == "weights":
         return schema.nullable_schema(_list(_NUMBER, feature.max_length))
     if feature.kind == "map":
@@ -123,8 +130,8 @@ def request_schema(features: Features, limits: Limits, rows_first: bool = False)
             values[cut.weighted_by] = schema.nullable_schema(_list(_NUMBER, _longest(cut)))
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
-        feature.name: schema.nullable_schema(_list(id_schema(feature), limits.max_history))
-        for feature in features.history_features
+        feature.name: schema.nullable_schema(_list(value_schema(feature), limits.max_history))
+        for feature in (*features.history_features, *features.history_numbers)
     }
     timed = [each.times.name for each in features.histories if each.times]
     history |= dict.fromkeys(timed, schema.nullable_schema(_list(_TIME, limits.max_history)))

@@ -1,23 +1,24 @@
 """Turning a request's ids and numbers into the engine's jobs, by the feature description's rules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from dinserve.arrays import Floats, Ints
-from dinserve.bundle.features import Features, History, IdFeature, MultiIdFeature
-from dinserve.bundle.job import COUNT, ENTRY_EXTRAS, POSITION, Job
-from dinserve.errors import InvalidRequest
+from dinserve.bundle.features import Feature, Features, IdFeature, MultiIdFeature
+from dinserve.bundle.job import NO_USER, Job
+from dinserve.bundle.layout import Layout
 from dinserve.request.parsing import Request
-from dinserve.request.sent_padding import NO_ID, SentPadding
 from dinserve.rows.tables import Rows
 from dinserve.rows.vocabulary import Id
-from dinserve.scoring.dense import ages, dense_values
+from dinserve.scoring.dense import dense_values
 from dinserve.scoring.derived_inputs import check_same_length, lengths_by_candidate
+from dinserve.scoring.histories import AttendedHistory, PaddedHistory, PaddingJudge
 from dinserve.scoring.oddities import range_checks
-from dinserve.scoring.pooling import list_lengths, pooled_rows
+from dinserve.scoring.pooling import list_lengths, padded_lists, pooled_rows
 from dinserve.scoring.reply_notes import Notes
 
 
@@ -33,81 +34,25 @@ def ids_of(feature: IdFeature, request: Request) -> list[Id]:
     return list(chain.from_iterable(filter(None, column))) if feature.kind != "id" else column
 
 
-class _HistoryRules:
-    def __init__(self, history: History, features: Features, padding: Mapping[str, Floats]) -> None:
-        self.history = history
-        self._names = [feature.name for feature in history.features]
-        self._padding = np.concatenate([padding[feature.table] for feature in history.features])
-        self._no_age = [0.0] * bool(history.times)
-        self._extras = np.ones((history.max_length, ENTRY_EXTRAS), np.float32)
-        self._extras[:, POSITION] = np.arange(history.max_length)
-        units = [unit for unit in features.attention if unit.history == history.name]
-        self._softmax_interests = [features.columns[unit.name] for unit in units if unit.softmax]
-        self._attends_what_was_sent = history.reads_what_was_sent
-        counts_entries = history.times or not set(self._names).isdisjoint(features.lengths_of.values())
-        self._hides_padding = not counts_entries and (
-            self._names[0] in history.masked_by or history.attends == "padded" or history.length_from
-        )
-
-    def judge_padding(self, request: Request, padding: SentPadding, rows: Mapping[str, Rows], notes: Notes) -> None:
-        """It is refused if it can't be a real id, flagged if it can, and let be if the model takes it for padding."""
-        history, name = self.history, self._names[0]
-        ids = request.columns[name]
-        if padding.filler not in ids:  # It was cut off.
-            return
-        place = ids.index(padding.filler)
-        if (
-            self._hides_padding
-            and rows[name].numbers[place] == 0
-            and request.sent_lengths[history.name] <= history.max_length
-            and (padding.side == history.padding or padding.entries == len(ids) or history.attends == "padded")
-        ):
-            return
-        if padding.entries > 1 and padding.filler in NO_ID and place in rows[name].absent:
-            message = f"padded on the {padding.side} with {padding.entries} of {padding.filler!r}, which is no id"
-            raise InvalidRequest(f"{message} of this model; expected only the real entries", f"history.{name}")
-        notes.degrade_all(f"padded:{name}")
-
-    def attended(self, request: Request, rows: Mapping[str, Rows], length: int | None, inputs: Floats) -> Floats:
-        """The entries to attend among the first `length` positions. With none, writes the interests."""
-        history = self.history
-        parts = [rows[name].vectors for name in self._names]
-        sent = len(parts[0])
-        if history.times:
-            parts.append(ages(history.times, request))
-        first = 0 if self._attends_what_was_sent else history.first_position(sent)
-        entries = everything = np.concatenate((*parts, self._extras[first : first + sent]), axis=1)
-        if not self._attends_what_was_sent:
-            entries = self._masked(everything, rows, first, length)
-        if not len(entries):
-            total = everything[:, : len(self._padding)].sum(axis=0) + self._padding * (history.max_length - sent)
-            for columns in self._softmax_interests:
-                inputs[:, columns] = total / history.max_length
-        return entries
-
-    def _masked(self, entries: Floats, rows: Mapping[str, Rows], first: int, length: int | None) -> Floats:
-        """Those of the entries, which start at position `first`, that are attended, and the padding that is."""
-        history, sent = self.history, len(entries)
-        read, paddings = history.extent(sent, length)
-        entries = entries[:read]
-        if history.masked_by:
-            real = np.logical_and.reduce([rows[name].numbers[: len(entries)] != 0 for name in history.masked_by])
-            entries = entries[real]
-        elif paddings:
-            padding = np.r_[self._padding, self._no_age, self._extras[0 if first else sent]].astype(np.float32)
-            padding[COUNT] = paddings
-            entries = np.vstack((entries, padding))
-        return entries
-
-
 class Assembler:
     def __init__(self, features: Features, padding: Mapping[str, Floats]) -> None:
         """`padding` is each table's row 0."""
         self._features = features
         self._padding = padding
-        self._inputs = [(feature, features.columns[feature.name]) for feature in features.inputs]
-        self._histories = [_HistoryRules(history, features, padding) for history in features.histories]
-        self._length_features = [each.length_from for each in features.histories if each.length_from]
+        layout, histories = Layout.of(features), features.histories
+        self._input_width = layout.input_width
+        self._inputs, self._user_inputs = (
+            [(each, side[each.name]) for each in features.inputs if each.name in side and features.span(each)]
+            for side in (layout.candidate, layout.user)
+        )
+        self._judges = [PaddingJudge(each, features) for each in histories]
+        self._attended = [AttendedHistory(each, features, layout, padding) for each in histories if not features.graph]
+        self._padded = [PaddedHistory(each, layout, padding) for each in histories if features.graph]
+        self._blank_user = np.zeros((1, layout.user_width), np.float32)
+        for history in self._padded:
+            history.pad(self._blank_user[0])
+        self._length_features = [each.history.length_from for each in self._attended if each.history.length_from]
+        self._needs_one_user = bool(features.graph and features.graph.units)
         self._maps = [each.name for each in features.inputs if each.kind == "map"]
         self._range_checks = range_checks(features)
         self._max_pooled = [
@@ -131,39 +76,77 @@ class Assembler:
         for check in self._range_checks:
             check.note(request, notes)
         if request.padded:
-            for rules in self._histories:
-                if padding := request.padded.get(rules.history.name):
-                    rules.judge_padding(request, padding, rows, notes)
+            for judge in self._judges:
+                if padding := request.padded.get(judge.history.name):
+                    judge.judge(request, padding, rows, notes)
 
-        inputs = np.zeros((request.count, self._features.input_width), np.float32)
+        inputs = np.zeros((request.count, self._input_width), np.float32)
         for each, columns in self._inputs:
-            if each.kind == "id":
-                inputs[:, columns] = rows[each.name].vectors
-            elif each.kind == "dense":
-                inputs[:, columns] = dense_values(each, request.columns[each.name], notes)
-            elif isinstance(each, MultiIdFeature):
-                inputs[:, columns] = pooled_rows(each, request, rows[each.name], self._padding[each.table], notes)
+            inputs[:, columns] = self._values(each, request, rows, notes)
+        user = self._user(request, rows, notes) if self._blank_user.size else NO_USER
         if self._length_features:
-            return self._split_by_length(request, rows, inputs)
-        return Assembled(
-            [Job(inputs, tuple([rules.attended(request, rows, None, inputs) for rules in self._histories]))]
-        )
+            return self._split_by_length(request, rows, Job(inputs, (), user))
+        if len(user) > 1 and self._needs_one_user:
+            groups = _groups(map(np.ndarray.tobytes, user))
+            return _in_groups([Job(inputs[places], (), user[places[:1]]) for places in groups.values()], groups)
+        histories = tuple([each.attended(request, rows, None, inputs) for each in self._attended])
+        return Assembled([Job(inputs, histories, user)])
 
-    def _split_by_length(self, request: Request, rows: Mapping[str, Rows], inputs: Floats) -> Assembled:
+    def _values(self, feature: Feature, request: Request, rows: Mapping[str, Rows], notes: Notes) -> Floats:
+        """A row for each candidate, or one for all."""
+        if feature.kind == "id":
+            found = rows[feature.name]
+            if feature.numbered:
+                return np.concatenate((found.vectors, found.numbers[:, None]), axis=1, dtype=np.float32)
+            return found.vectors
+        if feature.kind == "dense":
+            return dense_values(feature, request.columns[feature.name], notes)
+        assert isinstance(feature, MultiIdFeature)
+        found, padding = rows[feature.name], self._padding[feature.table]
+        if feature.pooling == "none":
+            is_counted = feature.name in self._features.lengths_of.values()
+            return padded_lists(feature, request, found, padding, is_counted, notes)
+        return pooled_rows(feature, request, found, padding, notes)
+
+    def _user(self, request: Request, rows: Mapping[str, Rows], notes: Notes) -> Floats:
+        """One row, unless the candidates' differ."""
+        user = self._blank_user.copy()
+        for history in self._padded:
+            history.write(request, rows, notes, user[0])
+        for each, columns in self._user_inputs:
+            values = self._values(each, request, rows, notes)
+            if len(values) > len(user):
+                if (values == values[0]).all():
+                    values = values[0]
+                else:
+                    user = user.repeat(len(values), axis=0)
+            user[:, columns] = values
+        return user
+
+    def _split_by_length(self, request: Request, rows: Mapping[str, Rows], whole: Job) -> Assembled:
         """Where a candidate's own list says how much history it attends, equal lengths make one job."""
         lengths = [lengths_by_candidate(self._features, request, name) for name in self._length_features]
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for position, key in enumerate(zip(*lengths, strict=True)):
-            groups.setdefault(key, []).append(position)
-        jobs = []
+        jobs, groups = [], _groups(zip(*lengths, strict=True))
         for key, positions in groups.items():
-            part, by_name = inputs[positions], dict(zip(self._length_features, key, strict=True))
+            part, by_name = whole.part(positions), dict(zip(self._length_features, key, strict=True))
             histories = [
-                rules.attended(request, rows, by_name.get(rules.history.length_from or ""), part)
-                for rules in self._histories
+                each.attended(request, rows, by_name.get(each.history.length_from or ""), part.inputs)
+                for each in self._attended
             ]
-            jobs.append(Job(part, tuple(histories)))
-        return Assembled(jobs, np.fromiter(chain.from_iterable(groups.values()), np.int64))
+            jobs.append(part._replace(histories=tuple(histories)))
+        return _in_groups(jobs, groups)
+
+
+def _groups[Key](keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """The positions of each key."""
+    groups: dict[Key, list[int]] = {}
+    for position, key in enumerate(keys):
+        groups.setdefault(key, []).append(position)
+    return groups
+
+
+def _in_groups(jobs: list[Job], groups: Mapping[Any, list[int]]) -> Assembled:
+    return Assembled(jobs, np.fromiter(chain.from_iterable(groups.values()), np.int64))
 
 
 def _note_stand_ins(notes: Notes, feature: IdFeature, request: Request, found: Rows) -> None:

@@ -11,16 +11,22 @@ from dinserve.request.parsing import Request
 from dinserve.rows.tables import bucket_rows
 
 
-def lengths_by_candidate(features: Features, request: Request, name: str, null: int | None = 0) -> list[Any]:
+def _lengths(features: Features, request: Request, name: str, null: int | None = 0) -> list[Any]:
+    """Of each candidate's list, or of the one that they share."""
     column = request.columns[name]
-    lists = column if name in features.columns else [column]
-    return [null if ids is None else len(ids) for ids in lists] * (request.count // len(lists))
+    return [null if ids is None else len(ids) for ids in (column if name in features.spans else [column])]
+
+
+def lengths_by_candidate(features: Features, request: Request, name: str) -> list[int]:
+    lengths = _lengths(features, request, name)
+    return lengths * (request.count // len(lengths))
 
 
 def check_same_length(features: Features, request: Request, group: tuple[str, ...]) -> None:
     """A null list is degraded, and needn't match."""
-    lengths = [lengths_by_candidate(features, request, name, null=None) for name in group]
-    for position, each in enumerate(zip(*lengths, strict=True)):
+    lengths = [_lengths(features, request, name, null=None) for name in group]
+    count = max(map(len, lengths))
+    for position, each in enumerate(zip(*(each * (count // len(each)) for each in lengths), strict=True)):
         if len(set(each) - {None}) > 1:
             got = ", ".join(str(length if length is not None else "null") for length in each)
             message = f"{', '.join(group)} share a length; expected as many values in each, got {got}"
@@ -34,7 +40,7 @@ def derive(features: Features, request: Request) -> None:
     for name, null_id in features.null_ids.items():
         request.columns[name] = [null_id if each is None else each for each in request.columns[name]]
     for name, of_list in features.lengths_of.items():
-        request.columns[name] = lengths_by_candidate(features, request, of_list)
+        request.columns[name] = _lengths(features, request, of_list)
     for name, original in features.copies.items():
         request.columns[name] = request.columns[original]
     for name, hit in features.hits.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dinserve.arrays import Ints
+from dinserve.arrays import Floats, Ints
 from dinserve.bundle.features import Features
 from dinserve.bundle.job import Job
 from dinserve.request.pacing import STEP_VALUES, is_paced, pause, weighed_steps
@@ -19,7 +19,7 @@ _USUAL_HITS = 100  # For a map that the catalogue will supply
 
 class Divider:
     def __init__(self, features: Features) -> None:
-        self._histories = [each.name for each in features.history_features]
+        self._histories = [each.name for each in (*features.history_features, *features.history_numbers)]
         self._supplied = {name for targets in features.from_catalogue.values() for name in targets}
         self._maps = [each.name for each in features.inputs if each.kind == "map"]
         self._widths = {
@@ -73,20 +73,26 @@ class Divider:
 
 
 async def joined(parts: list[Assembled], steps: list[slice]) -> Assembled:
-    """Jobs with equal histories become one, so the engine is given what the whole request would have made."""
+    """Jobs that share all but their candidates become one, as the whole request would have made them."""
     groups: dict[tuple[bytes, ...], list[tuple[Job, Ints]]] = {}
     for part, step in zip(parts, steps, strict=True):
         places = np.arange(step.start, step.stop) if part.order is None else step.start + part.order
         for job in part.jobs:
             own, places = places[: len(job.inputs)], places[len(job.inputs) :]
-            groups.setdefault(tuple(each.tobytes() for each in job.histories), []).append((job, own))
+            shared = (job.user, *job.histories) if len(job.user) == 1 else job.histories
+            groups.setdefault(tuple(each.tobytes() for each in shared), []).append((job, own))
         await pause()
     jobs = []
     for group in groups.values():
-        first, start = group[0][0], 0
-        inputs = np.empty((sum(len(own) for _, own in group), first.inputs.shape[1]), np.float32)
-        for job, own in group:
-            inputs[start : (start := start + len(own))] = job.inputs
-            await pause()
-        jobs.append(Job(inputs, first.histories))
+        first = group[0][0]
+        user = first.user if len(first.user) == 1 else await _stacked([job.user for job, _ in group])
+        jobs.append(Job(await _stacked([job.inputs for job, _ in group]), first.histories, user))
     return Assembled(jobs, np.concatenate([own for group in groups.values() for _, own in group]))
+
+
+async def _stacked(parts: list[Floats]) -> Floats:
+    rows, start = np.empty((sum(map(len, parts)), parts[0].shape[1]), np.float32), 0
+    for part in parts:
+        rows[start : (start := start + len(part))] = part
+        await pause()
+    return rows

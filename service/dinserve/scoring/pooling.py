@@ -1,4 +1,4 @@
-"""Pooling the rows of a multi-valued feature."""
+"""The rows of a multi-valued feature: pooled, or padded for a model's own graph to pool."""
 
 from itertools import chain
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle.features import MultiIdFeature
-from dinserve.kernels.rows import MAX, MEAN, MEAN_OF_NONZERO, SUM, pool
+from dinserve.kernels.rows import MAX, MEAN, MEAN_OF_NONZERO, SUM, pad, pool
 from dinserve.request.parsing import Request
 from dinserve.request.sent_padding import sent_padding
 from dinserve.rows.tables import Rows
@@ -38,14 +38,34 @@ def pooled_rows(feature: MultiIdFeature, request: Request, found: Rows, padding:
     padded_length = feature.max_length if feature.pools == "padded" else 0
     method = _METHODS[feature.pooling]
     pooled, counts = pool(vectors, numbers, lengths, method, feature.pools == "nonzero", padding, padded_length)
-    if None in lists:
-        notes.degrade("null", feature.name, [position for position, ids in enumerate(lists) if ids is None])
+    _note_nulls(feature, lists, notes)
     if feature.pools == "sent" and np.count_nonzero(numbers) < len(numbers):  # Row 0 is pooled like any other.
         padded = [position for position, ids in enumerate(lists) if ids and sent_padding(ids, feature.max_length)]
         notes.degrade("padded", feature.name, padded)
     if method == MAX:
         notes.degrade("empty", feature.name, np.flatnonzero(counts == 0).tolist())
     return pooled
+
+
+def padded_lists(
+    feature: MultiIdFeature, request: Request, found: Rows, padding: Floats, is_counted: bool, notes: Notes
+) -> Floats:
+    """As layout.py has them. A list `is_counted` if the model is told its length."""
+    lists, on_left = request.columns[feature.name], feature.padding == "left"
+    _note_nulls(feature, lists, notes)
+    padded = pad(
+        found.vectors, found.numbers, list_lengths(lists), padding, feature.max_length, on_left, feature.numbered
+    )
+    if np.count_nonzero(found.numbers) < len(found.numbers):
+        sent = {position: sent_padding(ids, feature.max_length) for position, ids in enumerate(lists) if ids}
+        harmless = None if is_counted else feature.padding  # The graph is given the same with it as without.
+        notes.degrade("padded", feature.name, [place for place, each in sent.items() if each and each.side != harmless])
+    return padded
+
+
+def _note_nulls(feature: MultiIdFeature, lists: list[list[Any] | None], notes: Notes) -> None:
+    if None in lists:
+        notes.degrade("null", feature.name, [position for position, ids in enumerate(lists) if ids is None])
 
 
 def _weights(name: str, request: Request, lengths: Ints, notes: Notes) -> Floats:

@@ -71,7 +71,7 @@ class Notes:
             self.degrade_all(label)
 
     def _by_candidate(self, name: str) -> bool:
-        return name in self._features.columns and len(self._request.columns.get(name, ())) > 1
+        return name in self._features.spans and len(self._request.columns.get(name, ())) > 1
 
     def degrade_all(self, label: str) -> None:
         self.degraded[label] = list(range(self._request.count))

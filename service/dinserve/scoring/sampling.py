@@ -15,8 +15,8 @@ _LISTS = MultiIdFeature | WeightsFeature
 class RequestSampler:
     """Ids are popular by Zipf's law, scattered over their table, and never row 0 where there is another.
 
-    No model records which side a feature belongs to. Single ids that are in no attention query or catalogue go
-    under `user`, and the rest under `candidates`.
+    Where the model doesn't record which features are the user's, those are taken to be the single ids that are in no
+    attention query or catalogue.
     """
 
     def __init__(self, features: Features, seed: int | None = 0) -> None:
@@ -26,6 +26,8 @@ class RequestSampler:
         self._user_side = {each.name for each in features.inputs if each.kind == "id" and queries} - queries
         self._user_side -= {hit.key for hit in features.hits.values()}
         self._user_side |= {hit.map for hit in features.hits.values()}
+        if features.user:
+            self._user_side = {*features.user, *(hit.map for hit in features.hits.values())}
         if features.catalogue:
             self._user_side -= {features.catalogue.key, *features.catalogue.attributes}
 
@@ -43,17 +45,22 @@ class RequestSampler:
         for feature in self._features.history_features:
             body["history"][feature.name] = self._ids(feature, lengths[feature.name])
         for one in self._features.histories:
+            for numbers in one.numbers:
+                body["history"][numbers.name] = self._values(numbers, lengths[one.features[0].name], None)
             if one.times:
                 ages = np.sort(self._random.integers(_MONTH, size=lengths[one.features[0].name]))[::-1]
                 body["history"][one.times.name], body["now"] = (_NOW - ages).tolist(), _NOW
         for each in self._features.sent_inputs:
             if each.name in self._user_side:
-                body["user"][each.name] = self._values(each, 1, None)[0]
+                body["user"][each.name] = self._values(each, 1, lengths.get(each.name))[0]
             else:
                 body["candidates"][each.name] = self._values(each, candidates, lengths.get(each.name))
         return body
 
     def _values(self, feature: Feature, count: int, length: int | None) -> list[Any]:
+        if isinstance(feature, DenseFeature) and feature.whole:  # Such as a flag or a mask, which 0 and 1 always suit
+            numbers = self._random.integers(2, size=(count, feature.width))
+            return list((numbers if feature.width > 1 else numbers[:, 0]).tolist())
         if isinstance(feature, DenseFeature):
             return raw_values(feature, self._random.random((count, feature.width)).round(3))
         if feature.kind == "weights":

@@ -308,7 +308,7 @@ def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bu
     bundle, line = Bundle.open(case_bundle(DICE)), case_lines(DICE)[5]
     engine = GpuEngine(bundle.network(), card(), "onnx")
     with pytest.raises(ValueError, match="reshape"):
-        engine.run([engine._blank_job(1, 1), Job(np.zeros((1, 3), "f"), engine._blank_job(1, 1).histories)])
+        engine.run([engine._blank(1, 1), Job(np.zeros((1, 3), "f"), engine._blank(1, 1).histories)])
     app = App(Settings(bundle=bundle.path, device="cpu"), tmp_path)
 
     async def statuses(client):
@@ -328,4 +328,4 @@ def test_a_bad_batch_is_not_a_lost_device_and_a_lost_device_is_not_ready(case_bu
     assert engine.fault.startswith("the GPU has failed")
     engine.fault = None  # A request may also be the first to find out.
     with pytest.raises(Unavailable, match="the GPU has failed"):
-        engine.run([engine._blank_job(1, 1)])
+        engine.run([engine._blank(1, 1)])

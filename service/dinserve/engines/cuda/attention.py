@@ -60,7 +60,6 @@ class FusedAttention:
             "interest_start": unit.interest.start, "key_width": unit.interest.stop - unit.interest.start,
             "softmax": unit.softmax,
         }  # fmt: skip
-        self.pair_cost = 3.0 * len(self._parameters)
 
     def plan(self, bounds: Ints) -> list[Indices]:
         counts, lengths = np.diff(bounds)
@@ -92,7 +91,6 @@ class OnnxAttention:
     def __init__(self, network: Network, unit: Unit, device: torch.device) -> None:
         self._unit = unit
         self._query_columns = torch.tensor(unit.query_columns, device=device)
-        self.pair_cost = 5.0 * len(unit.graph)
         longest = network.max_lengths[unit.history]
         self.warm_lengths = sorted({min(_bucket(2**power), longest) for power in range(longest.bit_length() + 1)})
         """They reach every shape that has a first-time cost."""

@@ -10,13 +10,14 @@ from queue import SimpleQueue
 import numpy as np
 
 from dinserve.arrays import Floats
-from dinserve.bundle.job import COUNT, ENTRY_EXTRAS, Job, references
+from dinserve.bundle.job import ENTRY_EXTRAS, Job, references
 from dinserve.bundle.network import Network, Unit
 from dinserve.cuda import Card
+from dinserve.engines.cost import blank_job
 from dinserve.engines.cuda.attention import FusedAttention, OnnxAttention
 from dinserve.engines.cuda.lane import Lane
 from dinserve.engines.cuda.tables import CardTables
-from dinserve.engines.engine import Engine, bounds_of
+from dinserve.engines.engine import Engine, bounds_of, owners_of
 from dinserve.errors import DinserveError, Unavailable, first_line
 from dinserve.options import AttentionChoice, Precision
 
@@ -27,7 +28,7 @@ DEFAULT_MEMORY_LIMIT = 2**30
 # What ONNX Runtime's arena says at its limit and when the card is full, and what CUDA, cuBLAS and cuDNN say.
 OUT_OF_MEMORY = ("Available memory of", "Failed to allocate memory for", "out of memory", "ALLOC(ATION)?_FAILED")
 
-_HEAD = "/head"
+_HEAD, _QUERIES = "/head", "/queries"
 _OLDEST_FOR_TRITON = 8, 0
 
 
@@ -64,6 +65,8 @@ class GpuEngine(Engine):
         super().__init__(network, attention)
         lanes = [Lane(card, memory_limit) for _ in range(LANES)]
         graphs, warm_lengths = {_HEAD: network.head}, {1}
+        if network.queries:
+            graphs[_QUERIES] = network.queries[0]
         for unit in network.units:
             if self.paths[unit.name] == "fused" and (fused := self._fused(unit, precision, lanes[0])):
                 self._stages.append((fused, unit.history))
@@ -82,7 +85,7 @@ class GpuEngine(Engine):
             self._lanes.put(lane)
         for length in sorted(warm_lengths):
             for _ in range(LANES):  # The queue gives them in turn.
-                self._split_to_fit([self._blank_job(2, length)])
+                self._split_to_fit([self._blank(2, length)])
         if self._tables:
             self._prove_tables(self._tables)
 
@@ -95,7 +98,7 @@ class GpuEngine(Engine):
 
     def _fused(self, unit: Unit, precision: Precision, lane: Lane) -> FusedAttention | None:
         """None unless its kernels compile for this card. Only a launch shows whether they fit."""
-        job = self._blank_job(1, 1)
+        job = self._blank(1, 1)
         with _optional(f"Attention {unit.name!r} runs in ONNX Runtime"), lane.active():
             stage = FusedAttention(self.network, unit, self._card.device, precision)
             parts = job.inputs, job.histories[unit.history], *stage.plan(bounds_of([job], unit.history))
@@ -106,7 +109,7 @@ class GpuEngine(Engine):
 
     def _can_resolve(self, tables: CardTables, lane: Lane) -> bool:
         with _optional("Rows come from the host"), lane.active():
-            inputs, histories = self._blank_job(1, 1)
+            inputs, histories, _ = self._blank(1, 1)
             row_count, *matrices = lane.upload([[each] for each in (np.ones(1, np.int32), inputs, *histories)])
             for history, matrix in zip([None, *range(len(histories))], matrices, strict=True):
                 tables.resolve(history, matrix, row_count)
@@ -127,7 +130,7 @@ class GpuEngine(Engine):
             raise
 
     def with_rows(self, job: Job) -> Job:
-        job = Job(job.inputs.copy(), tuple(each.copy() for each in job.histories))
+        job = Job(job.inputs.copy(), tuple(each.copy() for each in job.histories), job.user)
         for place, table in (
             ((each, self._tables.host[each.table]) for each in self._tables.places) if self._tables else ()
         ):
@@ -140,7 +143,7 @@ class GpuEngine(Engine):
     def check_device(self) -> None:
         """If even a blank job fails, no batch is the cause. CUDA's errors last until the process ends."""
         try:
-            self._split_to_fit([self._blank_job(1, 1)])
+            self._split_to_fit([self._blank(1, 1)])
         except Unavailable:
             pass
         except Exception as error:
@@ -154,10 +157,9 @@ class GpuEngine(Engine):
                 raise
         # Outside the handler, whose traceback holds on to the failed call's buffers.
         if len(jobs) == 1:
-            ((inputs, histories),) = jobs
-            if len(inputs) == 1:
+            if not (half := len(jobs[0].inputs) // 2):
                 raise Unavailable("the GPU hasn't enough memory for even one candidate")
-            jobs = [Job(half, histories) for half in np.array_split(inputs, 2)]
+            jobs = [jobs[0].part(slice(half)), jobs[0].part(slice(half, None))]
         middle = len(jobs) // 2
         return np.concatenate([self._split_to_fit(jobs[:middle]), self._split_to_fit(jobs[middle:])])
 
@@ -168,30 +170,35 @@ class GpuEngine(Engine):
         ]
         row_counts = [[np.array([sum(map(len, parts))], np.int32)] for parts in matrices]
         plans = [stage.plan(bounds_of(jobs, history)) for stage, history in self._stages]
+        user_side = {"user": [job.user for job in jobs], "owners": [owners_of(jobs)]} if self.network.user_width else {}
+        groups = [*user_side.values(), *matrices, *row_counts, *([each] for plan in plans for each in plan)]
         lane = self._lanes.get()
         try:
             with lane.active():
-                uploaded = iter(lane.upload([*matrices, *row_counts, *([each] for plan in plans for each in plan)]))
+                uploaded = iter(lane.upload(groups))
+                feed = {name: next(uploaded) for name in user_side}
                 inputs, *entries = islice(uploaded, len(matrices))
+                feed["inputs"] = inputs
                 for history, matrix in [(None, inputs), *enumerate(entries)]:
                     row_count = next(uploaded)
                     if self._tables:
                         self._tables.resolve(history, matrix, row_count)
+                if self.network.queries:
+                    queries = inputs[:, self.network.queries[1]]
+                    queries.copy_(lane.run(_QUERIES, feed, "queries", *queries.shape))
                 for (stage, history), plan in zip(self._stages, plans, strict=True):
                     stage.run(lane, inputs, entries[history], list(islice(uploaded, len(plan))))
-                return lane.download(lane.run(_HEAD, {"inputs": inputs}, "logits", len(inputs)))
+                return lane.download(lane.run(_HEAD, feed, "logits", len(inputs), *lane.row_shape(_HEAD, "logits")))
         finally:
             self._lanes.put(lane)
 
-    def _blank_job(self, candidates: int, length: int) -> Job:
-        histories = tuple(np.zeros((length, width + ENTRY_EXTRAS), np.float32) for width in self.network.entry_widths)
-        for entries in histories:
-            entries[:, COUNT] = 1
-        return Job(np.zeros((candidates, self.network.input_width), np.float32), histories)
+    def _blank(self, candidates: int, length: int) -> Job:
+        return blank_job(self.network, candidates, [length] * len(self.network.entry_widths))
 
     def _prove_tables(self, tables: CardTables) -> None:
         """A bundle's probes bring their own rows, so they say nothing of those on the card."""
-        with_rows, with_references = self._blank_job(70, 3), self._blank_job(70, 3)
+        with_rows, with_references = self._blank(70, 3), self._blank(70, 3)
+        with_rows.user[:] = with_references.user[:] = 1  # A graph may divide by a length or a norm.
         for place in tables.places:
             table = tables.host[place.table]
             for job in (with_rows, with_references):

@@ -71,17 +71,23 @@ class Lane:
         return tensors
 
     def download(self, values: Tensor) -> Floats:
-        host = self._host[: len(values)]  # The stream has finished the upload from it before it starts this copy.
+        size = values.numel()  # The stream has finished the upload from `_host` before it starts this copy.
+        host = (self._host[:size] if size <= len(self._host) else self.card.pinned(size)).view(values.shape)
         host.copy_(values, non_blocking=True)
         self._stream.synchronize()
         return host.numpy().copy()
+
+    def row_shape(self, graph: str, output: str) -> list[int]:
+        """All of an output's axes but the first."""
+        return next(list(each.shape[1:]) for each in self._sessions[graph].get_outputs() if each.name == output)
 
     def run(self, graph: str, inputs: Mapping[str, Tensor], output: str, *shape: int) -> Tensor:
         """`inputs` are contiguous. Nothing leaves the device."""
         session, result = self._sessions[graph], self.empty(*shape)
         binding, where = session.io_binding(), (self.card.device.type, self.card.device.index or 0)
         for name, tensor in inputs.items():
-            binding.bind_input(name, *where, np.float32, tuple(tensor.shape), tensor.data_ptr())
+            kind = np.int32 if tensor.dtype == torch.int32 else np.float32
+            binding.bind_input(name, *where, kind, tuple(tensor.shape), tensor.data_ptr())
         binding.bind_output(output, *where, np.float32, shape, result.data_ptr())
         session.run_with_iobinding(binding)
         return result

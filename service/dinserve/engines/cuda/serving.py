@@ -8,6 +8,7 @@ import torch
 from dinserve import cuda
 from dinserve.bundle.features import Features
 from dinserve.bundle.job import REFERENCE_WIDTH
+from dinserve.bundle.layout import Layout
 from dinserve.bundle.reader import Bundle
 from dinserve.engines.cuda.engine import GpuEngine, runs_triton
 from dinserve.engines.cuda.tables import CardTables, Place
@@ -22,13 +23,17 @@ _SHARE_FOR_TABLES = 0.75  # The rest is for buffers and arenas.
 
 
 def _places(features: Features) -> list[Place]:
-    """Those of the features whose rows the host only passes on. It needs the others to pool or encode them."""
+    """Those of the features whose rows the host only passes on. It needs the others to pool or encode them.
+
+    The user's row stays on the host, where a model's own graph makes its entries of it.
+    """
+    columns = Layout.of(features).candidate
     places = [
-        Place(each.name, each.table, None, features.columns[each.name].start)
+        Place(each.name, each.table, None, columns[each.name].start)
         for each in features.inputs
-        if each.kind == "id"
+        if each.kind == "id" and each.name in columns
     ]
-    for history in features.histories:
+    for history in () if features.graph else features.histories:
         softmax = any(unit.softmax for unit in features.attention if unit.history == history.name)
         if history.encoder_outputs or (softmax and history.reads in ("nonzero", "borrowed")):
             continue  # The host encodes the entries, or averages those that were sent if none is attended.

@@ -30,9 +30,9 @@ def _cut(step: Step, jobs: Sequence[Job], work: Sequence[float], count: int) -> 
     for job, job_work in zip(jobs, work, strict=True):
         candidates = size = len(job.inputs)
         if step.is_divisible and job_work > target:
-            size = math.ceil(candidates * target / job_work / SLICE_STEP) * SLICE_STEP
+            size = math.ceil(candidates * max(target, step.least_slice_seconds) / job_work / SLICE_STEP) * SLICE_STEP
         for start in range(0, candidates, size):
-            part = Job(job.inputs[start : start + size], job.histories)
+            part = job.part(slice(start, start + size))
             part_work = job_work * len(part.inputs) / candidates
             if parts and taken + part_work > target:
                 slices.append(Slice(len(slices), parts, taken))

@@ -1,0 +1,128 @@
+"""A model's own graph on the server's side, against numpy on padded rows."""
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from dinserve.bundle.features import Features
+from dinserve.engines.cost import Step
+from dinserve.errors import InvalidRequest
+from dinserve.runtime.batching.queue import Task
+from dinserve.scoring.model import Model, without_waiting
+from dinserve.scoring.sampling import RequestSampler
+from tests.models import SHOP, as_rows, assert_close, explanation, jobs_of, on_cpu, unpadded
+from tests.own_graphs import FEED, feed_request
+
+
+@pytest.fixture(scope="module")
+def served(feed):
+    return Model(feed.bundle)
+
+
+def by_candidate(request, **columns):
+    """With the user's features sent for each candidate."""
+    count = len(request["candidates"]["item_id"])
+    repeated = {name: [value] * count for name, value in request["user"].items()}
+    return request | {"user": {}, "candidates": request["candidates"] | repeated | columns}
+
+
+@pytest.mark.parametrize("attention", ["fused", "onnx"])
+def test_requests_of_any_size_are_scored_alone_and_together(feed, attention):
+    model, sampler = on_cpu(feed.bundle, attention), RequestSampler(FEED)
+    requests = [sampler.request(*size) for size in [(1, 0), (3, 6), (130, 2), (20, 4), (1, 1)]]
+    requests += [feed_request(dwell=[0, 0, 0, 0]), feed_request(seen=[*range(1, 10)], dwell=[*range(9)])]
+    expected = [feed.scored(each)[0] for each in requests]
+    for request, scores in zip(requests, expected, strict=True):
+        assert_close(model.predict(request)["scores"], scores)
+    jobs = [model.engine.encode(job) for each in requests for job in jobs_of(model, each)]
+    assert_close(model.engine.run(jobs), np.concatenate(expected))
+
+
+def test_a_user_that_every_candidate_repeats_is_one_row(feed, served):
+    for request in (by_candidate(feed_request()), as_rows(by_candidate(feed_request()))):
+        (job,) = jobs_of(served, request)
+        assert len(job.user) == 1
+        assert_close(served.predict(request)["scores"], feed.scored(feed_request())[0])
+
+
+def test_each_distinct_user_has_a_job(feed, served):
+    request = by_candidate(feed_request(), user_id=[7, 9, 7], likes=[[1], [1, 2], [1]])
+    assert [len(job.inputs) for job in jobs_of(served, request)] == [2, 1]
+    assert_close(served.predict(request)["scores"], feed.scored(request)[0])
+
+
+def test_a_candidates_feature_may_be_sent_as_the_users(feed, served):
+    request = feed_request()
+    request["user"]["tags"] = request["candidates"].pop("tags")[0]
+    assert_close(served.predict(request)["scores"], feed.scored(request)[0])
+
+
+@pytest.mark.parametrize("slot", [0.5, 2**24 + 1, 1e30, True])
+def test_a_whole_number_must_be_exact(served, slot):
+    assert len(served.predict(feed_request(slot=[2.0, 0, None]))["scores"]) == 3
+    with pytest.raises(InvalidRequest, match=r"slot\[1\].*a whole number from -16777216 to 16777216"):
+        served.predict(feed_request(slot=[0, slot, 1]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "degraded"),
+    [
+        ({"dwell": [1, None, 1, 1]}, {"null:dwell": [0, 1, 2]}),
+        ({"tags": [[1], None, [2]]}, {"null:tags": [1]}),
+        ({"tags": [[0, 0, 1], [1, 0, 0], [2]]}, {"padded:tags": [1]}),
+        ({"likes": [1, 0]}, {"padded:likes": [0, 1, 2]}),
+        ({"seen": [0, 0, 4, 8]}, None),
+        ({"seen": [4, 8, 0, 0]}, {"padded:seen": [0, 1, 2]}),
+    ],
+)
+def test_a_reply_notes_gaps_and_padding_that_changes_a_score(served, changes, degraded):
+    assert served.predict(feed_request(**changes)).get("degraded") == degraded
+
+
+def test_an_unknown_id_is_zeros_with_row_number_minus_one(served):
+    request = feed_request(user_id=50, tags=[[1], [2, 30], []])
+    assert served.predict(request)["unknown"] == {"user_id": [50], "tags": [30]}
+    (job,) = jobs_of(served, request)
+    assert job.user[0, :4].tolist() == [0, 0, 0, -1] and job.inputs[1, 24:29].tolist() == [0, 0, 0, 2, -1]
+
+
+def test_a_fused_unit_is_explained(feed, served):
+    parsed = served.parse(request := by_candidate(feed_request(), user_id=[7, 9, 7]))
+    assembled, _ = without_waiting(served.prepare(parsed))
+    assembled.jobs = list(map(served.engine.encode, assembled.jobs))
+    assert_close(explanation(served, parsed, assembled)["interest"]["weights"], feed.scored(request)[1])
+
+
+def test_padded_rows_need_only_the_lengths_that_the_graph_reads(feed, served):
+    rows = {
+        "user_id": [7, 7], "likes": [[3, 0]] * 2, "likes_count": [1, 1], "item_id": [45, 22], "slot": [0, 1],
+        "tags": [[0, 1, 2], [0, 0, 0]], "seen": [[0, 0, 0, 99, 4, 8]] * 2, "dwell": [[0, 0, 1, 0.25, 0, 3.5]] * 2,
+    }  # fmt: skip
+    assert served.padded_rows.inputs.keys() == rows.keys()
+    ((_, body),) = unpadded(served.padded_rows, {name: np.array(each) for name, each in rows.items()})
+    assert_close(served.predict(body)["scores"], feed.scored(feed_request(seen=[0, 99, 4, 8]))[0][:2])
+
+
+def test_a_costly_user_side_is_cut_into_few_slices_that_keep_it(served):
+    (job,) = jobs_of(served, RequestSampler(FEED).request(640, 3))
+    job = job._replace(user=np.arange(640, dtype="f")[:, None])
+    for least, count in [(0, 10), (0.02, 2)]:
+        task = Task(Step(list, len, least_slice_seconds=least), [job], [0.04], None, 1)
+        parts = [part for each in task.slices[::-1] for part in each.jobs]
+        assert len(parts) == count and np.array_equal(np.concatenate([each.user for each in parts]), job.user)
+
+
+@pytest.mark.parametrize(
+    ("features", "changes", "message"),
+    [
+        (FEED, {"user": ["seen"]}, "'seen' is not an input"),
+        (FEED, {"graph": None}, "only a model's own graph can read user_id"),
+        (FEED, {"histories": []}, "'clicks' is not a history of 6 entries"),
+        (FEED, {"outputs": [{"name": "click"}] * 2}, "two outputs have one name"),
+        (SHOP, {"user": ["item_id"]}, "'item_id' is not a candidate's input"),
+        (SHOP, {"graph": {}}, "has its attention, ages and encoders inside it"),
+    ],
+)
+def test_a_description_that_contradicts_itself_is_refused(features, changes, message):
+    with pytest.raises(ValidationError, match=message):
+        Features.model_validate(features.model_dump() | changes)
