@@ -133,7 +133,7 @@ class AttentionUnit(nn.Module):
         positions = entries[:, None, :, POSITION].long().expand(pairs)
         scores = self.mlp.after_first_product(x.flatten(0, 2), positions.flatten()).reshape(pairs)
         if self.softmax:
-            weights = torch.where(counts > 0, scores + counts.clamp(min=1).log(), _MASKED_SCORE).softmax(2)
+            weights = torch.where(counts > 0, scores + counts.clamp(min=1e-30).log(), _MASKED_SCORE).softmax(2)
         else:
             weights = scores * counts
         return weights @ keys, weights
