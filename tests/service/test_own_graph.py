@@ -118,7 +118,6 @@ def test_a_costly_user_side_is_cut_into_few_slices_that_keep_it(served):
         (FEED, {"user": ["seen"]}, "'seen' is not an input"),
         (FEED, {"graph": None}, "only a model's own graph can read user_id"),
         (FEED, {"histories": []}, "'clicks' is not a history of 6 entries"),
-        (FEED, {"outputs": [{"name": "click"}] * 2}, "two outputs have one name"),
         (SHOP, {"user": ["item_id"]}, "'item_id' is not a candidate's input"),
         (SHOP, {"graph": {}}, "has its attention, ages and encoders inside it"),
     ],

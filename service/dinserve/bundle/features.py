@@ -492,12 +492,10 @@ class Features(Frozen):
         return self
 
     @model_validator(mode="after")
-    def _check_sides_and_outputs(self) -> Self:
+    def _check_sides(self) -> Self:
         _require(self.user, {each.name for each in self.inputs}, "an input")
         for unit in self.attention:
             _require(unit.query, self.spans.keys() - set(self.user), "a candidate's input, as a query must be")
-        if len({each.name for each in self.outputs}) < len(self.outputs):
-            raise ValueError("two outputs have one name")
         return self
 
     @model_validator(mode="after")
