@@ -32,7 +32,7 @@ async def assert_no_task_stays():
 
 @pytest.mark.parametrize("ending", ["stopping", "cancelling its caller"])
 def test_a_cancellation_that_comes_as_a_send_finishes_is_not_lost(new_source, monkeypatch, ending):
-    """Python 3.11's wait_for drops one at that moment. Each send of a start and of the next poll is tried."""
+    """Stopping would then wait for ever. Each send of a start and of the next poll is tried."""
     send = AbstractConnection._send_packed_command
 
     async def scenario(sends):

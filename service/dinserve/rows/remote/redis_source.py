@@ -74,9 +74,6 @@ class RedisSource(Source):
         return {cache.store.name: cache.statistics() for cache in self._caches.values()}
 
     async def start(self) -> None:
-        await asyncio.shield(self._tasks.start(self._begin()))
-
-    async def _begin(self) -> None:
         await self._follower.poll()
         self._tasks.start(self._follower.run())
         await self._join()

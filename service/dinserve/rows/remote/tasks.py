@@ -8,10 +8,7 @@ _STEPS = 5
 
 
 class Tasks:
-    """All of a source's calls to Redis run in these, and never in a caller's task.
-
-    redis-py sends through asyncio.wait_for, which in Python 3.11 drops a cancellation that comes as the send finishes.
-    """
+    """A source's calls to Redis that may outlast whoever began them, so that stopping can end them all."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -22,8 +19,8 @@ class Tasks:
         return task
 
     async def end(self) -> None:
-        while running := [task for task in self._running if task.cancel()]:
-            await asyncio.wait(running, timeout=0.1)
+        while running := [task for task in self._running if task.cancel()]:  # One may start another as it ends.
+            await asyncio.wait(running)
 
 
 async def finishes_within(task: asyncio.Future[Any], seconds: float) -> bool:
