@@ -136,12 +136,12 @@ def clock(monkeypatch):
     return clock
 
 
-def refusals_each_second(clock, brake, callers, parsing_seconds=0, closes=False):
-    """Each caller retries as soon as it has its answer, and the server needs 100 microseconds to give one."""
+def refusals_each_second(clock, brake, callers, parsing_seconds=0, closes=False, seconds=5e-5):
+    """Each caller retries as soon as it has its answer, and the server needs `seconds` to give one."""
     asking_at, end, count = [clock.now] * callers, clock.now + 20, 0
     while clock.now < end:
-        clock.now = max(clock.now, asking_at[0]) + 1e-4 + 2 * parsing_seconds
-        heapq.heapreplace(asking_at, clock.now + brake.delay(0, parsing_seconds))
+        clock.now = max(clock.now, asking_at[0]) + seconds + 2 * parsing_seconds
+        heapq.heapreplace(asking_at, clock.now + brake.delay(seconds / 2, parsing_seconds))
         if closes:
             brake.note_closed()
         count += 1
@@ -156,9 +156,14 @@ def test_callers_that_retry_at_once_are_slowed_and_the_dearer_their_refusals_the
     assert refusals_each_second(clock, RefusalBrake(), callers, closes=True) < 0.6 * plain
 
 
+@pytest.mark.parametrize("seconds", [2e-5, 5e-5, 4e-4, 2e-3])
+def test_refusals_leave_most_of_a_core_however_slow_it_is(clock, seconds):
+    assert refusals_each_second(clock, RefusalBrake(), 100, seconds=seconds) * seconds < 0.1
+
+
 def test_a_steady_rate_of_refusals_is_never_delayed_even_after_a_storm(clock):
     refusals_each_second(clock, brake := RefusalBrake(), 2000)
     clock.now += 2
     for _ in range(10_000):
         clock.now += 1 / 4000
-        assert brake.delay() == 0
+        assert brake.delay(2.5e-5) == 0

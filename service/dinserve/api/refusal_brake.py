@@ -7,12 +7,13 @@ each has its chance with its whole deadline.
 
 import time
 
-_REPLY_SECONDS, _CONNECTION_SECONDS, _BYTE_SECONDS = 50e-6, 150e-6, 1e-9  # Roughly what HTTP alone costs a core
+_LONGEST_READ = 0.01  # A longer one was a stall of the whole process.
 _LONGEST_PARSE = 0.002  # Longer ones were sliced, and the rest of their time may have been others'.
+_REFUSALS_IN_A_CONNECTION = 3  # Opening and closing one costs about as much as so many.
 _STORM_SHARE, _STORM_SECONDS = 0.25, 0.03  # A storm begins when refusals have taken this much more than that share.
 _BRAKING_SECONDS = 2
 _BRAKED_SHARE = 0.06
-_LONGEST_DELAY = 3
+_LONGEST_DELAY = 10
 
 
 class RefusalBrake:
@@ -22,15 +23,19 @@ class RefusalBrake:
     """
 
     def __init__(self) -> None:
-        self._excess = self._charged_at = self._braking_until = self._next_turn = 0.0
+        self._excess = self._charged_at = self._braking_until = self._next_turn = self._last_cost = 0.0
 
-    def delay(self, body_bytes: int = 0, parsing_seconds: float = 0) -> float:
-        """For one refusal. A request that was parsed has had its ids looked up too, which takes about as long."""
-        return self._charge(_REPLY_SECONDS + body_bytes * _BYTE_SECONDS + 2 * min(parsing_seconds, _LONGEST_PARSE))
+    def delay(self, http_seconds: float, parsing_seconds: float = 0) -> float:
+        """For one refusal. Its cost is timed, since that differs severalfold between machines.
+
+        Each time is about half of its kind: HTTP's lacks the loop's and the application's, and parsing's the look-up.
+        """
+        self._last_cost = 2 * min(http_seconds, _LONGEST_READ)
+        return self._charge(self._last_cost + 2 * min(parsing_seconds, _LONGEST_PARSE))
 
     def note_closed(self) -> None:
         """A refused caller closed its connection, and so its retry will need a new one."""
-        self._charge(_CONNECTION_SECONDS)
+        self._charge(_REFUSALS_IN_A_CONNECTION * self._last_cost)
 
     def _charge(self, seconds: float) -> float:
         now = time.monotonic()

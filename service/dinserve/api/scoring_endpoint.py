@@ -85,14 +85,15 @@ class ScoringEndpoint:
             headers += [(name.encode(), value.encode()) for name, value in error_headers(status).items()]
         headers.append((b"content-length", b"%d" % len(content)))
         if status in _WORTH_RETRYING and connection:
-            size, body = len(body), b""
-            await self._hold_back(connection, self._brake.delay(size, times[2] - times[1] if times[2:] else 0))
+            del body
+            await self._hold_back(connection, times[2] - times[1] if times[2:] else 0)
         if not (connection and connection.reply(status, headers, content)):
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": content})
 
-    async def _hold_back(self, connection: GuardedProtocol, delay: float) -> None:
+    async def _hold_back(self, connection: GuardedProtocol, parsing_seconds: float) -> None:
         """A caller whose last request succeeded is no part of a storm yet, and is told at once."""
+        delay = self._brake.delay(connection.http_seconds, parsing_seconds)
         connection.if_closed_next = self._brake.note_closed
         if delay and connection.last_status != 200:
             connection.make_evictable()

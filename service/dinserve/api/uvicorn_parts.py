@@ -74,6 +74,8 @@ class GuardedProtocol(HttpToolsProtocol):
         self._is_scoring = self._has_sent_all = self._is_sounded_out = self._has_had_last_reply = False
         self.last_status = 0
         """Of the replies that went through `reply`."""
+        self.http_seconds = 0.0
+        """Spent on writing the last of those, and on reading since."""
         self.if_closed_next: Callable[[], None] | None = None
         """Called if the connection ends before another request begins."""
 
@@ -126,9 +128,10 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._has_had_last_reply:
             return
         self._bytes_left -= len(data)
-        self._data = data
+        self._data, started = data, time.monotonic()
         super().data_received(data)
         self._data = b""
+        self.http_seconds += time.monotonic() - started
         if len(self._unanswered) > _MAX_PIPELINED:
             self.drop()
         elif self._bytes_left < 0 and not self.transport.is_closing():
@@ -176,6 +179,7 @@ class GuardedProtocol(HttpToolsProtocol):
         lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
         lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own
         return self.data_received(b"\r\n".join([*lines, b"", rest]))
 
     def on_message_begin(self) -> None:
@@ -236,7 +240,7 @@ class GuardedProtocol(HttpToolsProtocol):
 
         `headers` aren't checked, and must give the length.
         """
-        cycle, status_line = self._unanswered[0], STATUS_LINE[status]
+        cycle, status_line, started = self._unanswered[0], STATUS_LINE[status], time.monotonic()
         self.last_status, self._is_scoring = status, False
         if self.transport.is_closing():
             cycle.disconnected = True
@@ -251,6 +255,7 @@ class GuardedProtocol(HttpToolsProtocol):
         if not cycle.keep_alive:
             self._end(is_still_sending=cycle.more_body)
         self.on_response_complete()
+        self.http_seconds = time.monotonic() - started
         return True
 
     def _end(self, is_still_sending: bool) -> None:
