@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from dinexport.export.checkpoint import export_checkpoint, import_checkpoint
 from dinexport.export.importing import model_of
 from dinexport.importers.fuxictr_preprocessing import read_preprocessing
+from dinexport.readers import read_checkpoint
 from dinserve.bundle.features import Features, IdFeature, Table
 from dinserve.cli import main
 from dinserve.errors import ExportError
@@ -180,6 +181,14 @@ def test_a_checkpoint_runs_no_code(tmp_path, form):
     assert not trap.path.exists()
     pickle.loads(pickle.dumps(trap))
     assert trap.path.exists()
+
+
+def test_the_old_format_gives_a_whole_model_and_is_refused_if_cut_short(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    torch.save(model, saved := tmp_path / "saved", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_checkpoint(saved).state_dict(), dict(model.state_dict()), rtol=0, atol=0)
+    saved.write_bytes(saved.read_bytes()[:-1])
+    assert "cut short" in refusal(saved, CONFIG)
 
 
 def test_no_framework_is_imported():

@@ -1,6 +1,5 @@
 """Checkpoint files as named tensors and plain data, without running their code. It may use only `dinserve`."""
 
-import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import safetensors.torch
 import torch
 
 from dinexport.readers.keras import read_h5
-from dinexport.readers.pickles import read_torch_archive
+from dinexport.readers.pickles import read_old_torch_file, read_torch_archive
 from dinexport.readers.saved_model import read_saved_model
 from dinserve.errors import ExportError
 
@@ -46,8 +45,5 @@ def _read(path: Path) -> Any:
     if h5py.is_hdf5(path):
         return read_h5(path)
     if start.startswith(b"\x80\x02\x8a\x0al\xfc\x9cF"):  # torch.save's magic number, in its format before 1.6
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise ExportError(f"{path} is damaged, or has more than tensors in torch.save's old format") from None
+        return read_old_torch_file(path)
     raise ExportError(f"{path} isn't {_FORMATS}")

@@ -140,7 +140,8 @@ class _Dictionary(dict[Any, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], storage: Callable[[str], Tensor] | None = None) -> None:
+    def __init__(self, file: IO[bytes], storage: Callable[[str, int], Tensor] | None = None) -> None:
+        """`storage` gives the bytes under a key, and is told how many there should be."""
         super().__init__(file)
         self._storage = storage
 
@@ -148,11 +149,15 @@ class _Unpickler(pickle.Unpickler):
         return type("Inert", (Inert,), {"origin": f"{module}.{name}"})
 
     def persistent_load(self, saved: Any) -> Any:
-        _, kind, key, _device, count = saved
+        if saved[0] == "module":  # The old format notes each module class's source.
+            return saved[1]
+        _, kind, key, _device, count, *view = saved
+        if any(view):
+            raise ValueError(f"storage {key} is a view of another")
         dtype = _STORAGES.get(kind.origin.rpartition(".")[2].removesuffix("Storage"))
         if dtype is None or self._storage is None:
             return Inert()
-        data = self._storage(key)
+        data = self._storage(key, count * dtype.itemsize)
         if len(data) != count * dtype.itemsize:
             raise ValueError(f"storage {key} has the wrong size")
         return data.view(dtype) if count else torch.empty(0, dtype=dtype)
@@ -182,7 +187,7 @@ def read_torch_archive(path: Path, archive: zipfile.ZipFile) -> Any:
         raise ValueError(f"{damaged} fails its checksum")
     pages = np.memmap(path, np.uint8, "c")
 
-    def storage(key: str) -> Tensor:
+    def storage(key: str, size: int) -> Tensor:
         record = records[f"data/{key}"]
         if record.compress_type != zipfile.ZIP_STORED:
             return torch.from_numpy(np.frombuffer(bytearray(archive.read(record)), np.uint8))
@@ -192,3 +197,23 @@ def read_torch_archive(path: Path, archive: zipfile.ZipFile) -> Any:
 
     with archive.open(records["data.pkl"]) as file:
         return _Unpickler(file, storage).load()
+
+
+def read_old_torch_file(path: Path) -> Any:
+    """torch.save's format before 1.6: three pickles about itself, the object, its storages' keys, and the storages."""
+    storages: dict[str, Tensor] = {}
+
+    def storage(key: str, size: int) -> Tensor:
+        if size > path.stat().st_size:
+            raise ValueError(f"storage {key} is larger than the file")
+        return storages.setdefault(key, torch.empty(size, dtype=torch.uint8))
+
+    with path.open("rb") as file:
+        *_, saved, keys = (_Unpickler(file, storage).load() for _ in range(5))
+        if sorted(keys) != sorted(storages):
+            raise ValueError("its storages aren't those of its tensors, or aren't of real numbers")
+        for key in keys:
+            file.read(8)  # The count again
+            if file.readinto(storages[key].numpy().data) != len(storages[key]):
+                raise ValueError(f"storage {key} is cut short")
+    return saved
