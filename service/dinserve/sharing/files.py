@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from dinserve.sharing.huge_pages import grow_in_huge_pages
+from dinserve.sharing.libc import HAS_FILES_IN_MEMORY, new_file_in_memory
 from dinserve.sharing.room import free_disk, free_memory
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _FOR_LARGE_FILES = Path("/var/tmp")  # On a disk, even where /tmp is memory
 def _can_open_descriptors() -> bool:
     """Linux hides those of a program that was given capabilities, such as to bind port 80, even from its own user."""
     descriptors = Path("/proc/self/fd")
-    return hasattr(os, "memfd_create") and descriptors.exists() and descriptors.stat().st_uid == os.geteuid()
+    return HAS_FILES_IN_MEMORY and descriptors.exists() and descriptors.stat().st_uid == os.geteuid()
 
 
 def _has_ended(process: int) -> bool:
@@ -128,7 +129,7 @@ class SharedFiles:
 
     def _new_file(self, name: str, folder: Path | None) -> BinaryIO:
         if not folder:
-            return os.fdopen(os.memfd_create(f"dinserve-{name}"), "r+b")
+            return new_file_in_memory(f"dinserve-{name}")
         if _can_open_descriptors():
             return cast(BinaryIO, tempfile.TemporaryFile(dir=folder))
         return self._link("draft", "", 0).open("x+b")

@@ -1,6 +1,5 @@
 """Huge pages for a file in memory, which Linux doesn't give by default. It then fills and maps four times as fast."""
 
-import ctypes
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,15 +9,11 @@ from typing import BinaryIO
 import numpy as np
 
 from dinserve.cores import usable_cores
+from dinserve.sharing.libc import last_error, libc
 
 _HUGE_PAGE = 2**21
 _BYTES_AT_ONCE, _MOST_THREADS = 2**28, 8
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class AlignedMapping:
@@ -32,8 +27,8 @@ class AlignedMapping:
         start = -address % _HUGE_PAGE
         self.address, self._part = address + start, slice(start, start + size)
         flags = mmap.MAP_SHARED | _MAP_FIXED
-        if descriptor is not None and _libc.mmap(self.address, size, access, flags, descriptor, 0) != self.address:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        if descriptor is not None and libc.mmap(self.address, size, access, flags, descriptor, 0) != self.address:
+            raise last_error()
 
     def view(self) -> memoryview:
         return memoryview(self._range)[self._part]
@@ -53,7 +48,7 @@ def grow_in_huge_pages(file: BinaryIO, size: int) -> None:
         end = min(start + _BYTES_AT_ONCE, whole)
         for page in range(start, end, _HUGE_PAGE):  # The kernel passes over a range that has no page at all.
             os.pwrite(file.fileno(), b"\0", page)
-        _libc.madvise(mapping.address + start, end - start, _MADV_COLLAPSE)
+        libc.madvise(mapping.address + start, end - start, _MADV_COLLAPSE)
 
     file.truncate(size)
     if whole := size - size % _HUGE_PAGE:

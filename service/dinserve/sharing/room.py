@@ -1,6 +1,5 @@
 """Whether a large file fits in memory, or on a disk."""
 
-import fcntl
 import math
 import shutil
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dinserve.cores import control_groups
+from dinserve.sharing.libc import is_in_memory
 
 _CGROUP_FILES = [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")]
 
@@ -35,8 +35,5 @@ def free_memory(cgroups: Path = Path("/sys/fs/cgroup"), proc: Path = Path("/proc
 
 
 def free_disk(file: BinaryIO, folder: Path) -> int:
-    """For a file in that folder. A tmpfs has none: it is memory, and only its files have seals."""
-    with suppress(OSError, AttributeError):
-        fcntl.fcntl(file, fcntl.F_GET_SEALS)
-        return 0
-    return shutil.disk_usage(folder).free
+    """For a file in that folder. A tmpfs has none: it is memory."""
+    return 0 if is_in_memory(file) else shutil.disk_usage(folder).free
