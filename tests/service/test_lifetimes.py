@@ -10,7 +10,9 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 import psutil
+from uvicorn import Config
 
+from dinserve.api.uvicorn_parts import Process, Supervisor
 from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
 from dinserve.settings import Settings
 from loadtest.traffic.driver import message
@@ -81,3 +83,14 @@ def test_an_idle_connection_lasts_as_long_as_the_setting_says(serve):
         assert b"scores" in connection.getresponse().read()
         assert connection.sock.recv(1) == b""
         assert time.monotonic() - start >= 1
+
+
+def test_a_silent_worker_is_replaced_only_if_it_has_started_before(monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    supervisor = Supervisor(config := Config("", timeout_worker_healthcheck=0), [])
+    worker = Process(config, [])
+    with closing(worker.parent_conn), closing(worker.child_conn):
+        assert supervisor._is_sound(worker)
+        worker.child_conn.send(True)
+        assert supervisor._is_sound(worker)
+        assert not supervisor._is_sound(worker)

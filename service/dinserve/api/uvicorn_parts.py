@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import httptools
+from uvicorn import Config
 from uvicorn.config import STARTUP_FAILURE as STARTUP_FAILURE
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.supervisors.multiprocess import Multiprocess, Process
@@ -26,7 +28,7 @@ CONNECTION = "dinserve.connection"
 """In a request's scope: its GuardedProtocol."""
 _MAX_PIPELINED = 1000
 _MAX_HEAD_BYTES = 64 * 1024
-_RESTART_SECONDS = 2
+_START_SECONDS, _RESTART_SECONDS = 300, 2
 _ANY_REPLY_BEGINS = b"HTTP/1.1 "
 _SOUND_OUT_AFTER_SECONDS = 0.1
 
@@ -34,10 +36,23 @@ _SOUND_OUT_AFTER_SECONDS = 0.1
 class Supervisor(Multiprocess):
     """uvicorn's own stops the healthy workers if a replacement can't start, as when its version was deleted."""
 
+    def __init__(self, config: Config, sockets: list[socket.socket]) -> None:
+        super().__init__(config, sockets)
+        self._spared_until = WeakKeyDictionary[Process, float]()
+
+    def _is_sound(self, worker: Process) -> bool:
+        """One that is starting may be silent for longer: imports hold Python's lock, for seconds on a busy machine."""
+        if worker.exitcode is not None:
+            return False
+        if has_started := worker._healthcheck(self.config.timeout_worker_healthcheck):
+            self._spared_until[worker] = 0
+        spared_until = self._spared_until.setdefault(worker, time.monotonic() + _START_SECONDS)
+        return has_started is not None or time.monotonic() < spared_until
+
     def keep_subprocess_alive(self) -> None:
         for index, worker in enumerate(self.processes):
             worker.child_conn.close()  # While our copy is open, a ping to a worker that ends waits out its timeout.
-            if self.should_exit.is_set() or worker.is_alive(self.config.timeout_worker_healthcheck):
+            if self.should_exit.is_set() or self._is_sound(worker):
                 continue
             worker.kill()
             worker.join()
