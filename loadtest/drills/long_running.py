@@ -65,9 +65,12 @@ def _footprint(server: Server, current: Bundle) -> Figures:
     }
 
 
-def many_swaps(bundle: Bundle, count: int = 1000, first: int = 10) -> Figures:
-    """What two workers hold after `first` swaps and after `count`. Each version is new, and answers some requests."""
-    messages, footprints = list(map(message, workload_bodies(bundle, "standard", 8))), []
+def many_swaps(bundle: Bundle, count: int = 1000, first: int = 10, every: int = 100) -> Figures:
+    """What two workers hold after `first` swaps, after each `every`, and at the end.
+
+    Each version is new, and answers some requests.
+    """
+    messages, footprints = list(map(message, workload_bodies(bundle, "standard", 8))), {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         variant(bundle, 0, folder / "v0")
@@ -77,6 +80,6 @@ def many_swaps(bundle: Bundle, count: int = 1000, first: int = 10) -> Figures:
             wait_for(lambda number=number: server.log.count(f"Serving v{number},") == 2)  # type: ignore[misc]
             shutil.rmtree(folder / f"v{number - 1}")
             send_all(server, messages, 4)
-            if number in (first, count):
-                footprints.append(_footprint(server, current))
-    return {f"{name} after {first} and {count}": [each[name] for each in footprints] for name in footprints[0]}
+            if number in (first, count) or not number % every:
+                footprints[number] = {"swaps": number} | _footprint(server, current)
+    return {name: [each[name] for each in footprints.values()] for name in footprints[count]}
