@@ -15,6 +15,7 @@ from dinserve.bundle.fused_weights import FoldedUnit
 from dinserve.bundle.network import Network, Unit
 
 FOLDER, BENCHMARK = Path("build/gpu-check"), "benchmark"
+_SIZES = ("input_width", "user_width", "entry_widths", "max_lengths", "plain_outputs")
 
 
 def reference_folders(pattern: str = "*") -> dict[str, Path]:
@@ -48,18 +49,25 @@ class Case(NamedTuple):
                 [unit.name, unit.history, unit.query_columns, unit.interest.start, unit.interest.stop, unit.softmax]
             )
             files |= {f"graph{index}": unit.graph, f"folded{index}": unit.folded.to_bytes() if unit.folded else b""}
-        files["layout"] = json.dumps([network.input_width, network.entry_widths, network.max_lengths, units]).encode()
+        files["queries"], queries = network.queries or (b"", slice(0))
+        files["entries"] = network.entries or b""
+        layout = {name: getattr(network, name) for name in _SIZES} | {"queries": [queries.start, queries.stop]}
+        files["layout"] = json.dumps(layout | {"units": units}).encode()
         path.write_bytes(archive({name: np.frombuffer(data, np.uint8) for name, data in files.items()}))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path) as saved:
             files = {name: saved[name].tobytes() for name in saved}
-        input_width, entry_widths, max_lengths, described = json.loads(files["layout"])
-        units = []
-        for index, (name, history, query, start, stop, softmax) in enumerate(described):
+        layout, units = json.loads(files["layout"]), []
+        for index, (name, history, query, start, stop, softmax) in enumerate(layout["units"]):
             folded = FoldedUnit.from_bytes(data) if (data := files[f"folded{index}"]) else None
             units.append(Unit(name, history, query, slice(start, stop), softmax, files[f"graph{index}"], folded))
-        return cls(
-            Network(input_width, entry_widths, max_lengths, units, files["head"]), files["probes"], files["stock"]
+        network = Network(
+            units=units,
+            head=files["head"],
+            queries=(files["queries"], slice(*layout["queries"])) if files["queries"] else None,
+            entries=files["entries"] or None,
+            **{name: layout[name] for name in _SIZES},
         )
+        return cls(network, files["probes"], files["stock"])

@@ -50,7 +50,8 @@ _BATCH = 8  # Requests, as many as the HTTP benchmark keeps in flight
 
 
 def _expected_auc(scores: Floats, probabilities: Floats) -> float:
-    """If clicks came with these probabilities. Any change of order can only lower it."""
+    """If clicks came with these probabilities. Any change of order can only lower it. Of the first output."""
+    scores, probabilities = (each.reshape(len(each), -1)[:, 0] for each in (scores, probabilities))
     pairs = np.outer(probabilities, 1 - probabilities.astype(np.float64))
     np.fill_diagonal(pairs, 0)
     return float((pairs * (np.sign(scores[:, None] - scores) + 1) / 2).sum() / pairs.sum())
@@ -68,6 +69,7 @@ def parity(card: cuda.Card, folder: Path, pattern: str, failures: list[str]) -> 
             if stand_in_card.is_installed() and case.stock_graph:  # Its probes would take the interpreter minutes.
                 jobs, expected = jobs[:3], expected[: sum(len(job.inputs) for job in jobs[:3])]
             engine = GpuEngine(case.network, card, attention, precision)
+            jobs = list(map(engine.encode, jobs))
             with ThreadPoolExecutor(LANES) as pool:
                 runs = [np.concatenate(list(pool.map(engine.run, [[job] for job in jobs]))), engine.run(jobs)]
             difference = np.abs(np.array(runs) - expected).max()

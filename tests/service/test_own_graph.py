@@ -1,10 +1,16 @@
 """A model's own graph on the server's side, against numpy on padded rows."""
 
+import json
+import re
+
 import numpy as np
+import polars as pl
 import pytest
 from pydantic import ValidationError
 
+from dinexport.tables.table_requests import table_requests
 from dinserve.bundle.features import Features
+from dinserve.cli.describe import describe
 from dinserve.engines.cost import Step
 from dinserve.errors import InvalidRequest
 from dinserve.runtime.batching.queue import Task
@@ -101,6 +107,20 @@ def test_padded_rows_need_only_the_lengths_that_the_graph_reads(feed, served):
     assert served.padded_rows.inputs.keys() == rows.keys()
     ((_, body),) = unpadded(served.padded_rows, {name: np.array(each) for name, each in rows.items()})
     assert_close(served.predict(body)["scores"], feed.scored(feed_request(seen=[0, 99, 4, 8]))[0][:2])
+
+
+def test_a_table_of_rows_makes_requests_with_a_historys_numbers(feed, served):
+    shared = {"user_id": 7, "likes": "3", "seen": "37|99|4|8", "dwell": "1|0.25|0|3.5"}
+    table = pl.DataFrame(shared | {"item_id": [45, 22, 499], "tags": [[1, 2], [], [4, 5, 6]], "slot": [0, 1, 2]})
+    ((_, request),) = table_requests(table, FEED)
+    assert_close(served.predict(request)["scores"], feed.scored(feed_request())[0])
+
+
+def test_inspect_shows_the_users_features_and_what_is_fused(feed):
+    text = re.sub(" +", " ", describe(feed.bundle))
+    assert "once for a request, or under candidates\n user_id id" in text and "dwell a number" in text
+    assert "interest over clicks; softmax; fused kernel" in text and "once for a request one product" in text
+    assert json.loads(text.splitlines()[-1])["user"].keys() == {"user_id", "likes"}
 
 
 def test_a_costly_user_side_is_cut_into_few_slices_that_keep_it(served):

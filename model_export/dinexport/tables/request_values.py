@@ -25,9 +25,14 @@ def _singles(feature: Feature | None, cells: pl.Series) -> list[Any]:
 
 
 def _separator(features: Features, name: str) -> str | None:
-    """A list's weights, and a history's times, are written as its ids are."""
+    """A list's weights, and a history's times and numbers, are written as its ids are."""
     ids = [each.name for each in features.inputs if isinstance(each, MultiIdFeature) and each.weighted_by == name]
-    ids += [one.name for each in features.histories if each.times and each.times.name == name for one in each.features]
+    ids += [
+        one.name
+        for each in features.histories
+        if name in each.list_names[len(each.features) :]
+        for one in each.features
+    ]
     return next(filter(None, map(features.separators.get, (name, *ids))), None)
 
 

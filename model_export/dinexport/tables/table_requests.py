@@ -21,10 +21,17 @@ class TableRequest(NamedTuple):
     """Ready for `json.dumps`. None for rows in which every cell is empty."""
 
 
+def _lists(features: Features) -> list[str]:
+    return [name for each in features.histories for name in each.list_names]
+
+
+def _has_times(features: Features) -> bool:
+    return any(each.times for each in features.histories)
+
+
 def columns_for(features: Features) -> tuple[list[str], list[str]]:
     """The columns that a table needs, and those that it may leave to the catalogue."""
-    times = [each.times.name for each in features.histories if each.times]
-    names = [each.name for each in (*features.sent_inputs, *features.history_features)] + times + ["now"] * bool(times)
+    names = [each.name for each in features.sent_inputs] + _lists(features) + ["now"] * _has_times(features)
     supplied = {name for each in features.from_catalogue.values() for name in each}
     return [name for name in names if name not in supplied], [name for name in names if name in supplied]
 
@@ -37,13 +44,11 @@ def table_requests(table: pl.DataFrame, features: Features) -> Iterator[TableReq
     if missing := [name for name in columns_for(features)[0] if name not in table]:
         raise TableError(f"the table has no column {missing[0]}. It has {', '.join(table.columns)[:500]}")
     table = table.with_columns(plain_text())
-    lists = [each.name for each in features.history_features]
-    times = [each.times.name for each in features.histories if each.times]
     empty = table.select(pl.all_horizontal(pl.all().is_null())).to_series().to_list()
     sent = [each.name for each in features.sent_inputs]
     columns = {name: request_values(features, name, table[name]) for name in sent if name in table}
-    histories = {name: _histories(features, table[name]) for name in (*lists, *times) if name in table}
-    now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if times else [None] * len(table)
+    histories = {name: _histories(features, table[name]) for name in _lists(features) if name in table}
+    now = _nows(table["now"], pl.Series(empty, dtype=pl.Boolean)) if _has_times(features) else [None] * len(table)
 
     def context(row: int) -> tuple[Any, ...]:
         return row // _ROWS_AT_ONCE, empty[row], now[row], {name: each[row] for name, each in histories.items()}

@@ -1,6 +1,7 @@
 """The rules of padding and masks: which positions of a padded list a model reads, and what stands in them.
 
-The server never builds the padded list. The torch model does, with rules of its own, and so is the oracle for these.
+For a DIN the server never builds the padded list. Our torch model does, with rules of its own, and so is the oracle for
+these. A model's own graph is given the padded list, and needs only to know its side and where it is cut.
 """
 
 from typing import TYPE_CHECKING, Literal

@@ -2,16 +2,19 @@
 
 import json
 
-from dinserve.bundle.features import DenseFeature, Feature, History, MultiIdFeature
-from dinserve.bundle.reader import Bundle
+from dinserve.bundle.features import Attention, DenseFeature, Feature, FusedUnit, History, MultiIdFeature
+from dinserve.bundle.reader import Bundle, Manifest
 from dinserve.scoring.sampling import example_request
 
+_USER = "Under user, where they are computed once for a request, or under candidates"
+_EITHER = "Under user or candidates"
 _CODINGS = {"rows": "row numbers of", "vocabulary": "a vocabulary into", "hash": "hashed into"}
 
 
 def _feature(feature: Feature) -> str:
     if isinstance(feature, DenseFeature):
-        return ("a number" if feature.width == 1 else f"{feature.width} numbers") + ", raw" * bool(feature.scaling)
+        noun = "whole number" if feature.whole else "number"
+        return (f"a {noun}" if feature.width == 1 else f"{feature.width} {noun}s") + ", raw" * bool(feature.scaling)
     if feature.kind == "weights":
         return "a number for each id of its list"
     if feature.kind == "map":
@@ -22,7 +25,8 @@ def _feature(feature: Feature) -> str:
     if isinstance(feature, MultiIdFeature):
         weights = f", weighted by {feature.weighted_by}" if feature.weighted_by else ""
         most = f"the {feature.keeps}" if feature.keeps else "up to"
-        return f"{most} {feature.max_length} ids{weights}, pooled by {feature.pooling}: {coding}"
+        use = f"padded on the {feature.padding}" if feature.pooling == "none" else f"pooled by {feature.pooling}"
+        return f"{most} {feature.max_length} ids{weights}, {use}: {coding}"
     return f"id: {coding}"
 
 
@@ -38,6 +42,20 @@ def _history(history: History) -> str:
     return text + ")"
 
 
+def _attention(manifest: Manifest) -> dict[str, str]:
+    features = manifest.features
+    units: list[tuple[Attention | FusedUnit, str]] = [
+        (each, f"query {', '.join(each.query)}") for each in features.attention
+    ]
+    if features.graph:
+        units += [(each, f"over {each.history or 'a list'}") for each in features.graph.units]
+    return {
+        unit.name: f"{text}; {'' if unit.softmax else 'no '}softmax; "
+        + ("fused kernel" if f"folded/{unit.name}" in manifest.files else "ONNX only")
+        for unit, text in units
+    }
+
+
 def describe(bundle: Bundle) -> str:
     """Also checks every file."""
     manifest, features = bundle.manifest, bundle.manifest.features
@@ -46,16 +64,16 @@ def describe(bundle: Bundle) -> str:
     def place(role: str) -> str:
         return f"{megabytes[role]:,.2f} MB" if role in megabytes else "in Redis"
 
-    sections = {"Under user or candidates": {each.name: _feature(each) for each in features.sent_inputs}}
+    sections: dict[str, dict[str, str]] = {}
+    for each in sorted(features.sent_inputs, key=lambda each: each.name not in features.user):
+        sections.setdefault(_USER if each.name in features.user else _EITHER, {})[each.name] = _feature(each)
     for history in features.histories:
-        sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in history.features})
+        lists = (*history.features, *history.numbers)
+        sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in lists})
         if history.times:
             sections[_history(history)][history.times.name] = 'Unix time in seconds, with the current time as "now"'
-    sections["Attention"] = {
-        unit.name: f"query {', '.join(unit.query)}; {'' if unit.softmax else 'no '}softmax; "
-        + ("fused kernel" if f"folded/{unit.name}" in manifest.files else "ONNX only")
-        for unit in features.attention
-    }
+    sections["Attention"] = _attention(manifest)
+    sections["The model's own graph"] = features.graph.summary if features.graph else {}
     sections["Tables"] = {
         name: f"{table.rows:,} x {table.width}, {place(f'table/{name}')}" for name, table in features.tables.items()
     }

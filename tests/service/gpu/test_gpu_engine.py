@@ -32,14 +32,17 @@ from dinserve.engines.cuda.lane import Lane
 from dinserve.engines.cuda.serving import table_budget, tables_that_fit
 from dinserve.engines.devices import open_engine
 from dinserve.engines.engine import TOLERANCES, bounds_of
+from dinserve.engines.probes import replay_probes
 from dinserve.errors import BundleError, DeviceError, DinserveError, TrainingError, Unavailable
 from dinserve.rows.remote.redis_source import RedisSource
 from dinserve.scoring.model import Model
 from dinserve.scoring.sampling import RequestSampler
 from dinserve.settings import Settings
 from dinserve.updates import Updater
+from loadtest.gpu.cases import Case
 from tests.cases import CASES, DICE, case_lines, comparable_lines
 from tests.models import SHOP, assert_close, assert_weights_give_the_interest, attributes_of, by_ids, jobs_of, spelt_out
+from tests.own_graphs import FEED, feed_request
 from tests.service.remote.days import calibrated
 from tests.service.test_kernel import ACTIVATIONS, random_job, run_kernel, units
 
@@ -278,6 +281,19 @@ def test_wrong_weights_or_tables_on_the_card_stop_the_start(shop):
     network.units[0].folded.query[:] *= 1.1
     with pytest.raises(DinserveError, match="probes"):
         Model(shop.bundle, GpuEngine(network, card()))
+
+
+@pytest.mark.parametrize("attention", ["fused", "onnx"])
+def test_an_own_graph_runs_with_user_rows_queries_and_fractional_counts(feed, attention, tmp_path):
+    model = Model(feed.bundle, on_card(feed.bundle, attention=attention))
+    assert model.engine.holds_rows_of == {"item_id"}
+    requests = [feed_request(), feed_request(user_id=9, seen=[], dwell=[]), RequestSampler(FEED).request(5, 6)]
+    jobs = [model.engine.encode(job) for each in requests for job in jobs_of(model, each)]
+    expected = np.concatenate([feed.scored(each)[0] for each in requests])
+    assert_close(model.engine.run(jobs), expected)
+    Case(feed.bundle.network(), feed.bundle.read("probes")).save(tmp_path / "feed.npz")
+    case = Case.load(tmp_path / "feed.npz")
+    replay_probes(case.probes, GpuEngine(case.network, card(), "onnx"))
 
 
 def test_live_updates_reach_tables_on_the_card(stocked_shop, redis_server, tmp_path):

@@ -75,10 +75,10 @@ async function score(text, { remember = true } = {}) {
 }
 
 function candidateNames({ request, reply }) {
-  const { attention, catalogue, inputs } = model.features;
+  const { attention, catalogue, inputs, user } = model.features;
   const valueOf = (name, at) => (Array.isArray(request.candidates) ? request.candidates[at][name] : request.candidates[name]?.[at]);
   const telling = [catalogue?.key, ...attention.flatMap((unit) => unit.query)].filter(Boolean);
-  const names = [...new Set(telling.length ? telling : inputs.map((each) => each.name).slice(0, 2))];
+  const names = [...new Set(telling.length ? telling : inputs.map((each) => each.name).filter((name) => !user.includes(name)).slice(0, 2))];
   return reply.scores.map((_, at) => {
     const values = names.map((name) => valueOf(name, at)).filter((each) => each !== undefined);
     return values.length ? values.map(String).join(" · ") : `candidate ${at}`;
@@ -110,9 +110,10 @@ function ranking({ reply }, names, order, previous) {
 }
 
 function without(request, features, entry) {
-  const times = model.features.histories.find((each) => each.features[0].name === features[0])?.times?.name;
+  const { numbers, times } = model.features.histories.find((each) => each.features[0].name === features[0]);
+  const parts = [...features, ...numbers.map((each) => each.name), times?.name];
   const lists = Object.entries(request.history).map(([name, list]) => {
-    const isPart = (features.includes(name) || name === times) && Array.isArray(list);
+    const isPart = parts.includes(name) && Array.isArray(list);
     return [name, isPart ? list.filter((_, at) => at !== entry) : list];
   });
   return { ...request, history: Object.fromEntries(lists) };
