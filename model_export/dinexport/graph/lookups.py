@@ -10,6 +10,7 @@ from dinexport.graph.cells import FLOAT, Array, Block, Blocks, Cells, Input, Loo
 from dinserve.errors import ExportError
 
 EXACT_IN_FLOAT32 = 2**24
+_BOUNDS = {"Clip": ("low", "high"), "Max": ("low",), "Min": ("high",)}
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -17,6 +18,8 @@ class IdUse(NamedTuple):
     table: str
     numbered: bool
     through_float32: bool
+    unknown_row: int | None = None
+    """The row to which the model itself clamps an id that is outside its table."""
 
 
 class Part(NamedTuple):
@@ -34,6 +37,7 @@ class Reading(NamedTuple):
     element: int
     part: Part
     through_float32: bool
+    clamped_to: int | None
 
 
 def needed(blocks: Blocks, cells: Cells, given: Collection[Block] = ()) -> list[Block]:
@@ -59,10 +63,10 @@ class Cut:
             readings = [self._reading(block.name, np.asarray(cell)) for cell in block.operands[0].flat]
             if all(readings):
                 self.readings[block] = list(filter(None, readings))
-        packed = set(self._packed_inputs())
-        self.readings = {
-            block: own for block, own in self.readings.items() if packed.isdisjoint(each.input for each in own)
-        }
+        self._leave_in(set(self._packed_inputs()))
+        uses = self._other_uses(outputs)
+        clamped = {each.input for own in self.readings.values() for each in own if each.clamped_to is not None}
+        self._leave_in({name for name in clamped if uses.get(name)})  # The server would give only the clamped number.
 
         self.tables: dict[str, Array] = {}
         self.first_columns: dict[Part, int] = {}
@@ -73,7 +77,9 @@ class Cut:
         for inputs, parts in _linked(all_readings):
             name = min(inputs, key=lambda each: (example[each].ndim, example[each].size, len(each), each))
             self.tables[name] = self._joined(parts, all_readings)
-            self.ids |= {each: IdUse(name, each in uses, each in rounded) for each in inputs}
+            clamps = [each.clamped_to for each in all_readings if each.input in inputs and each.clamped_to is not None]
+            unknown_row = min(max(clamps), len(self.tables[name]) - 1) if clamps else None
+            self.ids |= {each: IdUse(name, each in uses, each in rounded, unknown_row) for each in inputs}
             for each in inputs:
                 if uses.get(each) and len(self.tables[name]) > EXACT_IN_FLOAT32:
                     raise ExportError(
@@ -83,27 +89,41 @@ class Cut:
             each.name for each in blocks.all if isinstance(each, Input) and each.name not in (*uses, *self.ids)
         ]
 
+    def _leave_in(self, inputs: set[str]) -> None:
+        self.readings = {
+            block: own for block, own in self.readings.items() if inputs.isdisjoint(each.input for each in own)
+        }
+
     def _reading(self, table: str, cell: Cells) -> Reading | None:
         """None unless the index is a multiple of an input, plus a constant."""
-        blocks, step, first, through_float32 = self._blocks, 1, 0, False
+        blocks, step, first, through_float32, clamped_to = self._blocks, 1, 0, False, None
+        rows = len(self._stored[table])
         while isinstance(block := blocks.owner(cell), Map):
             cell, *others = blocks.operands_at(block, cell)
-            value = blocks.values(others[0]) if block.dtype.kind in "iu" and len(others) == 1 else None
+            constants = [*map(blocks.values, others), *block.parameters]
             if block.op == "Cast" and block.dtype.itemsize >= 4:
                 through_float32 |= block.dtype == FLOAT
-            elif value is None or block.op not in ("Add", "Sub", "Mul"):
+            elif block.dtype.kind not in "iu" or len(others) > 1 or (others and constants[0] is None):
+                return None
+            elif block.op in _BOUNDS and (step, first) == (1, 0):
+                bounds = {
+                    name: each for name, each in zip(_BOUNDS[block.op], constants, strict=True) if each is not None
+                }
+                if bounds.get("low", 0) != 0 or bounds.get("high", rows - 1) != rows - 1:
+                    return None
+                clamped_to = rows - 1 if "high" in bounds else clamped_to or 0
+            elif clamped_to is not None or block.op not in ("Add", "Sub", "Mul"):
                 return None
             elif block.op == "Mul":
-                step *= int(value)
+                step *= int(constants[0])
             else:
-                first += step * int(value) * (1 if block.op == "Add" else -1)
-        if not isinstance(block, Input) or step < 1 or not 0 <= first < len(self._stored[table]):
+                first += step * int(constants[0]) * (1 if block.op == "Add" else -1)
+        if not isinstance(block, Input) or step < 1 or not 0 <= first < rows:
             return None
         if (np.asarray(self._example[block.name]) % 1).any():
             return None
-        return Reading(
-            block.name, int(positions(cell)), Part(table, step, first), through_float32 or block.dtype == FLOAT
-        )
+        part = Part(table, step, first)
+        return Reading(block.name, int(positions(cell)), part, through_float32 or block.dtype == FLOAT, clamped_to)
 
     def _packed_inputs(self) -> Iterator[str]:
         """Those whose elements are different features, and not a list of one."""

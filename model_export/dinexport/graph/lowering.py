@@ -1,7 +1,7 @@
 """Writing cells as an ONNX graph with two sides, which join as late as they can."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -27,6 +27,7 @@ from dinexport.graph.cells import (
 )
 from dinexport.graph.samples import subgraphs
 from dinexport.graph.sides import Side, Sides, Stored
+from dinexport.graph.user_weights import ByUserWeights, by_user_weights
 from dinexport.graph.values import Call, Counted, Fixed, Mixed, Opaque, Rowwise, Value, one_row
 from dinexport.graph.writer import Tensor, Writer, declared
 
@@ -35,11 +36,12 @@ _ROW_NAMES = {Side.USER: "user", Side.CANDIDATE: "inputs"}
 
 
 class Lowering:
-    """One graph."""
+    """One graph. With `one_user`, it is only for calls that have a single user row."""
 
-    def __init__(self, sides: Sides) -> None:
+    def __init__(self, sides: Sides, one_user: bool = False) -> None:
+        self._one_user = one_user
         self._sides, self._blocks, self.writer = sides, sides.blocks, Writer()
-        self._parts: dict[tuple[Block, Side, bool], tuple[Tensor, Cells]] = {}
+        self._parts: dict[tuple[Block, Side], list[tuple[Tensor, Cells]]] = defaultdict(list)
         self._calls: dict[tuple[Call, Side], Sequence[str]] = {}
         self.multiply_adds = Counter[Side]()
         self.untouched: dict[Side, Counter[str]] = {side: Counter() for side in _ROW_NAMES}
@@ -115,24 +117,32 @@ class Lowering:
                 places = places + own * each.start
             width = self._sides.user_width if side == Side.USER else self._sides.input_width
             return Tensor(_ROW_NAMES[side], (width,)), places
-        is_whole = (block, side, True) in self._parts or bool((self._sides.of(cells) < side).any())
-        if (key := (block, side, is_whole)) not in self._parts:
-            self._parts[key] = self._part(block, side, is_whole)
-        tensor, places = self._parts[key]
+        parts = self._parts[block, side]
+        if not (part := next((each for each in parts if (each[1][positions(cells)] >= 0).all()), None)):
+            parts.append(part := self._part(block, self._wanted(block, cells, side), side))
+        tensor, places = part
         return tensor, np.asarray(places[positions(cells)])
 
-    def _part(self, block: Block, side: Side, is_whole: bool) -> tuple[Tensor, Cells]:
-        """Computes the block where it is on this side. Also gives, by position in the block, the place in that."""
-        wanted = (self._sides.by_loop(block) == side) | is_whole
+    def _wanted(self, block: Block, cells: Cells, side: Side) -> Array:
+        """Where in its loop to compute a block, when these cells are needed. Others mostly are, later."""
+        if (self._sides.of(cells) < side).any():
+            return np.ones(block.loop, bool)
+        if isinstance(block, Map) and 2 * sum(without_repeats(each).size for each in block.operands) < block.cells.size:
+            return np.isin(block.cells, cells)  # An outer product is quicker to make than to pick from.
+        return np.asarray(self._sides.by_loop(block) == side)
+
+    def _part(self, block: Block, wanted: Array, side: Side) -> tuple[Tensor, Cells]:
+        """Also gives, by position in the block, the place in that tensor, or -1."""
         axes = [axis for axis in range(len(block.loop)) if varies(wanted, axis)]
+        box = np.ix_(*map(np.unique, np.nonzero(wanted))) if axes else ()
 
         def chosen(cells: Cells) -> Cells:
-            if not axes:
-                return cells
+            if wanted[box].all():
+                return cells[*box, ...]
             kept = np.moveaxis(cells, axes, range(len(axes)))[without_repeats(wanted).squeeze()]
             return np.moveaxis(kept, 0, axes[0])
 
-        cells, places = chosen(block.cells), np.empty(block.cells.size, np.int64)
+        cells, places = chosen(block.cells), np.full(block.cells.size, -1)
         places[positions(cells).ravel()] = np.arange(cells.size)
         operands = [self._sides.resolved(chosen(each)) for each in block.operands]
         return self._computed(block, operands, cells.shape, side), places
@@ -158,6 +168,11 @@ class Lowering:
             case Product():
                 self.multiply_adds[side] += operands[0].size * shape[-1]
                 name = writer.node("MatMul", *(self.tensor(each, side).name for each in operands))
+            case ByUserWeights():
+                self.multiply_adds[side] += operands[1].size
+                vectors = writer.node("Transpose", self.tensor(operands[0], side).name, perm=[1, 0, 2])
+                matrices = writer.node("Squeeze", self.tensor(operands[1], Side.USER).name, [0])
+                name = writer.node("Transpose", writer.node("MatMul", vectors, matrices), perm=[1, 0, 2])
             case Lookup():
                 index = writer.node(
                     "Cast", self.tensor(operands[0], side).name, to=helper.np_dtype_to_tensor_dtype(np.dtype(np.int64))
@@ -179,9 +194,17 @@ class Lowering:
         order = np.argsort(cells.reshape(-1, len(weight))[0], kind="stable")
         cells, weight = cells[..., order], weight[order]
         start: Array | str | None = bias if bias.any() else None
+        others = []
         if not (own := self._own_columns(cells, units, side)).all():
-            start = self.tensor(self._blocks.linear(cells[..., ~own], weight[~own], bias), side).name
+            others.append(self._blocks.linear(cells[..., ~own], weight[~own], bias))
             cells, weight = cells[..., own], weight[own]
+        if self._one_user and (found := by_user_weights(self._sides, cells, weight)):
+            others = [self._blocks.map("Add", found[1], others[0] if others else self._blocks.constant(bias))]
+            cells, weight = cells[..., ~found[0]], weight[~found[0]]
+        if others:
+            if not len(weight):
+                return self.tensor(others[0], side)
+            start = self.tensor(others[0], side).name
 
         if spread := self._spread(cells, weight, side):
             tensor, weight = spread
@@ -212,13 +235,9 @@ class Lowering:
         if not all(isinstance(block, Stored) and block.side == side for block, _ in self._blocks.grouped(cells)):
             return None
         row, places = self._placed(cells.reshape(-1, len(weight)), side)
-        spread = (
-            np.zeros((*row.shape, len(places), weight.shape[1]), weight.dtype)
-            if row.shape[0] * len(places) * weight.shape[1] <= cells.size * (weight.shape[1] + 4 * _COPY_COST)
-            else None
-        )
-        if spread is None:
+        if row.shape[0] * weight.shape[1] > len(weight) * (weight.shape[1] + 4 * _COPY_COST):
             return None
+        spread = np.zeros((*row.shape, len(places), weight.shape[1]), weight.dtype)
         np.add.at(spread, (places, np.arange(len(places))[:, None]), weight)
         return row, spread.reshape(len(spread), -1)
 

@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinexport.graph.cells import BOOL, FLOAT, Blocks, Cells, Lookup, Map
+from dinexport.graph.cells import BOOL, FLOAT, Blocks, Cells, Input, Lookup, Map, positions
 from dinexport.graph.lifting import Program
 from dinexport.graph.lookups import needed
 from dinexport.graph.lowering import Lowering
-from dinexport.graph.sides import Side, Sides
-from dinserve.bundle.features import Features, OwnGraph
+from dinexport.graph.sides import Side, Sides, Stored
+from dinexport.graph.unit_graph import unit_graph
+from dinexport.graph.units import Unit, units_in
+from dinserve.bundle.features import Features, FusedUnit, OwnGraph
 from dinserve.bundle.layout import Layout
 
 _LIVE_TENSORS = 3  # About so many of the widest are in use at once.
+_WORTH_A_SECOND_HEAD = 100_000  # Multiply-adds that it must save for each candidate
 _FRAMES_PER_BLOCK = 20
 _ROUNDING = 1e-6
 _LOWEST, _HIGHEST = np.float32(1e-30), np.nextafter(np.float32(1), np.float32(0))
@@ -95,27 +98,84 @@ def _guarded(program: Program, logits: Cells) -> Cells:
     )
 
 
-def _summary(lowerings: Sequence[Lowering]) -> dict[str, str]:
+def _history_of(program: Program, features: Features, unit: Unit) -> str | None:
+    inputs = {each.name for each in needed(program.blocks, unit.entries) if isinstance(each, Input)}
+    read = [each for each in features.histories if not inputs.isdisjoint(each.list_names)]
+    return read[0].name if len(read) == 1 and read[0].max_length == len(unit.entries) else None
+
+
+def _fuse(program: Program, features: Features, sides: Sides, units: list[Unit]) -> tuple[Cells, list[FusedUnit]]:
+    """Gives the units their columns. Returns the cells of queries that need computing, which come first there."""
+    blocks, queries, fused = sides.blocks, np.unique(np.concatenate([each.query for each in units])), list[FusedUnit]()
+    columns, computed = dict[int, int](), list[int]()
+    for cell in queries:
+        block = blocks.owner(np.asarray(cell))
+        computed += [] if isinstance(block, Stored) else [cell]
+        columns[cell] = int(positions(cell)) if isinstance(block, Stored) else sides.input_width + len(computed) - 1
+    sides.more_columns(len(computed))
+    for unit in units:
+        start, interest = sides.input_width, sides.more_columns(unit.interest_width)[unit.pooled]
+        if unit.when_empty:
+            interest = blocks.map("Where", *unit.when_empty, interest)
+        sides.replace(unit.block, interest)
+        history = _history_of(program, features, unit)
+        earlier = sum(each.history == history for each in fused)
+        fused.append(
+            FusedUnit(
+                name=f"attention{f' {earlier + 1}' * bool(earlier)}{f' to {history}' * bool(history)}",
+                history=history,
+                length=len(unit.entries),
+                entry_width=len(unit.folded.entry),
+                query=tuple(columns[each] for each in unit.query),
+                interest=(start, sides.input_width),
+                softmax=unit.softmax,
+            )
+        )
+    return np.array(computed, np.int64), fused
+
+
+def _summary(lowerings: Sequence[Lowering], one_user: Lowering | None) -> dict[str, str]:
     summary = {}
     for side, title in [(Side.USER, "once for a request"), (Side.CANDIDATE, "for each candidate")]:
-        untouched = sum((each.untouched[side] for each in lowerings), Counter[str]())
         summary[title] = f"{sum(each.multiply_adds[side] for each in lowerings):,} multiply-adds"
-        if untouched:
-            summary[title] += f", and as they were: {', '.join(f'{count} {op}' for op, count in untouched.items())}"
+        if one_user:
+            summary[title] += f" ({one_user.multiply_adds[side]:,} in a large request)"
+        if untouched := sum((each.untouched[side] for each in lowerings), Counter[str]()):
+            summary[title] += (
+                f", and left as they were: {', '.join(f'{count} {op}' for op, count in untouched.items())}"
+            )
     return summary
 
 
 def rewrite(program: Program, features: Features, logits: bool, fuse: bool = True) -> Rewritten:
     """`logits` says that the model gives those, and not probabilities."""
-    blocks, sides = program.blocks, _placed(program, features)
+    blocks, sides, files = program.blocks, _placed(program, features), {}
     as_they_are = [logits or not each.is_probability for each in features.outputs] or [logits]
     pairs = zip(program.outputs[:, None], as_they_are, strict=True)
-    results = np.concatenate(
-        [blocks.cast(each if as_it_is else _logit(blocks, each), FLOAT) for each, as_it_is in pairs]
-    )
-    results = _guarded(program, results)
+    results = [blocks.cast(each if as_it_is else _logit(blocks, each), FLOAT) for each, as_it_is in pairs]
+    outputs, first_free = {"logits": _guarded(program, np.concatenate(results)).squeeze()}, sides.input_width
     with room_to_recurse(blocks):
-        head = Lowering(sides)
-        files = {"head": head.graph({"logits": results.squeeze()}, Side.CANDIDATE, program.opsets)}
-    graph = OwnGraph(working_bytes=_LIVE_TENSORS * FLOAT.itemsize * head.widest, summary=_summary([head]))
-    return Rewritten(graph, files)
+        units = units_in(sides, program.outputs) if fuse else []
+        queries, fused = _fuse(program, features, sides, units) if units else (np.empty(0, np.int64), [])
+        parts = {
+            "head": (outputs, Side.CANDIDATE),
+            "queries": ({"queries": queries} if len(queries) else {}, Side.CANDIDATE),
+            "entries": ({f"entries{index}": unit.entries for index, unit in enumerate(units)}, Side.USER),
+        }
+        lowerings = {role: Lowering(sides) for role, (wanted, _) in parts.items() if wanted}
+        files = {role: lowering.graph(*parts[role], program.opsets) for role, lowering in lowerings.items()}
+        head, one_user = lowerings["head"], None
+        if sides.user_width and head.multiply_adds[Side.CANDIDATE] > _WORTH_A_SECOND_HEAD:
+            graph = (lowering := Lowering(sides, one_user=True)).graph(*parts["head"], program.opsets)
+            if lowering.multiply_adds[Side.CANDIDATE] < head.multiply_adds[Side.CANDIDATE] - _WORTH_A_SECOND_HEAD:
+                files["head/one user"], one_user = graph, lowering
+    for unit, described in zip(units, fused, strict=True):
+        files[f"attention/{described.name}"] = unit_graph(unit.folded, unit.interest_width, unit.softmax)
+        files[f"folded/{described.name}"] = unit.folded.to_bytes()
+    described_graph = OwnGraph(
+        units=tuple(fused),
+        queries=(first_free, first_free + len(queries)) if len(queries) else None,
+        working_bytes=_LIVE_TENSORS * FLOAT.itemsize * (one_user or head).widest,
+        summary=_summary(list(lowerings.values()), one_user),
+    )
+    return Rewritten(described_graph, files)

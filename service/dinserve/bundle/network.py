@@ -54,3 +54,5 @@ class Network(NamedTuple):
     """
     working_bytes: int = 1
     """About how much memory the head needs at once for each candidate."""
+    one_user_head: bytes | None = None
+    """As `head`, and quicker for many candidates, but only for a call that has a single user row."""

@@ -246,6 +246,7 @@ class Bundle:
             queries=graph.queries and (self.read("queries"), slice(*graph.queries)),
             entries=self.read("entries") if graph.units else None,
             working_bytes=graph.working_bytes,
+            one_user_head=self.read("head/one user") if "head/one user" in self.manifest.files else None,
         )
 
     def _din(self, network: Network, layout: Layout) -> Network:

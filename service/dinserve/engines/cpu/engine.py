@@ -19,6 +19,7 @@ from dinserve.options import AttentionChoice, Precision
 
 WORKING_BYTES = 2**22
 """For the intermediate values of one call of the head, so that they stay in the cache."""
+_WORTH_OWN_WEIGHTS = 4  # Candidates, which repay the making of one user's weights
 _WORTH_JOINING = 200_000  # Bytes. Copying a larger job costs more than a call of its own.
 
 
@@ -35,6 +36,7 @@ class CpuEngine(Engine):
         histories = [unit.history for unit in network.units]
         self._stages = list(zip(attention_stages(network, self.paths, precision), histories, strict=True))
         self._head, self._queries = open_session(network.head), network.queries and Queries(*network.queries)
+        self._one_user_head = network.one_user_head and open_session(network.one_user_head)
         self._piece = max(WORKING_BYTES // network.working_bytes, 1)
         """About how many candidates go through the network at once."""
 
@@ -71,7 +73,8 @@ class CpuEngine(Engine):
         for stage, history in self._stages:
             entries = _joined([job.histories[history] for job in jobs])
             stage.run(NO_WEIGHTS, feed["inputs"], entries, stage.plan(bounds_of(jobs, history)))
-        logits: Floats = self._head.run(["logits"], feed)[0]
+        is_alone = self._one_user_head and len(feed["user"]) == 1 and len(feed["inputs"]) >= _WORTH_OWN_WEIGHTS
+        logits: Floats = (self._one_user_head if is_alone else self._head).run(["logits"], feed)[0]
         return logits
 
 
