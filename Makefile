@@ -29,7 +29,7 @@ bench: $(VENV)/.developing $(TRITON)/.installed
 	$(BIN)/python -m loadtest.benchmark $(TRITON) $(ARGS)
 
 # NVIDIA's server has an environment of its own, since it needs numpy 1, whose last Python is 3.12.
-TRITON_PYTHON ?= $(shell command -v python3.12 || command -v python3.11)
+TRITON_PYTHON ?= $(firstword $(shell for each in python3.12 python3.11 /usr/bin/python3.1[21]; do $$each -c '' 2>/dev/null && echo $$each; done))
 $(TRITON)/.installed:
 	$(or $(TRITON_PYTHON),$(error Triton needs Python 3.12 or 3.11: install one, or name it with TRITON_PYTHON=)) -m venv $(TRITON)
 	$(TRITON)/bin/pip install --quiet nvidia-pytriton==0.7.0 $$(grep ^onnxruntime constraints.txt | sed s/-gpu//)
