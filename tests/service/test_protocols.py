@@ -189,7 +189,7 @@ def test_a_wrong_datatype_or_size_is_an_error(dice):
         inputs = list(tensors(metadata, columns, True))
         assert "404 no model is named 'din'" in refusal(inputs, "din")
         assert "404" in refusal(inputs, model_version="9") and not client.is_model_ready("ctr", "9")
-        assert "only output" in refusal(inputs, outputs=[triton.InferRequestedOutput("logits")])
+        assert "expected scores" in refusal(inputs, outputs=[triton.InferRequestedOutput("logits")])
         assert "isn't compressed" in refusal(inputs, request_compression_algorithm="gzip")
         assert (
             client.infer("ctr", inputs, metadata["versions"][0]).get_response()["model_version"]

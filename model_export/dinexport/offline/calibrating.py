@@ -1,5 +1,6 @@
 """`dinserve calibrate`: fitting a monotone correction of a bundle's scores to labelled rows."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 
 from dinexport.evaluation import evaluate, summary
 from dinexport.offline.replaying import Replay
-from dinexport.offline.scoring import NO_LIMITS, scored, stand_ins
+from dinexport.offline.scoring import NO_LIMITS, labelled_outputs, scored, stand_ins
 from dinexport.terminal import logging_to_the_terminal
-from dinserve.bundle.calibration import Calibration
+from dinserve.bundle.calibration import Calibration, calibration_roles
 from dinserve.bundle.reader import Bundle
 from dinserve.bundle.writer import BundleWriter
 from dinserve.engines.cpu.engine import CpuEngine
@@ -25,11 +26,13 @@ _PULL_TO_SLOPE_ONE, _PULL_TO_STRAIGHT = 1.0, 10.0  # In rows' worth of log loss
 _CERTAINTY = 1e-30, 1 - 2**-24
 
 
-def fit(logits: NDArray[np.float64], labels: NDArray[Any]) -> Calibration:
+def fit(logits: NDArray[np.float64], labels: NDArray[Any], title: str = "") -> Calibration:
     """The likeliest rising, piecewise linear map of the logits. Few rows get one line, as in Platt's scaling."""
     rarer = int(min(labels.sum(dtype=np.int64), len(labels) - labels.sum(dtype=np.int64)))
     if rarer < _FEWEST_OF_A_LABEL:
-        raise DinserveError(f"calibrating needs at least {_FEWEST_OF_A_LABEL} rows of each label, and one has {rarer}")
+        raise DinserveError(
+            f"calibrating needs at least {_FEWEST_OF_A_LABEL} rows of each label{title}, and one has {rarer}"
+        )
     pieces = np.clip(rarer // _ROWS_OF_A_LABEL_PER_PIECE, 1, _MOST_PIECES)
     knots = np.unique(np.quantile(logits, np.linspace(0, 1, pieces + 1)))
     climbed = torch.tensor((logits[:, None] - knots[:-1]).clip(0, np.diff(knots)))
@@ -55,8 +58,8 @@ def fit(logits: NDArray[np.float64], labels: NDArray[Any]) -> Calibration:
 
 
 @logging_to_the_terminal()
-def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None, replay: Replay) -> Bundle:
-    """It is fitted to the raw scores, and so replaces any calibration that the bundle has."""
+def calibrate(bundle: Bundle, path: Path, out: Path, label: Sequence[str], replay: Replay) -> Bundle:
+    """Each output that has labels gets one, fitted to its raw scores, in place of any it had. The rest keep theirs."""
     if out.exists() and out.samefile(bundle.path):
         raise DinserveError("--out is the bundle itself: give the new version a folder of its own")
     writer, manifest = BundleWriter(out), bundle.manifest
@@ -64,21 +67,25 @@ def calibrate(bundle: Bundle, path: Path, out: Path, label: str | None, replay: 
     frame, notes = scored(raw, path, label, replay=replay)
     for line in replay.summary() + [stand_ins(notes)] * bool(notes):
         print(line)
-    if (rows := frame.drop_nulls("label")).is_empty():
+    roles, before = calibration_roles(manifest.features.output_names), bundle.calibrations()
+    fitted, lines = dict[str, Calibration](), []
+    for place, title, labels, scores, _ in labelled_outputs(frame, manifest.features):
+        bounded = scores.astype(np.float64).clip(*_CERTAINTY)
+        logits = np.log(bounded / (1 - bounded))
+        fitted[roles[place]] = after = fit(logits, labels, title)
+        for when, correction in (("Before", before.get(place)), ("After", after)):
+            metrics = evaluate(labels, 1 / (1 + np.exp(-(correction(logits) if correction else logits))))
+            lines.append(f"{when}, on these {len(labels):,} rows{title}: {summary(metrics)}")
+    if not fitted:
         raise DinserveError(
             f"{path} has no labels: name a table's column with --label, or add labels to a log's records"
         )
-    labels, scores = rows["label"].to_numpy(), rows["score"].to_numpy().astype(np.float64).clip(*_CERTAINTY)
-    logits = np.log(scores / (1 - scores))
-    calibration = fit(logits, labels)
     with writer:
-        for role in (each for each in manifest.files if each != "calibration"):
+        for role in (each for each in manifest.files if each not in fitted):
             writer.add(role, bundle.map(role))
-        writer.add("calibration", calibration.to_bytes())
+        for role, calibration in fitted.items():
+            writer.add(role, calibration.to_bytes())
         writer.seal_like(bundle)
         written = writer.commit()
-    for title, correction in (("Before", bundle.calibrations().get(0)), ("After", calibration)):
-        corrected = correction(logits) if correction else logits
-        print(f"{title}, on these {len(labels):,} rows: {summary(evaluate(labels, 1 / (1 + np.exp(-corrected))))}")
-    print(f"Wrote model {written.manifest.model_version} to {written.path}.")
+    print(*lines, f"Wrote model {written.manifest.model_version} to {written.path}.", sep="\n")
     return written

@@ -21,7 +21,7 @@ _ERRORS: dict[type[errors.RequestError], str] = {
 
 
 class Reply(BaseModel):
-    scores: list[float] = Field(description="One click probability per candidate, in the order sent.")
+    scores: list[float] = Field(description="The model's first or only output for each candidate, in the order sent.")
     model_version: str
     unknown: dict[str, list[int | str]] = Field(
         {}, description="Ids and hit keys that the model doesn't know, by feature."
@@ -30,8 +30,8 @@ class Reply(BaseModel):
     degraded: dict[str, list[int]] = Field(
         {}, description="Candidates whose scores rest on a stand-in or an odd value, by reason."
     )
-    ecpm: list[float] = Field([], description="With bids: 1000 x score^alpha x bid, in the order sent.")
-    order: list[int] = Field([], description="With bids or top_k: the candidates' positions, best first.")
+    ecpm: list[float] = Field([], description="With bids: 1000 x bid x score^alpha, or x the product of the powers.")
+    order: list[int] = Field([], description="With bids, powers or top_k: the candidates' positions, best first.")
 
 
 class Weights(BaseModel):
@@ -56,6 +56,19 @@ def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema, **more}}}
 
 
+def _with_outputs(reply: dict[str, Any], model: Model) -> dict[str, Any]:
+    if outputs := model.features.outputs:
+        numbers = {"type": "array", "items": {"type": "number"}}
+        named = {
+            each.name: numbers
+            | {"description": f"A {'probability' if each.is_probability else 'value'} per candidate."}
+            for each in outputs
+        }
+        reply["properties"]["outputs"] = {"type": "object", "properties": named, "required": list(named)}
+        reply["required"].append("outputs")
+    return reply
+
+
 def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
     body = GenerateJsonSchema().generate(request_schema(model.features, model.limits))
     error = {"type": "object", "required": ["error"], "properties": {"error": Error.model_json_schema()}}
@@ -71,7 +84,7 @@ def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
             ],
             "requestBody": {"required": True, **_json(body, example=example)},
             "responses": {
-                "200": {"description": "The scores.", **_json(reply.model_json_schema())},
+                "200": {"description": "The scores.", **_json(_with_outputs(reply.model_json_schema(), model))},
                 **{str(kind.status): {"description": text, **_json(error)} for kind, text in _ERRORS.items()},
             },
         }

@@ -68,7 +68,7 @@ class ScoringEndpoint:
             times.append(time.monotonic())
             self._service.metrics.success(times)
             for number, (reply, notes, request) in enumerate(parts, 1):
-                self._service.metrics.scored(reply["model_version"], reply["scores"], notes)
+                self._service.metrics.scored(reply, notes)
                 if self._request_log:
                     self._request_log.offer(request_id, request, reply, notes.last_update)
                 if not number % _PARTS_IN_A_TURN:

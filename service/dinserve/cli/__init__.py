@@ -188,7 +188,6 @@ def _parser() -> argparse.ArgumentParser:
         "file", type=Path, help="a table with a row for each candidate, or a request log: a file, folder or quoted glob"
     )
     score.add_argument("--out", type=Path, help="a CSV or Parquet file for the scores (default: standard output)")
-    score.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label, if there is one)")
     score.add_argument(
         "--group", type=_utf8, help="a table's column of users, for GAUC (default: group, if there is one)"
     )
@@ -196,10 +195,11 @@ def _parser() -> argparse.ArgumentParser:
     calibrate = command("calibrate", _calibrate, "fit a monotone correction of the scores, and write a new version")
     calibrate.add_argument("bundle", type=Path)
     calibrate.add_argument("file", type=Path, help="labelled rows, as `score` takes them")
-    calibrate.add_argument("--label", type=_utf8, help="a table's column of clicks (default: label)")
     calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
 
     for each in (score, calibrate):
+        text = "a table's column of clicks, or OUTPUT=COLUMN for each output (default: label, and label_OUTPUT)"
+        each.add_argument("--label", type=_utf8, action="append", default=[], help=text)
         text = "apply all live updates, or none (default: those that a logged request's server had)"
         each.add_argument("--updates", action=argparse.BooleanOptionalAction, help=text)
         _add_redis_options(each, with_log=True, with_url=False)

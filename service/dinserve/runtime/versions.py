@@ -302,7 +302,7 @@ class Versions:
         log.log(
             level, "Loaded model %s: %s. It is %s", manifest.model_version, manifest.description, manifest.verification
         )
-        self._metrics.describe_version(manifest.model_version, [each.name for each in model.features.id_features])
+        self._metrics.describe_version(manifest.model_version, model.features)
         self._open.append(version := Version(name, name, {}, model))
         self._arriving.append(version)
         return version

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.arrays import Floats
+from dinserve.bundle.features import Features
 from dinserve.scoring.reply_notes import Notes
 
 STAGES = ("read", "parse", "look_up", "score", "reply")
 _SECONDS = (*(scale * step for scale in (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1) for step in (1, 2.5, 5)), 10)
 _SCORES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+_VALUES = (0, *(step * 10**power for power in range(-2, 6) for step in (1, 3)))
 
 
 class Family(NamedTuple):
@@ -31,6 +33,8 @@ FAMILIES = {
     "queue_requests": Family("gauge", "Requests waiting for the engine or in it"),
     "queue_seconds": Family("gauge", "Their estimated work"),
     "score": Family("histogram", "Scores sent", ("version",), _SCORES),
+    "output_probability": Family("histogram", "Named outputs sent: probabilities", ("version", "output"), _SCORES),
+    "output_value": Family("histogram", "Named outputs sent: other values", ("version", "output"), _VALUES),
     "ids": Family("counter", "Ids looked up", ("version", "feature")),
     "unknown_ids": Family("counter", "Ids listed under unknown", ("version", "feature")),
     "degraded_requests": Family("counter", "Replies that list degraded candidates", ("reason",)),
@@ -63,18 +67,19 @@ class Metrics:
         self._times: list[float] = []
         self._batches: list[float] = []
         self._replies: defaultdict[str, tuple[list[Floats], list[tuple[int, ...]]]] = defaultdict(lambda: ([], []))
-        self._id_features: dict[str, list[str]] = {}
+        self._outputs: defaultdict[str, list[dict[str, Floats]]] = defaultdict(list)
+        self._features: dict[str, Features] = {}
         self._loads: Counter[str] = Counter()
 
-    def describe_version(self, version: str, id_features: list[str]) -> None:
+    def describe_version(self, version: str, features: Features) -> None:
         """Its series are reported until each such call is matched by `retire_version`."""
-        self._id_features[version] = id_features
+        self._features[version] = features
         self._loads[version] += 1
 
     def retire_version(self, version: str) -> None:
         self._loads -= Counter([version])
         if not self.enabled and version not in self._loads:  # Otherwise `drain` does it, after the last counts.
-            del self._id_features[version]
+            del self._features[version]
 
     def batch(self, seconds: float, requests: int, candidates: int) -> None:
         if self.enabled:
@@ -85,11 +90,13 @@ class Metrics:
         if self.enabled:
             self._times += times
 
-    def scored(self, version: str, scores: Floats, notes: Notes) -> None:
+    def scored(self, reply: dict[str, Any], notes: Notes) -> None:
         if not self.enabled:
             return
-        all_scores, id_counts = self._replies[version]
-        all_scores.append(scores)
+        all_scores, id_counts = self._replies[version := reply["model_version"]]
+        all_scores.append(reply["scores"])
+        if "outputs" in reply:
+            self._outputs[version].append(reply["outputs"])
         if notes.id_counts:
             id_counts.append(notes.id_counts)
         for name, ids in notes.unknown.items():
@@ -107,18 +114,25 @@ class Metrics:
         batches = np.array(self._batches).reshape(-1, 3).T
         for name, values in zip(("engine_seconds", "batch_requests", "batch_candidates"), batches, strict=True):
             observed[name,] = values
-        for version in dict.fromkeys([*self._id_features, *self._replies]):
+        for version in dict.fromkeys([*self._features, *self._replies]):
             scores, id_counts = self._replies[version]
             observed["score", version] = np.concatenate(scores) if scores else np.empty(0)
+            if not (features := self._features.get(version)):
+                continue
             totals = map(sum, zip(*id_counts, strict=True))
-            for name in self._id_features.get(version, ()):
-                self.counts["ids", version, name] += next(totals, 0)
-                self.counts["unknown_ids", version, name] += 0
+            for feature in features.id_features:
+                self.counts["ids", version, feature.name] += next(totals, 0)
+                self.counts["unknown_ids", version, feature.name] += 0
+            for output in features.outputs:
+                sent = [each[output.name] for each in self._outputs[version]]
+                family = "output_probability" if output.is_probability else "output_value"
+                observed[family, version, output.name] = np.concatenate(sent) if sent else np.empty(0)
         gains = {**self.counts, **{series: _histogram(series, values) for series, values in observed.items()}}
         self._times, self._batches = [], []
         self._replies.clear()
+        self._outputs.clear()
         self.counts.clear()
-        self._id_features = {version: self._id_features[version] for version in self._loads}
+        self._features = {version: self._features[version] for version in self._loads}
         return gains | self.gauges
 
     def start_at_zero(self, series: Iterable[Series]) -> None:

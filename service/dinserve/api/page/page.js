@@ -92,21 +92,23 @@ function table(className, heads, rows) {
 }
 
 function ranking({ reply }, names, order, previous) {
-  const highest = Math.max(...order.map((at) => reply.scores[at]));
+  const highest = Math.max(...order.map((at) => reply.scores[at]), 1e-30);
+  const outputs = Object.entries(reply.outputs ?? {});
   const rows = order.map((at) => {
     const bar = element("span");
-    bar.style.width = `${(100 * reply.scores[at]) / highest}%`;
+    bar.style.width = `${(100 * Math.max(reply.scores[at], 0)) / highest}%`;
     const change = previous ? reply.scores[at] - previous[at] : 0;
     const moved = Math.abs(change) < 5e-5 ? "" : `${change > 0 ? "+" : "−"}${Math.abs(change).toFixed(4)}`;
     return [
       names[at],
       element("td", { className: "score" }, reply.scores[at].toFixed(4)),
       element("td", { className: change > 0 ? "up" : "down" }, moved),
+      ...outputs.map(([, values]) => element("td", {}, values[at].toFixed(4))),
       ...(reply.ecpm ? [element("td", {}, reply.ecpm[at].toFixed(2))] : []),
       element("td", { className: "bar" }, bar),
     ];
   });
-  return table("ranking", ["Candidate", "Score", "Change", ...(reply.ecpm ? ["eCPM"] : []), ""], rows);
+  return table("ranking", ["Candidate", "Score", "Change", ...outputs.map(([name]) => name), ...(reply.ecpm ? ["eCPM"] : []), ""], rows);
 }
 
 function without(request, features, entry) {

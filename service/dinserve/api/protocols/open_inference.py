@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from starlette.types import Scope
 
 from dinserve.api.protocols.base import JSON, Answer, StandardProtocol
-from dinserve.api.protocols.padded_scoring import score_rows
+from dinserve.api.protocols.padded_scoring import chosen_outputs, output_names, score_rows
 from dinserve.api.protocols.tensors import as_array
 from dinserve.errors import InvalidRequest, RequestError, first_problem
 from dinserve.request.json_text import Pieces
@@ -22,7 +22,6 @@ from dinserve.request.padded_rows import Array
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
 
-OUTPUT = "scores"
 _HEADER_LENGTH = b"inference-header-content-length"
 _BINARY = {"INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
 _IN_JSON: dict[str, set[type]] = {"INT64": {int}, "FP32": {int, float}, "FP64": {int, float}, "BYTES": {str}}
@@ -149,26 +148,29 @@ class OpenInference(StandardProtocol):
                     request = _Request.model_validate(parsed)
                 except ValidationError as error:
                     raise InvalidRequest(first_problem(error)) from None
-                if any(each.name != OUTPUT for each in request.outputs):
-                    raise InvalidRequest(f"the model's only output is {OUTPUT}", "outputs")
+                asked = {each.name: each.parameters.binary_data for each in request.outputs}
+                places = chosen_outputs(model, asked, "outputs")
                 tensors = await _tensors(model, request, memoryview(body)[int(size) :])
                 ignored = model.padded_rows.may_be_misspelt(each.name for each in request.inputs)
                 request.inputs.clear()
                 del parsed
             scores, parts = await score_rows(self._service, model, tensors, caller, times)
 
-        notes = self._notes_header(parts, ignored)
-        output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scores), 1]}
-        reply = {"model_name": path["name"], "model_version": model.manifest.model_version, "outputs": [output]}
+        outputs, binary = [], []
+        for name, place in places.items():
+            output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": [len(values := scores[place]), 1]}
+            if request.parameters.binary_data_output if asked.get(name) is None else asked[name]:
+                binary.append(values.astype("<f4").tobytes())
+                outputs.append(output | {"parameters": {"binary_data_size": values.nbytes}})
+            else:
+                outputs.append(output | {"data": values})
+        reply = {"model_name": path["name"], "model_version": model.manifest.model_version, "outputs": outputs}
         reply |= {} if request.id is None else {"id": request.id}
-        binary = request.outputs[0].parameters.binary_data if request.outputs else None
-        if not (request.parameters.binary_data_output if binary is None else binary):
-            output["data"] = scores
-            return Answer(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), [*JSON, *notes], parts)
-        output["parameters"] = {"binary_data_size": scores.nbytes}
-        text = orjson.dumps(reply)
+        text, notes = orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), self._notes_header(parts, ignored)
+        if not binary:
+            return Answer(text, [*JSON, *notes], parts)
         kind = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(text))]
-        return Answer(text + scores.astype("<f4").tobytes(), [*kind, *notes], parts)
+        return Answer(b"".join([text, *binary]), [*kind, *notes], parts)
 
     def routes(self) -> APIRouter:
         """All but inference."""
@@ -205,7 +207,7 @@ class OpenInference(StandardProtocol):
         @router.get("/models/{name}/versions/{version}")
         async def metadata(name: str, version: str | None = None) -> dict[str, Any]:
             self.check_model(name)
-            inputs = service.versions.named(version).model.padded_rows.inputs
+            inputs = (model := service.versions.named(version).model).padded_rows.inputs
             return {
                 "name": name,
                 "versions": [each.model.manifest.model_version for each in service.versions.loaded],
@@ -213,7 +215,7 @@ class OpenInference(StandardProtocol):
                 "inputs": [
                     {"name": key, "datatype": each.datatype, "shape": [-1, each.width]} for key, each in inputs.items()
                 ],
-                "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1, 1]}],
+                "outputs": [{"name": key, "datatype": "FP32", "shape": [-1, 1]} for key in output_names(model)],
             }
 
         return router

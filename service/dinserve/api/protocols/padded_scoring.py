@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from dinserve.request.json_text import to_json_in_steps
 from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.request.parsing import Request
+from dinserve.request.ranking import FIRST_OUTPUT, check_output_name
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
@@ -37,16 +38,32 @@ async def _read(
             await column.discard()
 
 
+def output_names(model: Model) -> tuple[str, ...]:
+    return model.features.output_names or (FIRST_OUTPUT,)
+
+
+def chosen_outputs(model: Model, asked: Collection[str], field: str) -> dict[str, int]:
+    """The place of each, by the name that was asked for. All, if none was."""
+    names = output_names(model)
+    for name in asked:
+        check_output_name(name, model.features.output_names, field)
+    return {name: names.index(name) if name in names else 0 for name in asked or names}
+
+
+def _outputs(reply: dict[str, Any]) -> list[Floats]:
+    return list(reply["outputs"].values()) if "outputs" in reply else [reply["scores"]]
+
+
 async def score_rows(
     service: Service, model: Model, given: Mapping[str, Array], caller: Caller, times: list[float]
-) -> tuple[Floats, list[Scored]]:
-    """It uses the tensors up."""
+) -> tuple[list[Floats], list[Scored]]:
+    """Each of the model's outputs. It uses the tensors up."""
     try:
         groups = await model.padded_rows.groups(tensors := model.padded_rows.checked(given))
         if isinstance(groups, slice):
             request, body = await _read(model, tensors, groups)
             part = Scored(*await service.score(model, request, caller, times), body)
-            return part.reply["scores"], [part]
+            return _outputs(part.reply), [part]
         scored = await _score_groups(service, model, tensors, groups, caller)
         times += [times[-1], times[-1], time.monotonic()]
         return scored
@@ -60,9 +77,10 @@ def _among(rows: Ints, error: InvalidRequest) -> InvalidRequest:
 
 async def _score_groups(
     service: Service, model: Model, tensors: Mapping[str, Array], groups: Iterable[Ints], caller: Caller
-) -> tuple[Floats, list[Scored]]:
+) -> tuple[list[Floats], list[Scored]]:
     """Together, as many as can be looked up in one step."""
-    scores, parts = np.empty(len(next(iter(tensors.values()))), np.float32), list[Scored]()
+    outputs = np.empty((len(output_names(model)), len(next(iter(tensors.values())))), np.float32)
+    parts = list[Scored]()
     waiting: list[tuple[Ints, Request, bytes | dict[str, Any]]] = []
 
     async def score_waiting() -> None:
@@ -73,7 +91,7 @@ async def _score_groups(
                 raise _among(rows, result) if isinstance(result, InvalidRequest) else result
             reply, notes = result
             notes.close()
-            scores[rows] = reply["scores"]
+            outputs[:, rows] = _outputs(reply)
             parts.append(Scored(reply, notes, body))
         waiting.clear()
 
@@ -91,4 +109,4 @@ async def _score_groups(
         values += own
         await pause()
     await score_waiting()
-    return scores, parts
+    return list(outputs), parts

@@ -9,12 +9,12 @@ from fastapi import APIRouter
 from starlette.types import Scope
 
 from dinserve.api.protocols.base import JSON, Answer, StandardProtocol
-from dinserve.api.protocols.open_inference import OUTPUT
-from dinserve.api.protocols.padded_scoring import score_rows
+from dinserve.api.protocols.padded_scoring import chosen_outputs, output_names, score_rows
 from dinserve.api.protocols.tensors import as_array
+from dinserve.arrays import Floats
 from dinserve.errors import InvalidRequest, field_path
 from dinserve.request.json_text import Pieces, pieces_of
-from dinserve.request.pacing import pause
+from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.request.schema import too_many_candidates
 from dinserve.runtime.waiting_client import Caller
@@ -80,22 +80,40 @@ async def _tensor(name: str, values: Any) -> Array:
         raise InvalidRequest('expected equally long rows of numbers, text or {"b64": ...} of UTF-8', name) from None
 
 
+async def _in_form(form: str, outputs: dict[str, Floats]) -> Any:
+    """One output goes without its name. Several go as the inputs came: by name, or as an object for each row."""
+    first, *others = outputs.values()
+    if not others or form == "inputs":
+        return outputs if others else first
+    rows, step = [], STEP_VALUES // (4 * len(outputs)) + 1
+    for start in range(0, len(first), step):
+        columns = (each[start : start + step] for each in outputs.values())
+        rows += [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+        await pause()
+    return rows
+
+
 class TensorFlowServing(StandardProtocol):
     async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         self.check_model(scope["path_params"]["name"])
         with self._service.versions.named(scope["path_params"]["version"]) as model:
-            form, tensors, ignored = await self._read(model, body)
+            form, places, tensors, ignored = await self._read(model, body)
             scores, parts = await score_rows(self._service, model, tensors, caller, times)
-        content = orjson.dumps({_REPLY_KEYS[form]: scores[:, None]}, option=orjson.OPT_SERIALIZE_NUMPY)
+        outputs = await _in_form(form, {name: scores[place][:, None] for name, place in places.items()})
+        content = orjson.dumps({_REPLY_KEYS[form]: outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Answer(content, [*JSON, *self._notes_header(parts, ignored)], parts)
 
-    async def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, Array], bool]:
-        """The key that held the tensors, those that the model reads, and whether another may be misspelt."""
+    async def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, int], dict[str, Array], bool]:
+        """The key that held the tensors, the outputs to give, the tensors, and whether another may be misspelt."""
         async with self._parsed(body, orjson.loads) as request:
             if request.get("signature_name") not in (None, "", _SIGNATURE):
                 raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
             if len(forms := _REPLY_KEYS.keys() & request) != 1:
                 raise InvalidRequest("expected either instances or inputs", "body")
+            asked = request.get("output_filter", [])
+            if type(asked) is not list or not all(isinstance(each, str) for each in asked):
+                raise InvalidRequest("expected a list of the names of outputs", "output_filter")
+            places = chosen_outputs(model, asked, "output_filter")
             if "instances" in forms:
                 columns, names = await _columns(model, request["instances"])
             elif not isinstance(names := (columns := request["inputs"]), dict):
@@ -104,7 +122,7 @@ class TensorFlowServing(StandardProtocol):
             for name in filter(columns.__contains__, model.padded_rows.inputs):
                 tensors[name] = await _tensor(name, columns.pop(name))
                 await pause()
-        return forms.pop(), tensors, ignored
+        return forms.pop(), places, tensors, ignored
 
     def routes(self) -> APIRouter:
         """All but :predict. A version is named by its folder, as there."""
@@ -130,7 +148,7 @@ class TensorFlowServing(StandardProtocol):
             held = versions.named(version)
             signature = {
                 "inputs": {key: described(key, *each[:2]) for key, each in held.model.padded_rows.inputs.items()},
-                "outputs": {OUTPUT: described(OUTPUT, "FP32", 1)},
+                "outputs": {key: described(key, "FP32", 1) for key in output_names(held.model)},
                 "method_name": "tensorflow/serving/predict",
             }
             return {
