@@ -3,10 +3,12 @@ import shutil
 import subprocess
 import uuid
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from dinexport.export.checkpoint import export_checkpoint
 from loadtest.gpu.stand_in_card import Hardware, install
@@ -19,6 +21,9 @@ from tests.servers import DINSERVE, running
 # Triton reads this when it is imported, which only the GPU tests do.
 os.environ["TRITON_INTERPRET"] = "1"
 os.environ["DINSERVE_WORKERS"] = "1"  # Unless a test asks for more.
+
+# torch reads the source of all its 500 translations again for each graph, which is half of an export's time.
+ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
