@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from dinexport.export.checks import Expected, read_expected
@@ -27,12 +28,13 @@ def read_check(given: Any, features: Features) -> tuple[str, list[Expected]]:
     path = Path(given) if isinstance(given, str | os.PathLike) else None
     title, where = (path.name, str(path)) if path else ("the check's dataframe", "the check")
     required, optional = columns_for(features)
-    score = "framework_score" if "score" in features.by_name else "score"
+    score = score_columns(features)
     try:
         if path and _holds_requests((parts := parts_of(path))[0]):
-            return title, [each for part in parts for each in read_expected(part)]
-        table = read_table(path, [*required, score], optional) if path else _table(given, features, score)
-        scores = as_numbers(table[score]).to_numpy()
+            return title, [each for part in parts for each in read_expected(part, features.output_names)]
+        table = read_table(path, [*required, *score], optional) if path else _table(given, features, score)
+        columns = [as_numbers(table[name]).to_numpy() for name in score]
+        scores = np.stack(columns, 1) if len(columns) > 1 else columns[0]
         return title, [
             Expected(f"{where}, the rows from {rows[0] + 1}", json.dumps(request).encode(), scores[rows])
             for rows, request in table_requests(table, features)
@@ -43,6 +45,13 @@ def read_check(given: Any, features: Features) -> tuple[str, list[Expected]]:
         raise ExportError(cause if where in cause else f"{where}: {cause}") from None
 
 
+def score_columns(features: Features) -> list[str]:
+    """An output's bare name is likely that of its label."""
+    if len(features.outputs) > 1:
+        return [f"score_{name}" for name in features.output_names]
+    return ["framework_score" if "score" in features.by_name else "score"]
+
+
 def _holds_requests(path: Path) -> bool:
     if not path.is_file():  # A pipe can be read only once, and has no name that would show a table's format.
         return True
@@ -51,16 +60,16 @@ def _holds_requests(path: Path) -> bool:
     return not start or bool(_REQUEST.search(start))
 
 
-def _table(given: Any, features: Features, score: str) -> pl.DataFrame:
+def _table(given: Any, features: Features, score: list[str]) -> pl.DataFrame:
     """Cell by cell, since polars needs pyarrow to read most of pandas's types."""
     if not isinstance(given, Mapping | pl.DataFrame) and not origin_of(given).startswith("pandas."):
         raise TableError(f"expected a file, a dataframe or a dict of columns, got {origin_of(given)}")
     names = list(given.columns if isinstance(given, pl.DataFrame) else given.keys())
     required, optional = columns_for(features)
-    if missing := [name for name in (*required, score) if name not in names]:
+    if missing := [name for name in (*required, *score) if name not in names]:
         raise TableError(f"it has no column {missing[0]}, only {', '.join(map(str, names))[:500]}")
-    wanted = [name for name in (*required, *optional, score) if name in names]
-    single = {score} | {
+    wanted = [name for name in (*required, *optional, *score) if name in names]
+    single = {*score} | {
         each.name for each in features.inputs if each.kind == "id" or (each.kind == "dense" and each.width == 1)
     }
     return pl.DataFrame([_column(name, given[name], name in single) for name in wanted])

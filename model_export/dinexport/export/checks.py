@@ -9,21 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.bundle.features import Features, IdFeature, MultiIdFeature
-from dinserve.engines.probes import TOLERANCE
+from dinserve.engines.probes import TOLERANCE, differences
 from dinserve.errors import ExportError, RequestError
 from dinserve.json_lines import read_json_lines
 from dinserve.request.parsing import Request
 from dinserve.scoring.dense import raw_values
-from dinserve.scoring.model import Model
+from dinserve.scoring.model import Model, scores_in
 from dinserve.scoring.sampling import RequestSampler
 
 _LARGE = 1000
+
+
+class Mismatch(ExportError):
+    """The bundle doesn't score as `original` does."""
+
+    def __init__(self, message: str, original: str = "") -> None:
+        super().__init__(message)
+        self.original = original
 
 
 class Expected(NamedTuple):
     label: str
     body: bytes
     scores: NDArray[np.float64]
+    """[candidates], or [candidates, outputs] if the model has several."""
 
 
 class Witness(NamedTuple):
@@ -38,7 +47,10 @@ class Witness(NamedTuple):
 
 def probe_requests(features: Features) -> Iterator[bytes]:
     """Requests that reach each rule: empty, short and full histories, empty lists, id 0, unusual numbers."""
-    sampler = RequestSampler(features)
+    if features.user:
+        sampler = RequestSampler(features, seed=1)
+        yield from (json.dumps(sampler.request(*sizes)).encode() for sizes in [(1, 4), (6, 0), (11, 1000)])
+    sampler = RequestSampler(features.model_copy(update={"user": ()}))
     longest = max((history.max_length for history in features.histories), default=0)
     for candidates, history in [(2, 0), (1, 1), (5, 2), (9, 3), (17, min(longest // 2, 30)), (3, longest)]:
         yield json.dumps(sampler.request(candidates, min(history, 1000))).encode()
@@ -66,19 +78,23 @@ def probe_requests(features: Features) -> Iterator[bytes]:
     for dense in (each for each in features.sent_inputs if each.kind == "dense"):
         request = sampler.request(4, 3)
         numbers = np.outer([0, -3, 8, 25], np.linspace(0.9, 0.2, dense.width))
-        request["candidates"][dense.name] = raw_values(dense, numbers)
+        request["candidates"][dense.name] = raw_values(dense, np.abs(numbers).round() if dense.whole else numbers)
         yield json.dumps(request).encode()
 
 
-def read_expected(path: Path) -> list[Expected]:
-    """JSON lines, each with a `request` and its `scores`."""
-    expected = []
+def read_expected(path: Path, output_names: Sequence[str] = ()) -> list[Expected]:
+    """JSON lines, each with a `request` and its `scores`, or with all its `outputs` by name if there are several."""
+    expected, several = [], len(output_names) > 1
     for label, record in read_json_lines(path, ExportError):
         try:
-            scores = np.array(record["scores"], np.float64).ravel()
+            given = [record["outputs"][name] for name in output_names] if several else [record["scores"]]
+            columns = [np.array(each, np.float64).ravel() for each in given]
+            scores = np.stack(columns, 1) if several else columns[0]
             expected.append(Expected(label, json.dumps(record["request"]).encode(), scores))
         except (ValueError, TypeError, KeyError):
-            raise ExportError(f'{label}: expected {{"request": {{...}}, "scores": [...]}}') from None
+            outputs = ", ".join(f'"{name}": [...]' for name in output_names)
+            wanted = f'"outputs": {{{outputs}}}' if several else '"scores": [...]'
+            raise ExportError(f'{label}: expected {{"request": {{...}}, {wanted}}}') from None
     return expected
 
 
@@ -93,20 +109,26 @@ def compare(model: Model, expected: Sequence[Expected], original: str, advice: s
             raise ExportError(f"{label}: {error}") from None
         if len(wanted) != request.count:
             raise ExportError(f"{label}: {len(wanted)} scores for {request.count} candidates")
+        if not request.count:
+            continue
         compared = np.ones(request.count, bool)
         for reason, positions in reply.get("degraded", {}).items():
             if reason.startswith("empty:"):  # There the frameworks saturate, and we depart on purpose.
                 compared[positions] = False
-        wrong = compared & ~(np.abs(reply["scores"] - wanted) <= TOLERANCE)
-        if wrong.any():
-            at = int(wrong.argmax())
-            raise ExportError(
-                f"{label}, candidate {at}: the bundle scores {reply['scores'][at]:.7f} and {original} "
-                f"{wanted[at]:.7f} (allowed difference: {TOLERANCE:g}). {advice}{_on_rounding(model.features, request)}"
+        scores, wanted = (each.reshape(request.count, -1) for each in (scores_in(reply), wanted))
+        for at, place in np.argwhere(compared[:, None] & ~(differences(scores, wanted) <= TOLERANCE))[:1]:
+            output = f", {model.features.output_names[place]}" if wanted.shape[1] > 1 else ""
+            raise Mismatch(
+                f"{label}, candidate {at}{output}: the bundle scores {scores[at, place]:.7f} and {original} "
+                f"{wanted[at, place]:.7f} (allowed difference: {TOLERANCE:g}). "
+                f"{advice}{_on_rounding(model.features, request)}",
+                original,
             )
+        probabilities = wanted[:, [each.is_probability for each in model.features.outputs] or [True]]
+        compared &= (np.abs(probabilities - 0.5) < 0.5 - 10 * TOLERANCE).any(1) | (not probabilities.size)
         lengths = {each: len(request.columns[each.features[0].name]) for each in model.features.histories}
         attends = all(length >= min(2, history.max_length) for history, length in lengths.items())
-        if telling := np.flatnonzero(compared & (np.abs(wanted - 0.5) < 0.5 - 10 * TOLERANCE)).tolist():
+        if telling := np.flatnonzero(compared).tolist():
             witnesses.append(Witness(body, telling, max(lengths.values(), default=0) if attends else None))
     return witnesses
 

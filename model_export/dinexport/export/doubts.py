@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dinexport.export.check_rows import score_columns
 from dinexport.export.evidence import Evidence
 from dinexport.export.sides import IdList, lists_of, names_of
-from dinexport.importers.interface import Imported
+from dinexport.importers.interface import Setting
 from dinexport.nn.activations import PositionalPReLU
 from dinexport.nn.model import Din
+from dinexport.tables.table_requests import columns_for
 from dinserve.bundle.features import DenseFeature, Features, History, IdFeature, MultiIdFeature, Scaling
 from dinserve.errors import ExportError
 from dinserve.scoring.dense import scaled
@@ -26,13 +28,35 @@ def _doubt(setting: str, rows: str, reached: Callable[[Evidence], bool]) -> Doub
     return Doubt(setting, lambda evidence: None if reached(evidence) else rows)
 
 
-def doubts_about(model: Din, imported: Imported, preprocessed: Collection[str]) -> list[Doubt]:
+class ListFacts(NamedTuple):
+    """What a model shows of how it reads a list."""
+
+    side_matters: bool
+    """Scores would differ if the list were padded on the other side, and this side can't be assumed."""
+    has_length: bool
+    """Its weights fit only one padded length."""
+    padding_adds: bool
+    """Scores depend on how much padding there is."""
+    cut_by_framework: bool
+
+
+def facts_about(model: Din, cut_by_framework: bool, listed: IdList) -> ListFacts:
+    units = [each for each in model.features.attention if isinstance(listed, History) and each.history == listed.name]
+    by_position = any(_has_slopes_by_position(model, each.name) for each in units)
+    # Code that masks by a length expects its padding on the right, so only the other side needs proof.
+    side_matters = by_position or (listed.padding == "left" and listed.reads_by_length)
+    return ListFacts(side_matters, by_position, _padding_adds(model, listed), cut_by_framework)
+
+
+def doubts_about(
+    features: Features, unsure: Collection[Setting], preprocessed: Collection[str], facts: Callable[[IdList], ListFacts]
+) -> list[Doubt]:
     """`preprocessed` are the features that go through preprocessing which isn't known to be training's."""
-    features, unsure, doubts = model.features, imported.unsure, list[Doubt]()
+    doubts = list[Doubt]()
     if "layout" in unsure:
         doubts.append(Doubt("the config's column order and activations", _lacking_for_order))
     for listed in lists_of(features):
-        doubts += _about_list(model, imported, listed)
+        doubts += _about_list(features, unsure, listed, facts(listed))
     if "preprocessing" in unsure:
         preprocessed = [*preprocessed, *(each.name for each in features.inputs if isinstance(each, DenseFeature))]
     for name in dict.fromkeys(preprocessed):
@@ -56,11 +80,9 @@ def _lacking_for_order(evidence: Evidence) -> str | None:
     return None if evidence.has_rows else "any row"
 
 
-def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doubt]:
-    features, unsure, longest = model.features, imported.unsure, listed.max_length
-    name, is_history = names_of(listed)[0], isinstance(listed, History)
+def _about_list(features: Features, unsure: Collection[Setting], listed: IdList, facts: ListFacts) -> Iterator[Doubt]:
+    name, is_history, longest = names_of(listed)[0], isinstance(listed, History), listed.max_length
     units = [each for each in features.attention if is_history and each.history == listed.name]
-    by_position = any(_has_slopes_by_position(model, each.name) for each in units)
 
     def with_ids(setting: str, fewest: int, most: int = longest) -> Doubt:
         count = f"{fewest} or more" if most == longest else f"{fewest} to {most}"
@@ -77,11 +99,10 @@ def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doub
         yield with_ids(f"the pooling ({listed.pooling}) of {name}", min(2, longest))
     if longest > 1 and "masks" in unsure:
         yield with_ids(f"whether the padding of {name} counts", 1, longest - 1)
-    # Code that masks by a length expects its padding on the right, so only the other side needs proof.
-    if longest > 1 and "padding" in unsure and (by_position or (listed.padding == "left" and listed.reads_by_length)):
+    if longest > 1 and "padding" in unsure and facts.side_matters:
         yield with_ids(f"the padding side ({listed.padding}) of {name}", 1, longest - 1)
-    # Slopes by position have the length in their shape. A longer list with no `keeps` is refused, and not cut.
-    if "maxlen" in unsure and not by_position and (listed.keeps or _padding_adds(model, listed)):
+    # A longer list with no `keeps` is refused, and not cut.
+    if "maxlen" in unsure and not facts.has_length and (listed.keeps or facts.padding_adds):
         yield _doubt(
             f"the maxlen ({longest}) of {name}",
             f"a row whose {name} has {longest} ids or more",
@@ -91,7 +112,7 @@ def _about_list(model: Din, imported: Imported, listed: IdList) -> Iterator[Doub
             ),
         )
     # Where the framework never sees a longer history, keeping the newest is the server's own rule.
-    if "keeps" in unsure and listed.keeps and (imported.cuts_lists or not is_history or listed.keeps == "first"):
+    if "keeps" in unsure and listed.keeps and (facts.cut_by_framework or not is_history or listed.keeps == "first"):
         yield _doubt(
             f"the cut of a long {name} (it keeps the {listed.keeps} ids)",
             f"a row whose {name} has over {longest} ids",
@@ -140,11 +161,12 @@ def refusal(doubts: Sequence[Doubt], features: Features, evidence: Evidence | No
         problem = f"the check's scores match, but it can't confirm {lacks}. Add such rows, with unsaturated scores"
     else:
         settings = "; ".join(each.setting for each in doubts)
-        columns = ", ".join(each.name for each in (*features.sent_inputs, *features.history_features))
+        columns = ", ".join(name for names in columns_for(features) for name in names)
+        scores = ", ".join(f'"{name}"' for name in score_columns(features))
         problem = (
             f"these settings change scores, and the model can't confirm them: {settings}. "
             f"Give a check: a few hundred real rows with the columns {columns}, as a caller would send them and with "
-            'lists unpadded, and the framework\'s prediction as "score". That is check=rows.assign(score=predictions) '
+            f"lists unpadded, and the framework's prediction as {scores}. That is check=rows.assign(score=predictions) "
             "in Python, or --check rows.parquet"
         )
     return ExportError(f"nothing was written: {problem}. Or export with --unverified (unverified=True)")

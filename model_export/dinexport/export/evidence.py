@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from dinexport.export.checks import Witness
+from dinexport.export.probing import Score
 from dinexport.export.sides import lists_of, names_of
-from dinexport.nn.model import Batch, Din
+from dinexport.nn.model import Batch
 from dinexport.nn.padding import padded_batch
 from dinserve.bundle.features import DenseFeature, Features, IdFeature
 from dinserve.engines.probes import TOLERANCE
@@ -24,9 +25,9 @@ _MOST_RESCORED = 200
 
 
 class Evidence:
-    def __init__(self, model: Din, served: Model, tables: Tables, witnesses: Sequence[Witness]) -> None:
+    def __init__(self, score: Score, served: Model, tables: Tables, witnesses: Sequence[Witness]) -> None:
         self.features, self.has_rows = served.features, bool(witnesses)
-        self._model, self._served, self._tables, self._witnesses = model, served, tables, witnesses
+        self._score, self._served, self._tables, self._witnesses = score, served, tables, witnesses
 
     def values(self, name: str) -> Iterator[Any]:
         """A feature's value in each row, as the model got it. A history counts once for its request."""
@@ -68,7 +69,7 @@ class Evidence:
             if all(None not in request.columns[name] for name in pooled):
                 batch = padded_batch(self.features, self._tables, request)
                 wider = Batch(batch.values | {name: pad(batch.values[name], (0, 1)) for name in names}, batch.lengths)
-                moved = (self._model(wider).sigmoid() - self._model(batch).sigmoid()).abs().flatten().numpy()
+                moved = (self._score(wider, request) - self._score(batch, request)).abs().numpy()
                 if (moved[witness.telling] > 2 * TOLERANCE).any():
                     return True
         return False

@@ -1,8 +1,9 @@
 """From a framework's model, in a file or in memory, to a bundle."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ from pydantic import ValidationError
 from dinexport.exactness import exact_float32
 from dinexport.export.building import build
 from dinexport.export.check_rows import read_check
-from dinexport.export.doubts import Doubt, doubts_about
+from dinexport.export.doubts import Doubt, doubts_about, facts_about
 from dinexport.export.preprocessing import preprocessed_features, with_examples, with_preprocessing
-from dinexport.export.sides import with_sides
+from dinexport.export.sides import lists_of, with_sides
 from dinexport.export.writing import Assurance, Original, Vocabularies, with_catalogue, write_bundle
 from dinexport.importers import IMPORTERS, Importer
 from dinexport.importers.interface import NEEDS_CONFIG, Trained
@@ -21,7 +22,7 @@ from dinexport.negative_rates import NegativeRate, check_rates
 from dinexport.nn.model import Din
 from dinexport.readers.keras import KerasModel
 from dinexport.readers.pickles import origin_of
-from dinexport.tables.items import read_items
+from dinexport.tables.items import Items, read_items
 from dinexport.tables.json_files import read_json
 from dinserve.bundle.features import Features
 from dinserve.bundle.reader import NAME_PATTERN, Bundle
@@ -42,11 +43,36 @@ class Options:
     negative_rate: NegativeRate = 1
     name: str | None = None
     unverified: bool = False
+    user: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if self.name is not None and not re.fullmatch(NAME_PATTERN, self.name):
             raise ExportError("--name may have up to 64 letters, digits, '.', '-' and '_', and no sign first")
         check_rates(self.negative_rate)
+
+    def given_encoders(self) -> tuple[Mapping[str, Any], Path]:
+        """With the folder of the files that they name."""
+        if isinstance(self.encoders, Path):
+            return read_json(self.encoders, dict[str, Any]), self.encoders.parent
+        return self.encoders or {}, Path()
+
+    def given_items(self, features: Features) -> Items | None:
+        return read_items(self.items, features, self.item_key, self.items_as_of) if self.items else None
+
+    def given_checks(self, features: Features, doubts: Sequence[Doubt]) -> list[Original]:
+        if self.check is None:
+            return []
+        title, expected = read_check(self.check, features)
+        causes = "; ".join([*(each.setting for each in doubts), "a missing encoder", "`padding` or `keeps`"])
+        advice = (
+            "Its rows must be as a caller sends them, with lists unpadded. "
+            f"If they are, one of these isn't as in training: {causes}."
+        )
+        return [Original(f"the scores in {title}", expected, advice)]
+
+    def check_user(self, known: Collection[str]) -> None:
+        if unknown := [name for name in self.user if name not in known]:
+            raise ExportError(f"user names {unknown[0]}, and the model's features are {', '.join(known)}")
 
 
 def importer_for(trained: Trained) -> Importer:
@@ -76,14 +102,12 @@ class Built(NamedTuple):
 
 
 def model_of(importer: Importer, trained: Trained, encoders: Path | Mapping[str, Any] | None = None) -> Built:
-    given, folder = encoders or {}, Path()
-    if isinstance(given, Path):
-        folder, given = given.parent, read_json(given, dict[str, Any])
+    given, folder = Options(encoders=encoders).given_encoders()
     try:
         imported = importer.load(trained)
         if trained.raw_values and not imported.preprocessing:
             raise ExportError("--raw-values is for FuxiCTR and RecBole, which keep their tokens: give --encoders")
-        own = with_sides(imported, trained.config)
+        own = with_sides(imported.recipe.features, trained.config, lambda setting, _: setting in imported.unsure)
         features, vocabularies = with_preprocessing(own, {**imported.preprocessing, **given}, folder)
         vocabularies |= imported.vocabularies
         features = with_examples(features, vocabularies)
@@ -96,7 +120,8 @@ def model_of(importer: Importer, trained: Trained, encoders: Path | Mapping[str,
         raise ExportError(f"the model isn't laid out as a {importer.TITLE} DIN is ({cause})") from error
     on_trust = [*given, *(imported.preprocessing if "preprocessing" in imported.unsure else ())]
     preprocessed = preprocessed_features(own, on_trust, imported.preprocessing)
-    return Built(model, vocabularies, own, doubts_about(model, imported, preprocessed))
+    doubts = doubts_about(features, imported.unsure, preprocessed, partial(facts_about, model, imported.cuts_lists))
+    return Built(model, vocabularies, own, doubts)
 
 
 @exact_float32()
@@ -110,16 +135,11 @@ def export_trained(
 ) -> Bundle:
     """`live` gives the model's own scores, given the features as the framework has them."""
     model, vocabularies, own_features, doubts = model_of(importer, trained, options.encoders)
-    originals = [live(own_features)] if live else []
-    items = read_items(options.items, model.features, options.item_key, options.items_as_of) if options.items else None
-    if options.check is not None:
-        title, expected = read_check(options.check, with_catalogue(model.features, items))
-        causes = "; ".join([*(each.setting for each in doubts), "a missing encoder", "`padding` or `keeps`"])
-        advice = (
-            "Its rows must be as a caller sends them, with lists unpadded. "
-            f"If they are, one of these isn't as in training: {causes}."
-        )
-        originals.append(Original(f"the scores in {title}", expected, advice))
+    features = model.features
+    lengths = [each.length_name for each in lists_of(features) if each.length_name]
+    options.check_user(dict.fromkeys([*features.by_name, *lengths]))
+    items, originals = options.given_items(features), [live(own_features)] if live else []
+    originals += options.given_checks(with_catalogue(features, items), doubts)
     assurance = Assurance(doubts, options.unverified, "the settings in the checkpoint, with no scores compared")
     return write_bundle(
         model,
@@ -130,6 +150,7 @@ def export_trained(
         items,
         options.onnx,
         options.negative_rate,
-        options.name,
+        [each.name for each in features.inputs if each.name in options.user],
+        model_name=options.name,
         assurance=assurance,
     )

@@ -101,7 +101,10 @@ def with_examples(features: Features, vocabularies: Mapping[str, Rows]) -> Featu
 
 def _changed(features: Features, changes: Mapping[str, dict[str, Any]]) -> Features:
     described = features.model_dump()
-    for each in (*described["inputs"], *(one for history in described["histories"] for one in history["features"])):
+    for each in (
+        *described["inputs"],
+        *(one for it in described["histories"] for one in (*it["features"], *it["numbers"])),
+    ):
         each |= changes.get(each["name"], {})
     return Features.model_validate(described)
 

@@ -1,8 +1,9 @@
 """The side on which each list is padded, and the part of a long one that is kept, as the user gives them."""
 
+from collections.abc import Callable
 from typing import Any
 
-from dinexport.importers.interface import Config, Imported
+from dinexport.importers.interface import Config
 from dinserve.bundle.features import Features, History, MultiIdFeature
 from dinserve.errors import ExportError
 
@@ -18,9 +19,8 @@ def names_of(listed: IdList) -> list[str]:
     return [each.name for each in listed.features] if isinstance(listed, History) else [listed.name]
 
 
-def with_sides(imported: Imported, config: Config) -> Features:
-    """The recipe's features with the config's `padding` and `keeps`, which mustn't contradict the framework."""
-    features = imported.recipe.features
+def with_sides(features: Features, config: Config, is_open: Callable[[str, str], bool]) -> Features:
+    """With the config's `padding` and `keeps`, which may differ from a list's own if that setting of it `is_open`."""
     known = [name for each in lists_of(features) for name in names_of(each)]
     for setting in ("padding", "keeps"):
         if isinstance(given := getattr(config, setting), dict) and (others := given.keys() - known):
@@ -33,7 +33,7 @@ def with_sides(imported: Imported, config: Config) -> Features:
         for setting in ("padding", "keeps"):
             own = getattr(listed, setting)
             changes[setting] = config.side(setting, names_of(listed)) or own
-            if changes[setting] != own and setting not in imported.unsure:
+            if changes[setting] != own and not is_open(setting, names_of(listed)[0]):
                 raise ExportError(
                     f"{setting} is {changes[setting]!r}, and the framework's own for {names_of(listed)[0]} is {own!r}"
                 )

@@ -48,6 +48,9 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
     for history in features.histories:
         for each in history.features:
             add_lists(each, [request.columns[each.name]], history.max_length)
+        for numeric in history.numbers:
+            entries = dense_values(numeric, request.columns[numeric.name], Notes(features, request))
+            add_padded(numeric.name, [entries[:, 0].tolist()], history.max_length, torch.float32)
         if history.times:
             known = ages(history.times, request)[:, 0].tolist()
             add_padded(history.times.name, [known], history.max_length, torch.float32)

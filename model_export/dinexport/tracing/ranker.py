@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from dinexport.importers.interface import SIDES, Config, Setting
-from dinserve.bundle.features import Output
+from dinserve.bundle.features import Features, Output
 
 Rows = Mapping[str, NDArray[Any]]
 """By input, one padded row for each candidate, with the graph's own types and shapes."""
@@ -33,6 +33,8 @@ class Lists(NamedTuple):
     """Callers don't send these either."""
     others: Collection[str] = ()
     """Known to be lists, though they may have room for only one id."""
+    fillers: Mapping[str, float] = {}
+    """What a list is padded with, where that isn't 0."""
     sides: Mapping[str, Mapping[str, Any]] = {}
     """By list: its `padding` and `keeps`, where the framework or an example shows them."""
 
@@ -44,7 +46,7 @@ class Ranker(NamedTuple):
     graph: ir.Model
     """As `lifting.lift` takes it. It may be changed. Inputs that no output depends on are left out of the bundle."""
     example: Rows
-    """Three or more valid rows that differ."""
+    """Valid rows. One will do."""
     score: Score
     lists: Lists = Lists()
     outputs: tuple[Output, ...] = ()
@@ -54,7 +56,7 @@ class Ranker(NamedTuple):
     config: Config = Config()
     """The user's `padding` and `keeps`."""
     unsure: Collection[Setting] = SIDES
-    preprocessing: Mapping[str, Any] = {}
+    preprocessing: Callable[[Features], Mapping[str, Any]] | None = None
     """The framework's own, if raw values were asked for."""
     unknown_rows: Mapping[str, int] = {}
     """By feature: the row that the framework gives an unknown id."""

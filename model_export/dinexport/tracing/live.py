@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ def export_model(
     model: Any,
     out: AnyPath,
     *,
+    user: Collection[str] = (),
     maxlen: int | Mapping[str, int] | None = None,
     padding: Padding | Mapping[str, Padding] | None = None,
     keeps: Keeps | Mapping[str, Keeps] | None = None,
@@ -72,7 +73,7 @@ def export_model(
         return None if given is None else Path(given)
 
     own = encoders if isinstance(encoders, Mapping) else path(encoders)
-    options = Options(check, own, path(items), item_key, items_as_of, path(onnx), negative_rate, name, unverified)
+    options = Options(check, own, path(items), item_key, items_as_of, path(onnx), negative_rate, name, unverified, user)
     modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
     try:
         for module in modes:
