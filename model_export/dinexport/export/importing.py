@@ -1,7 +1,8 @@
 """From a framework's model, in a file or in memory, to a bundle."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -93,6 +94,10 @@ def importer_for(trained: Trained) -> Importer:
     return IMPORTERS[named]
 
 
+class Unlike(ExportError):
+    """The model isn't one that the importer can rebuild."""
+
+
 class Built(NamedTuple):
     model: Din
     vocabularies: Vocabularies
@@ -101,23 +106,33 @@ class Built(NamedTuple):
     doubts: list[Doubt]
 
 
+@contextmanager
+def _as_the_importer_expects(importer: Importer, kind: type[ExportError] = Unlike) -> Iterator[None]:
+    try:
+        yield
+    except ExportError as error:
+        raise kind(str(error)) from None
+    except ValidationError as error:
+        raise kind(first_problem(error)) from None
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        # A file can hold any structure at all in place of the framework's.
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        raise kind(f"the model isn't laid out as a {importer.TITLE} DIN is ({cause})") from error
+
+
 def model_of(importer: Importer, trained: Trained, encoders: Path | Mapping[str, Any] | None = None) -> Built:
     given, folder = Options(encoders=encoders).given_encoders()
-    try:
+    with _as_the_importer_expects(importer):
         imported = importer.load(trained)
-        if trained.raw_values and not imported.preprocessing:
-            raise ExportError("--raw-values is for FuxiCTR and RecBole, which keep their tokens: give --encoders")
+    if trained.raw_values and not imported.preprocessing:
+        raise ExportError("--raw-values is for FuxiCTR and RecBole, which keep their tokens: give --encoders")
+    with _as_the_importer_expects(importer, ExportError):
         own = with_sides(imported.recipe.features, trained.config, lambda setting, _: setting in imported.unsure)
         features, vocabularies = with_preprocessing(own, {**imported.preprocessing, **given}, folder)
         vocabularies |= imported.vocabularies
         features = with_examples(features, vocabularies)
+    with _as_the_importer_expects(importer):
         model = build(imported.recipe.model_copy(update={"features": features}), imported.tensors)
-    except ValidationError as error:
-        raise ExportError(first_problem(error)) from None
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        # A file can hold any structure at all in place of the framework's.
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-        raise ExportError(f"the model isn't laid out as a {importer.TITLE} DIN is ({cause})") from error
     on_trust = [*given, *(imported.preprocessing if "preprocessing" in imported.unsure else ())]
     preprocessed = preprocessed_features(own, on_trust, imported.preprocessing)
     doubts = doubts_about(features, imported.unsure, preprocessed, partial(facts_about, model, imported.cuts_lists))

@@ -106,7 +106,7 @@ def _layers(
     return (*layers, linear(next(places), 1, None, activation(last)))
 
 
-def _tuples(fields: Fields) -> list[tuple[str, ...]]:
+def field_groups(fields: Fields) -> list[tuple[str, ...]]:
     return [
         (each,) if isinstance(each, str) else tuple(each) for each in ([fields] if isinstance(fields, str) else fields)
     ]
@@ -122,7 +122,7 @@ def _pooling(name: str, spec: Spec) -> Any:
     raise ExportError(f"{name} has the feature_encoder {spec.feature_encoder!r}, which can't be reproduced")
 
 
-def _history_cut(keys: tuple[str, ...], cuts: dict[str, Cut]) -> dict[str, Any]:
+def history_cut(keys: tuple[str, ...], cuts: dict[str, Cut]) -> dict[str, Any]:
     """Without its tokenizers, nothing says how a long history was cut."""
     if not cuts:
         return {"keeps": None}
@@ -133,7 +133,7 @@ def _history_cut(keys: tuple[str, ...], cuts: dict[str, Cut]) -> dict[str, Any]:
 
 def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut]) -> Recipe:
     owners, width = _owners(specs), args.embedding_dim
-    targets, sequences = _tuples(args.din_target_field), _tuples(args.din_sequence_field)
+    targets, sequences = field_groups(args.din_target_field), field_groups(args.din_sequence_field)
     if len(targets) != len(sequences):
         raise ExportError("din_target_field and din_sequence_field differ in length")
     histories, units, parts = [], [], dict[str, Part]()
@@ -149,7 +149,7 @@ def _recipe(args: Args, specs: dict[str, Spec], cuts: dict[str, Cut]) -> Recipe:
             raise ExportError(f"{', '.join(keys)} differ in max_len")
         attributes = dict(zip(keys, query, strict=False))
         features = tuple(IdFeature(name=name, table=owners[name], attribute=attributes.get(name)) for name in keys)
-        sides = _history_cut(keys, cuts)
+        sides = history_cut(keys, cuts)
         histories.append(
             History(name=keys[0], features=features, max_length=specs[keys[0]].max_len, masked_by=keys[:1], **sides)
         )

@@ -69,15 +69,17 @@ def _layers(prefix: str, dims: list[int], name: str) -> tuple[Dense, ...]:
     return (*layers, linear(f"{prefix}.{_MODULES_PER_LAYER * len(dims)}"))
 
 
+def padded_length(name: str, maxlen: int | dict[str, int]) -> int:
+    if length := maxlen if isinstance(maxlen, int) else maxlen.get(name):
+        return length
+    raise ExportError(f"scores depend on the padded length of {name}, which the model lacks: give it in maxlen")
+
+
 def _recipe(args: Args, maxlen: int | dict[str, int]) -> Recipe:
     def max_length(column: Column) -> int:
         if column.padding_idx not in (None, 0, -1):
             raise ExportError(f"{column.name} has padding_idx={column.padding_idx}, and lists here are padded with 0")
-        if length := maxlen if isinstance(maxlen, int) else maxlen.get(column.name):
-            return length
-        raise ExportError(
-            f"scores depend on the padded length of {column.name}, which the model lacks: give it in maxlen"
-        )
+        return padded_length(column.name, maxlen)
 
     def ids(column: Column) -> dict[str, Any]:
         return {"name": column.name, "table": column.shared_with or column.name}

@@ -61,3 +61,7 @@ class Ranker(NamedTuple):
     unknown_rows: Mapping[str, int] = {}
     """By feature: the row that the framework gives an unknown id."""
     separators: Mapping[str, str] = {}
+    cuts_lists: bool = False
+    """The framework itself cuts a long list, so a score depends on which part it keeps."""
+    suspects: Sequence[str] = ()
+    """Sentences on why the graph may not score as the model does."""

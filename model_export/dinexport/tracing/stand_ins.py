@@ -1,0 +1,190 @@
+"""What takes the place, while a model is traced, of code whose shapes or course depend on the data.
+
+Some of these are guesses, such as that rows which a mask leaves out do no harm if they are kept. The proof tests them.
+"""
+
+import inspect
+import linecache
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+from torch.overrides import TorchFunctionMode
+
+_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/", "<frozen", "<eval")
+_GATES = {"GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2), "RNN_TANH": (0,), "RNN_RELU": (0,)}
+"""Torch's gates, in ONNX's order."""
+_PREDICATES = {torch.any: True, Tensor.any: True, torch.all: False, Tensor.all: False}
+"""The answer that leads to the code for all rows, and not to a shortcut."""
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name} line {self.number}" + f" (`{self.code}`)" * bool(self.code)
+
+
+def is_the_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)
+
+
+def _current_line() -> Line:
+    frame: FrameType | None = inspect.currentframe()
+    while frame and not is_the_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else Line("", 0)
+
+
+def _is_mask(index: Any) -> bool:
+    """Of a batch's rows, or of more axes too."""
+    is_boolean = isinstance(index, Tensor) and index.dtype == torch.bool
+    return is_boolean and index.dim() > 0 and isinstance(index.shape[0], torch.SymInt)
+
+
+class StandIns(TorchFunctionMode):
+    def __init__(self, answers: dict[Line, bool]) -> None:
+        """`answers` are for the conditions at these lines."""
+        super().__init__()
+        self._answers, self._predicates = answers, dict[int, tuple[Tensor, bool]]()
+        self.conditions: list[tuple[Line, bool]] = []
+        """Those that were asked, with their answers."""
+        self.selections: list[Line] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs:
+            # ONNX's would also take away the axis of a batch of one.
+            axes = [axis for axis, size in enumerate(args[0].shape) if isinstance(size, int) and size == 1]
+            return args[0].squeeze(axes) if axes else args[0]
+        if func is functional.embedding_bag:
+            return _bag(*args, **kwargs)
+        if func is Tensor.__bool__ and (answer := self._answer(args[0])) is not None:
+            return answer
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            mask, *rest = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
+            if _is_mask(mask):
+                return self._masked(args[0], mask, tuple(rest), *args[2:])
+        result = func(*args, **kwargs)
+        if func in _PREDICATES:
+            self._predicates[id(result)] = result, _PREDICATES[func]
+        return result
+
+    def _answer(self, condition: Tensor) -> bool | None:
+        line = _current_line()
+        answer = self._predicates.get(id(condition), (None, None))[1]
+        if line.code.startswith("assert "):
+            answer = not line.code.startswith("assert not ")
+        if (answer := self._answers.get(line, answer)) is not None:
+            self.conditions.append((line, answer))
+        return answer
+
+    def _masked(self, target: Tensor, mask: Tensor, rest: tuple[Any, ...], *assigned: Any) -> Tensor | None:
+        """Every row is selected, and only those under the mask are assigned to."""
+        selected = target[(slice(None),) * mask.dim() + rest]
+        if not assigned:
+            self.selections.append(_current_line())
+            return selected.flatten(0, mask.dim() - 1).clone()
+        (value,) = assigned
+        if isinstance(value, Tensor) and value.dim() and isinstance(value.shape[0], torch.SymInt):
+            value = value.reshape(*mask.shape, *value.shape[1:])
+        selected.copy_(torch.where(mask[(..., *[None] * (selected.dim() - mask.dim()))], value, selected))
+        return None
+
+
+def _bag(ids: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:
+    """Offsets are taken to divide the ids evenly."""
+    if ids.dim() == 1 and offsets is not None:
+        ids = ids.reshape(offsets.shape[0] - options["include_last_offset"], -1)
+    vectors, padding = functional.embedding(ids, weight), options["padding_idx"]
+    if options["per_sample_weights"] is not None:
+        vectors = vectors * options["per_sample_weights"].reshape(*ids.shape, 1)
+    if padding is None:
+        return {"sum": vectors.sum, "mean": vectors.mean, "max": vectors.amax}[options["mode"]](1)
+    real = (ids != padding % len(weight))[..., None]
+    if options["mode"] == "max":
+        return torch.where(real.any(1), vectors.masked_fill(~real, torch.finfo(vectors.dtype).min).amax(1), 0)
+    total = (vectors * real).sum(1)
+    return total if options["mode"] == "sum" else total / real.sum(1).clamp(min=1)
+
+
+class _Packed(NamedTuple):
+    padded: Tensor
+    """[length, rows, width]"""
+    lengths: Tensor
+
+
+def _pack(input: Tensor, lengths: Tensor, batch_first: bool = False, enforce_sorted: bool = True) -> _Packed:
+    return _Packed(input.transpose(0, 1) if batch_first else input, lengths)
+
+
+def _unpack(
+    sequence: _Packed, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
+) -> tuple[Tensor, Tensor]:
+    padded, lengths = sequence
+    real = torch.arange(len(padded), device=padded.device)[:, None] < lengths.to(padded.device)
+    padded = torch.where(real[..., None], padded, padding_value)
+    return padded.transpose(0, 1) if batch_first else padded, lengths
+
+
+def _recurrence(module: nn.RNNBase, input: Tensor | _Packed, hx: Any = None) -> tuple[Any, Any]:
+    """ONNX's own operator for each layer, which takes lengths and any number of rows."""
+    steps, lengths = input if isinstance(input, _Packed) else (_pack(input, input, module.batch_first).padded, None)
+    kind, size, directions = module.mode.partition("_")[0], module.hidden_size, 1 + module.bidirectional
+    length, rows, _ = steps.shape
+    settings: dict[str, Any] = {"hidden_size": size, "direction": "bidirectional" if directions > 1 else "forward"}
+    settings |= {"GRU": {"linear_before_reset": 1}, "RNN_RELU": {"activations": ["Relu"] * directions}}.get(
+        module.mode, {}
+    )
+    first = [] if hx is None else list(hx) if kind == "LSTM" else [hx]
+    states = []
+
+    def weights(name: str) -> Tensor:
+        both = [getattr(module, name + suffix).split(size) for suffix in ("", "_reverse")[:directions]]
+        return torch.stack([torch.cat([each[gate] for gate in _GATES[module.mode]]) for each in both])
+
+    for layer in range(module.num_layers):
+        bias = torch.cat([weights(f"bias_ih_l{layer}"), weights(f"bias_hh_l{layer}")], 1) if module.bias else None
+        inputs = [steps, weights(f"weight_ih_l{layer}"), weights(f"weight_hh_l{layer}"), bias]
+        inputs += [None if lengths is None else lengths.int(), *(each.split(directions)[layer] for each in first)]
+        shapes = [[length, directions, rows, size], *[[directions, rows, size]] * (1 + (kind == "LSTM"))]
+        steps, *last = torch.onnx.ops.symbolic_multi_out(
+            kind, inputs, settings, dtypes=[steps.dtype] * len(shapes), shapes=shapes
+        )
+        steps = steps.to(inputs[0].device).transpose(1, 2).flatten(2)
+        states.append([each.to(steps.device) for each in last])
+    hidden = tuple(map(torch.cat, zip(*states, strict=True)))
+    output = _Packed(steps, lengths) if lengths is not None else steps.transpose(0, 1) if module.batch_first else steps
+    return output, hidden if kind == "LSTM" else hidden[0]
+
+
+@contextmanager
+def padded_recurrences(model: nn.Module) -> Iterator[None]:
+    """Packed sequences stay padded, under whatever names the model's code has imported the two functions."""
+    replacements: dict[int, Any] = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack}
+    recurrent = [each for each in model.modules() if type(each) in (nn.GRU, nn.LSTM, nn.RNN) and not each.proj_size]
+    namespaces = [
+        vars(rnn),
+        *(getattr(inspect.unwrap(type(each).forward), "__globals__", {}) for each in model.modules()),
+    ]
+    with ExitStack() as stack:
+        for namespace in {id(each): each for each in namespaces if recurrent}.values():
+            for name, value in list(namespace.items()):
+                if id(value) in replacements:
+                    stack.callback(namespace.__setitem__, name, value)
+                    namespace[name] = replacements[id(value)]
+        for module in recurrent:
+            stack.enter_context(patch.object(module, "forward", _recurrence.__get__(module)))
+        yield

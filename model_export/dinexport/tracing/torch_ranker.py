@@ -1,0 +1,163 @@
+"""A live torch model as a ranker: its example as arrays, its outputs by name, and its traced graph."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from dinexport.importers.interface import SIDES, Config
+from dinexport.readers.pickles import class_name, origin_of
+from dinexport.tracing.examples import Histories, histories_in, lists_in, matrix
+from dinexport.tracing.frameworks import Framework, framework_of
+from dinexport.tracing.ranker import Ranker
+from dinexport.tracing.running import PaddingIds, Runner
+from dinexport.tracing.torch_graph import traced_graph, users_line
+from dinserve.bundle.features import Output
+from dinserve.errors import ExportError, first_line
+
+_MOST_ROWS = 256
+_MOVES = ("Cast", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+
+
+class Given(NamedTuple):
+    """The keywords of `export_model` that are only for a traced model."""
+
+    example: Mapping[str, Any] | None = None
+    history: Histories = ()
+    logits: bool = False
+    outputs: Sequence[str] | Mapping[str, int | str] = ()
+    regression: Collection[str] = ()
+
+
+def _arrays(example: Any) -> dict[str, np.ndarray]:
+    """What has a row for each row of the batch. Text and the like are left out."""
+    if not isinstance(example, Mapping):
+        raise ExportError(f"example is one batch, as a dictionary of tensors, and not a {origin_of(example)}")
+    arrays = {}
+    for name, value in example.items():
+        if isinstance(value, Tensor):
+            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        if isinstance(value, np.ndarray) and value.ndim and value.size and value.dtype.kind in "biuf":
+            arrays[str(name)] = value
+    if not arrays:
+        raise ExportError("the example has no tensor with a row in it")
+    ((count, _),) = Counter(map(len, arrays.values())).most_common(1)
+    return {name: each[:_MOST_ROWS] for name, each in arrays.items() if len(each) == count}
+
+
+def _numbers(result: Any, count: int) -> Iterator[tuple[str | int, Tensor]]:
+    """Each of its parts that has one number for each row, by its key or place. A loss or a matrix is passed over."""
+    if isinstance(result, Tensor):
+        if result.dim() and result.shape[0] == count and result.is_floating_point():
+            yield from enumerate((result.flatten(1) if result.dim() > 1 else result[:, None]).unbind(1))
+        return
+    if is_dataclass(result):
+        result = {each.name: getattr(result, each.name) for each in fields(result)}
+    parts = result._asdict() if hasattr(result, "_asdict") else result
+    pairs = list(
+        parts.items() if isinstance(parts, Mapping) else enumerate(parts if isinstance(parts, Sequence) else ())
+    )
+    found = [(key, own) for key, each in pairs if (own := list(_numbers(each, count)))]
+    if found and all(len(own) > 1 for _, own in found):
+        yield from found[0][1]
+    else:
+        yield from ((key, own[0][1]) for key, own in found if len(own) == 1)
+
+
+def _pick(keys: Sequence[str | int], result: Any, count: int) -> list[Tensor]:
+    numbers = dict(_numbers(result, count))
+    return [numbers[key] for key in keys]
+
+
+def _outputs(numbers: Mapping[str | int, Tensor], framework: Framework, given: Given) -> dict[str | int, Output]:
+    """By key or place in the model's result."""
+    keys = list(numbers)
+    names = [key if isinstance(key, str) else f"output{key}" for key in keys]
+    by_name = dict(zip(framework.names if len(framework.names) == len(keys) else names, keys, strict=True))
+    wanted = [given.outputs] if isinstance(given.outputs, str) else given.outputs
+    if isinstance(wanted, Mapping):
+        chosen = {name: by_name.get(str(key), key) for name, key in wanted.items()}
+    elif wanted and by_name.keys().isdisjoint(wanted) and len(wanted) == len(keys):
+        chosen = dict(zip(wanted, keys, strict=True))
+    else:
+        chosen = {name: by_name.get(name, name) for name in wanted or by_name}
+    if unknown := [key for key in chosen.values() if key not in numbers]:
+        raise ExportError(f"outputs names {unknown[0]!r}, and the model's are {', '.join(by_name)}")
+    regression = [given.regression] if isinstance(given.regression, str) else given.regression
+    if unknown := [name for name in regression if name not in chosen]:
+        raise ExportError(f"regression names {unknown[0]!r}, and the model's outputs are {', '.join(chosen)}")
+    if not wanted and keys == [0, 1] and (numbers[0] + numbers[1] - 1).abs().max() < 2e-7 and not framework.columns:
+        raise ExportError("the model gives the probabilities of two classes. Say which to serve: outputs={'click': 1}")
+    return {
+        key: Output(name=name, is_probability=name not in regression and key not in framework.regression)
+        for name, key in chosen.items()
+    }
+
+
+def _ends_in_sigmoid(value: ir.Value | None) -> bool:
+    node = value and value.producer()
+    return bool(node and (node.op_type == "Sigmoid" or (node.op_type in _MOVES and _ends_in_sigmoid(node.inputs[0]))))
+
+
+def _on_example[Result](run: Callable[[], Result]) -> Result:
+    try:
+        return run()
+    except Exception as error:  # It is the user's code.
+        where = f" at {line}" if (line := users_line(error)) else ""
+        cause = f"{type(error).__name__}: {first_line(error)[:300]}"
+        raise ExportError(f"the model fails on the example{where}, with {cause}") from error
+
+
+def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, casts: bool) -> Ranker:
+    """`model` is ready `for_inference`. With `casts`, its weights were of another precision."""
+    framework = framework_of(model, config, raw_values)
+    shaped = framework.made_up_rows() if given.example is None else _arrays(given.example)
+    exact = {name: matrix(each) if each.ndim > 2 else each for name, each in shaped.items()}
+    rows = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in exact.items()}
+
+    runner = Runner(model, framework.call, shaped, casts)
+    inputs = runner.tensors(rows)
+    padding_ids = PaddingIds({name: each for name, each in zip(rows, inputs, strict=True) if each[0].numel() > 1})
+    with torch.no_grad(), runner.precision(), padding_ids:
+        result = _on_example(partial(runner, *inputs))
+    if not (numbers := dict(_numbers(result, len(inputs[0])))):
+        got = f"tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else class_name(result)
+        raise ExportError(f"for {len(inputs[0])} rows the model returns a {got}: expected a number for each row")
+    outputs = _outputs(numbers, framework, given)
+    runner.pick = partial(_pick, list(outputs))
+    runner.check_precision(rows, exact)
+
+    lists = framework.lists._replace(histories=histories_in(given.history) or framework.lists.histories)
+    if given.example is not None:
+        lists = lists._replace(fillers={**padding_ids.found, **lists.fillers})
+    known = lists_in(rows, lists, config, runner.own_scores)
+    if given.example is None:  # Made-up rows show nothing, and only the names were to be checked.
+        fillers = {name: each for name, each in lists.fillers.items() if each}
+        known = lists._replace(histories=known.histories, fillers=fillers)
+
+    graph, guesses = traced_graph(runner, rows, [each.name * (len(outputs) > 1) for each in outputs.values()])
+    pairs = zip(graph.graph.outputs, outputs.values(), strict=True)
+    if given.logits and any(each.is_probability and _ends_in_sigmoid(value) for value, each in pairs):
+        raise ExportError("the model ends in a sigmoid, so it gives probabilities: leave out logits=True")
+    (key, first), *others = outputs.items()
+    is_plain = not others and first.is_probability and not given.outputs and not isinstance(key, str)
+    unsure = {*SIDES, "maxlen"} if framework.lacks_maxlen and given.example is None else SIDES
+    return Ranker(
+        f"the live {framework.title} model",
+        f"a {framework.title} {class_name(model)}",
+        graph,
+        rows,
+        runner.sure_scores,
+        known,
+        () if is_plain else tuple(outputs.values()),
+        given.logits,
+        config,
+        suspects=guesses,
+        **{"unsure": unsure, **framework.settings},
+    )
