@@ -99,16 +99,8 @@ def test_scores_match_the_frameworks_predict(tmp_path, seed):
     assert model.predict(json.dumps(request).encode())["degraded"]["null:hist_user"] == [2]
 
 
-def test_a_model_that_computes_something_else_is_refused(tmp_path):
-    din = random_din(0)
-    din.dnn.register_forward_hook(lambda module, inputs, output: output * 1.01)
-    with pytest.raises(ExportError, match="computes something"):
-        export_model(din, tmp_path / "bundle")
-    assert not list(tmp_path.iterdir())
-
-
-def test_another_kind_of_model_is_refused(tmp_path):
-    with pytest.raises(ExportError, match=r"the model is a .*Linear, and not the DIN of"):
+def test_a_model_of_no_framework_needs_an_example(tmp_path):
+    with pytest.raises(ExportError, match="give example="):
         export_model(nn.Linear(1, 1), tmp_path)
 
 
@@ -148,11 +140,19 @@ def test_a_model_that_saturates_on_made_up_numbers_needs_real_ones(tmp_path):
     assert verified == "the scores in real.jsonl, with histories of up to 3 entries"
 
 
-def test_a_model_that_clips_its_numbers_is_refused(tmp_path):
+def test_a_din_that_computes_something_else_keeps_its_own_graph(tmp_path):
     din = small_din(DenseFeat("price"))
     din.register_forward_pre_hook(lambda _, rows: torch.cat([rows[0][:, :-1], rows[0][:, -1:].clamp(0, 5)], 1))
     with pytest.raises(ExportError, match="computes something"):
-        export_model(din, tmp_path)
+        export_model(din, tmp_path / "bundle", onnx=tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+    export_model(din, tmp_path)
+    served = Model(Bundle.open(tmp_path))
+    reply = served.predict({"history": {"hist_item": [4, 5]}, "candidates": {"item": [7], "price": [9]}})
+    rows = {"item": [7], "hist_item": [[4, 5, 0, 0, 0]], "length": [2], "price": [9]}
+    assert_close(reply["scores"], din.predict({name: np.array(each) for name, each in rows.items()})[:, 0])
+    assert len(served.features.graph.units) == 1
 
 
 def test_overflow_does_not_hide_behind_a_sigmoid(tmp_path):
