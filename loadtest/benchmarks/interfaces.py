@@ -82,9 +82,15 @@ def _as_text(body: Body) -> Body:
     }
 
 
+def _every_output(reply: bytes, _: int) -> Floats:
+    parsed = orjson.loads(reply)
+    return np.array([*parsed.get("outputs", {"": parsed["scores"]}).values()], np.float32).ravel()
+
+
 PREDICT, EXPLAIN, ROWS = _json("/predict", "scores"), _json("/explain", "scores"), _json("/predict", "scores", _as_rows)
 RANKING = _json("/predict", "scores", lambda body: body | {"bids": body["candidates"]["price"], "top_k": 10})
 ITEMS_ONLY, TEXT_IDS = _json("/predict", "scores", _items_only), _json("/predict", "scores", _as_text)
+EVERY_OUTPUT = PREDICT._replace(scores=_every_output)
 STOCK_TENSORS = _binary(_sent_once)
 
 

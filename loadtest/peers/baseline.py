@@ -1,10 +1,11 @@
 """The baseline: a stock ONNX export behind FastAPI and orjson, with no validation, on one thread.
 
-python -m loadtest.peers.baseline GRAPH --port PORT [--reading FORM --items N]
+python -m loadtest.peers.baseline GRAPH --port PORT [--reading FORM --items N | --columns NAME ...]
 """
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import farmhash
@@ -60,14 +61,30 @@ def _reader(form: str, items: int) -> Callable[[Columns], Columns]:
     return {"columns": _columns, "rows": rows, "text": text, "hashed": hashed, "catalogue": stocked}[form]
 
 
-def create_app(graph: str, read: Callable[[Columns], Columns]) -> FastAPI:
-    session, app = open_stock_session(graph), FastAPI()
+def _by_name(session: Any, read: Callable[[Columns], Columns], body: Columns) -> Columns:
+    feed = {name: np.array(each, np.float32 if name == "price" else np.int64) for name, each in read(body).items()}
+    return {"scores": session.run(None, feed)[0]}
+
+
+def _by_matrix(session: Any, names: list[str], body: Columns) -> Columns:
+    """For a graph that takes one row of numbers for each candidate, with the user's first."""
+    user, candidates = body["user"], body["candidates"]
+    rows = np.empty((len(candidates[names[-1]]), len(names)), np.float32)
+    rows[:, : len(user)] = [user[name] for name in names[: len(user)]]
+    for column in range(len(user), len(names)):
+        rows[:, column] = candidates[names[column]]
+    outputs = np.ascontiguousarray(session.run(None, {"rows": rows})[0].T)
+    if len(outputs) == 1:
+        return {"scores": outputs[0]}
+    return {"scores": outputs[0], "outputs": {str(place): each for place, each in enumerate(outputs)}}
+
+
+def create_app(answer: Callable[[Columns], Columns]) -> FastAPI:
+    app = FastAPI()
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
-        columns = read(orjson.loads(await request.body()))
-        feed = {name: np.array(each, np.float32 if name == "price" else np.int64) for name, each in columns.items()}
-        reply = orjson.dumps({"scores": session.run(None, feed)[0]}, option=orjson.OPT_SERIALIZE_NUMPY)
+        reply = orjson.dumps(answer(orjson.loads(await request.body())), option=orjson.OPT_SERIALIZE_NUMPY)
         return Response(reply, media_type="application/json")
 
     @app.get("/healthz")
@@ -83,8 +100,13 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--reading", default="columns", choices=["columns", "rows", "text", "hashed", "catalogue"])
     parser.add_argument("--items", type=int, default=0)
+    parser.add_argument("--columns", nargs="+", help="of a graph that takes one matrix")
     arguments = parser.parse_args()
-    application = create_app(arguments.graph, _reader(arguments.reading, arguments.items))
+    stock = open_stock_session(arguments.graph)
+    if arguments.columns:
+        application = create_app(partial(_by_matrix, stock, arguments.columns))
+    else:
+        application = create_app(partial(_by_name, stock, _reader(arguments.reading, arguments.items)))
     uvicorn.run(
         application,
         port=arguments.port,

@@ -9,10 +9,11 @@ import torch
 _offline = sys.modules["deepctr_torch.utils"] = ModuleType("deepctr_torch.utils")
 _offline.check_version = lambda version: None  # type: ignore[attr-defined]
 
+from deepctr_torch import models  # noqa: E402
 from deepctr_torch.inputs import DenseFeat, SparseFeat, VarLenSparseFeat  # noqa: E402
 from deepctr_torch.models import DIN  # noqa: E402
 
-__all__ = ["DIN", "DenseFeat", "SparseFeat", "VarLenSparseFeat", "randomize"]
+__all__ = ["DIN", "DenseFeat", "SparseFeat", "VarLenSparseFeat", "models", "randomize"]
 
 
 @torch.no_grad()

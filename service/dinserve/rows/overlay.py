@@ -152,12 +152,16 @@ class Overlay:
             ]
 
     def take_rows(self, ids: dict[str, list[Id]]) -> Patches:
-        """The updated rows by feature and position. In `ids` they become None, so that nobody fetches them."""
+        """The updated rows by feature and position. In `ids` they become None, so that nobody fetches them.
+
+        A `numbered` feature's are still looked up, for their numbers.
+        """
         patches: Patches = {}
         for name, (feature, rows) in self._rows.items():
             if rows and not rows.keys().isdisjoint(keys := _keys(feature, ids[name])):
                 patch = patches[name] = {place: rows[key] for place, key in enumerate(keys) if key in rows}
-                ids[name] = [None if place in patch else id_ for place, id_ in enumerate(ids[name])]
+                skipped = {place for place, row in patch.items() if row is None or not feature.numbered}
+                ids[name] = [None if place in skipped else id_ for place, id_ in enumerate(ids[name])]
         return patches
 
     def patch_rows(self, patches: Patches, found: dict[str, Rows]) -> None:
@@ -166,5 +170,6 @@ class Overlay:
             if vectors := {place: row for place, row in patch.items() if row is not None}:
                 rows, places = found[name], list(vectors)
                 rows.vectors[places] = np.frombuffer(b"".join(vectors.values()), np.float32).reshape(len(places), -1)
-                rows.numbers[places] = self._features.tables[self._rows[name][0].table].rows  # Anything but padding.
+                unnumbered = [place for place in rows.absent if place in vectors]
+                rows.numbers[unnumbered] = self._features.tables[self._rows[name][0].table].rows  # Not padding's 0
                 found[name] = rows._replace(absent=[place for place in rows.absent if place not in vectors])
