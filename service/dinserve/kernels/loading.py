@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dinserve.kernels.json_scans import needs_a_closer_look, next_cut
-from dinserve.kernels.rows import SUM, gather, json_array, pad, pool, search
+from dinserve.kernels.rows import SUM, gather, gather_into, json_array, pad, pool, search
 from dinserve.kernels.slots import assign_slots, find_slots, restamp, seen_before
 
 
@@ -20,6 +20,7 @@ def _mapped(kind: type, *shape: int) -> NDArray[Any]:
 def load_kernels(for_redis: bool) -> None:
     none = np.zeros(0, np.int64)
     vectors, _ = gather(_mapped(np.float32, 1, 1), none)
+    gather_into(np.zeros((0, 5), np.int64), none, none, vectors, vectors)
     pool(vectors, none, none, SUM, False, np.zeros(1, np.float32), 0)
     pad(vectors, none, none, np.zeros(1, np.float32), 1, False, False)
     search(_mapped(np.uint64, 3, 1), _mapped(np.uint64, 0))

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from dinserve.arrays import Floats, Ints
 from dinserve.kernels.jit import kernel
+from dinserve.kernels.simd import address, pointer_to
 
 SUM, MEAN, MAX, MEAN_OF_NONZERO = range(4)
 
@@ -22,6 +23,33 @@ def gather(table: Floats, rows: Ints) -> tuple[Floats, int]:
             vectors[position] = 0
             outside += 1
     return vectors, outside
+
+
+@kernel
+def gather_into(places: Ints, rows: Ints, ends: Ints, inputs: Floats, user: Floats) -> Ints:
+    """Copies several features' rows into `inputs` and `user`. Each feature's part of `rows` stops at its end.
+
+    A place is a table's address, rows and width, whether it is for `user`, and its first column. One row is copied to
+    all of its matrix. Returns the features that were left out, for a row outside the table or for too many rows.
+    """
+    left_out, count, start = np.empty(len(places), np.int64), 0, 0
+    for feature in range(len(places)):
+        own, start = rows[start : ends[feature]], ends[feature]
+        table, width = pointer_to(places[feature, 0]), places[feature, 2]
+        matrix = user if places[feature, 3] else inputs
+        fits = len(own) == 1 or len(own) == len(matrix)
+        for row in own:
+            fits &= 0 <= row < places[feature, 1]
+        if not fits:
+            left_out[count] = feature
+            count += 1
+            continue
+        for position in range(len(matrix)):
+            origin = table + own[min(position, len(own) - 1)] * width
+            target = address(matrix) + (position * matrix.shape[1] + places[feature, 4])
+            for column in range(width):
+                target[column] = origin[column]
+    return left_out[:count]
 
 
 @kernel

@@ -134,6 +134,12 @@ def address(context: Any, array: Any) -> Any:
     return (_POINTER(array), lower) if array.dtype == types.float32 and array.layout == "C" else None
 
 
+@_instruction(_POINTER(types.int64))
+def pointer_to(builder: Any, number: Any) -> Any:
+    """From the number that numpy gives as an array's address."""
+    return builder.inttoptr(number, _FLOAT.as_pointer())
+
+
 @_instruction(_POINTER(_POINTER))
 def aligned(builder: Any, pointer: Any) -> Any:
     """The next 64-byte boundary, at most 15 floats on."""

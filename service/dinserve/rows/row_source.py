@@ -20,7 +20,8 @@ class Source:
         self._by_reference = by_reference
         manifest = bundle.manifest
         self._features = manifest.features
-        self._tables = Tables.open(bundle)
+        self._id_features = {each.name: each for each in manifest.features.id_features}
+        self.tables = Tables.open(bundle)
         has_catalogue = manifest.features.catalogue and "catalogue" not in manifest.left_out
         self._catalogue = CatalogueFiles.of(bundle) if has_catalogue else None
 
@@ -51,8 +52,15 @@ class Source:
         return {name: self._catalogue.entries(ids) for name, ids in items.items()}, {}
 
     async def rows(self, ids: Mapping[str, Sequence[Id]]) -> dict[str, Rows]:
-        """`ids` has a list for each id feature."""
-        return {each.name: self._from_files(each, ids[each.name]) for each in self._features.id_features}
+        """`ids` has a list for some of the id features."""
+        return {each.name: self._from_files(each, ids[each.name]) for each in self._features_in(ids)}
+
+    def reads_from_files(self, feature: IdFeature) -> bool:
+        """Whether its rows are always copied from `tables`."""
+        return feature.table in self.tables and feature.name not in self._by_reference
+
+    def _features_in(self, ids: Mapping[str, Sequence[Id]]) -> list[IdFeature]:
+        return [self._id_features[name] for name in ids]
 
     def _from_files(self, feature: IdFeature, ids: Sequence[Id]) -> Rows:
-        return self._tables.look_up(feature, ids, feature.name in self._by_reference)
+        return self.tables.look_up(feature, ids, feature.name in self._by_reference)

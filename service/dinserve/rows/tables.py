@@ -37,6 +37,11 @@ def _numbered_rows(ids: Sequence[Any], coding: RowNumbers, size: int) -> Ints:
     return rows
 
 
+def ids_are_numbers(feature: IdFeature, table: Table) -> bool:
+    """Whether each id is exactly its row's number."""
+    return feature.coding.kind == "rows" and not (feature.coding.through_float32 and table.rows > _EXACT_IN_FLOAT32)
+
+
 def _hashed_rows(ids: Sequence[Id], coding: Hashed, size: int) -> Ints:
     texts = list(map(str, ids))
     reserved = int(coding.reserve_padding)
@@ -102,12 +107,20 @@ class Tables:
     def __contains__(self, table: str) -> bool:
         return table in self._tables
 
+    def __getitem__(self, table: str) -> Floats:
+        return self._tables[table]
+
+    def numbers(self, feature: IdFeature, ids: Sequence[Id]) -> Ints:
+        """Those of null and unknown ids lie outside the table."""
+        if feature.coding.kind == "vocabulary":
+            return find_rows(self._vocabularies[feature.coding.name], ids)
+        return row_numbers(ids, feature.coding, len(self._tables[feature.table]))
+
     def look_up(self, feature: IdFeature, ids: Sequence[Id], by_reference: bool = False) -> Rows:
-        table, coding = self._tables[feature.table], feature.coding
-        if coding.kind == "vocabulary":
-            numbers = find_rows(self._vocabularies[coding.name], ids)
-        else:
-            numbers = row_numbers(ids, coding, len(table))
+        return self.rows_at(feature, self.numbers(feature, ids), by_reference)
+
+    def rows_at(self, feature: IdFeature, numbers: Ints, by_reference: bool = False) -> Rows:
+        table = self._tables[feature.table]
         if by_reference:
             vectors, outside = references(numbers, table.shape[1]), int(any_outside(numbers, len(table)))
         else:

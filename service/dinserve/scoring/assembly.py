@@ -29,9 +29,23 @@ class Assembled:
     """The request's position of each of the jobs' candidates. None if it is the order sent."""
 
 
-def ids_of(feature: IdFeature, request: Request) -> list[Id]:
+def ids_of(feature: Feature, request: Request) -> list[Id]:
     column = request.columns[feature.name]
     return list(chain.from_iterable(filter(None, column))) if feature.kind != "id" else column
+
+
+class _Side:
+    """The inputs of one kind of row, each with its columns."""
+
+    def __init__(self, features: Features, columns: Mapping[str, slice]) -> None:
+        placed: list[tuple[Feature, slice]] = [
+            (each, columns[each.name]) for each in features.inputs if each.name in columns
+        ]
+        self._ids = {each.name: (each, own) for each, own in placed if isinstance(each, IdFeature)}
+        self._numbers = [(each, own) for each, own in placed if each.kind == "dense"]
+
+    def to_write(self, rows: Mapping[str, Rows]) -> list[tuple[Feature, slice]]:
+        return [self._ids[name] for name in rows if name in self._ids] + self._numbers
 
 
 class Assembler:
@@ -41,10 +55,7 @@ class Assembler:
         self._padding = padding
         layout, histories = Layout.of(features), features.histories
         self._input_width = layout.input_width
-        self._inputs, self._user_inputs = (
-            [(each, side[each.name]) for each in features.inputs if each.name in side and features.span(each)]
-            for side in (layout.candidate, layout.user)
-        )
+        self._inputs, self._user_inputs = _Side(features, layout.candidate), _Side(features, layout.user)
         self._judges = [PaddingJudge(each, features) for each in histories]
         self._attended = [AttendedHistory(each, features, layout, padding) for each in histories if not features.graph]
         self._padded = [PaddedHistory(each, layout, padding) for each in histories if features.graph]
@@ -59,13 +70,20 @@ class Assembler:
             (each.name, span) for each in features.id_features for span in features.tables[each.table].max_pooled
         ]
 
-    def __call__(self, request: Request, rows: Mapping[str, Rows], notes: Notes) -> Assembled:
-        """`rows` has the look-up of `ids_of` each id feature."""
+    def blank(self, candidates: int) -> tuple[Floats, Floats]:
+        """A request's `inputs` and `user`, before any of its values are in them."""
+        user = self._blank_user.copy() if self._blank_user.size else NO_USER
+        return np.zeros((candidates, self._input_width), np.float32), user
+
+    def __call__(
+        self, request: Request, rows: Mapping[str, Rows], notes: Notes, inputs: Floats, user: Floats
+    ) -> Assembled:
+        """`rows` has the look-up of `ids_of` each id feature, but for those that are already in the two arrays."""
         for group in self._features.equally_long:
             check_same_length(self._features, request, group)
-        for feature in self._features.id_features:
-            if (found := rows[feature.name]).absent or found.unavailable:
-                _note_stand_ins(notes, feature, request, found)
+        for name, found in rows.items():
+            if found.absent or found.unavailable:
+                _note_stand_ins(notes, self._features.by_name[name], request, found)
         for name, (start, stop) in self._max_pooled:
             empty = np.flatnonzero(~rows[name].vectors[:, start:stop].any(axis=1)).tolist()
             notes.degrade("empty", name, set(empty).difference(rows[name].absent))
@@ -80,10 +98,10 @@ class Assembler:
                 if padding := request.padded.get(judge.history.name):
                     judge.judge(request, padding, rows, notes)
 
-        inputs = np.zeros((request.count, self._input_width), np.float32)
-        for each, columns in self._inputs:
+        for each, columns in self._inputs.to_write(rows):
             inputs[:, columns] = self._values(each, request, rows, notes)
-        user = self._user(request, rows, notes) if self._blank_user.size else NO_USER
+        if user.size:
+            user = self._user(request, rows, notes, user)
         if self._length_features:
             return self._split_by_length(request, rows, Job(inputs, (), user))
         if len(user) > 1 and self._needs_one_user:
@@ -108,12 +126,11 @@ class Assembler:
             return padded_lists(feature, request, found, padding, is_counted, notes)
         return pooled_rows(feature, request, found, padding, notes)
 
-    def _user(self, request: Request, rows: Mapping[str, Rows], notes: Notes) -> Floats:
+    def _user(self, request: Request, rows: Mapping[str, Rows], notes: Notes, user: Floats) -> Floats:
         """One row, unless the candidates' differ."""
-        user = self._blank_user.copy()
         for history in self._padded:
             history.write(request, rows, notes, user[0])
-        for each, columns in self._user_inputs:
+        for each, columns in self._user_inputs.to_write(rows):
             values = self._values(each, request, rows, notes)
             if len(values) > len(user):
                 if (values == values[0]).all():
@@ -149,7 +166,7 @@ def _in_groups(jobs: list[Job], groups: Mapping[Any, list[int]]) -> Assembled:
     return Assembled(jobs, np.fromiter(chain.from_iterable(groups.values()), np.int64))
 
 
-def _note_stand_ins(notes: Notes, feature: IdFeature, request: Request, found: Rows) -> None:
+def _note_stand_ins(notes: Notes, feature: Feature, request: Request, found: Rows) -> None:
     ids = ids_of(feature, request)
     notes.add_unknown(feature.name, [ids[position] for position in found.absent])
     nulls = [position for position in found.absent if ids[position] is None]

@@ -23,6 +23,7 @@ from dinserve.rows.row_source import Source
 from dinserve.scoring.assembly import Assembled, Assembler, ids_of
 from dinserve.scoring.catalogue_values import Filler
 from dinserve.scoring.derived_inputs import derive
+from dinserve.scoring.direct_rows import DirectRows
 from dinserve.scoring.explaining import Explainer
 from dinserve.scoring.oddities import MapCheck
 from dinserve.scoring.parts import Divider, joined
@@ -52,6 +53,7 @@ class Preparer:
         self.features = features = bundle.manifest.features
         self.source, self.parse, self._filler = source, RequestParser(features, limits), Filler(features)
         self._assemble = Assembler(features, {name: bundle.special_rows(name)[0] for name in features.tables})
+        self._direct = DirectRows(features, source)
         self.divider, self._map_checks = Divider(features), [MapCheck(features, hit) for hit in features.hits.values()]
 
     async def prepare(self, request: Request) -> tuple[Assembled, Notes]:
@@ -99,12 +101,13 @@ class Preparer:
         patches = overlay.take_rows(all_ids) if overlay else None
         notes.last_update = overlay.last_update if overlay else None
         stale = source.may_lack_updates or live is not source.overlay
-        rows = await source.rows(all_ids)
+        blank = self._assemble.blank(request.count)
+        rows = self._direct.write(all_ids, *blank) | await source.rows(all_ids)
         if overlay and patches:
             overlay.patch_rows(patches, rows)
         if stale or source.may_lack_updates:
             notes.degrade_all("stale:updates")
-        assembled = self._assemble(request, rows, notes)
+        assembled = self._assemble(request, rows, notes, *blank)
         for check in map_checks:
             await check.note(request, notes)
         return assembled

@@ -89,7 +89,7 @@ def test_a_team_trains_updates_calibrates_and_retrains(tmp_path, url, serve, cap
     dinserve("train", tmp_path / "din.toml", "--out", tmp_path / "monday")
     v1 = published(tmp_path / "monday" / "bundle", "v1")
     model, twin = Model(v1), items.row(6, named=True)
-    row = model.source._tables.look_up(model.features.by_name["item"], [6]).vectors[0].tolist()
+    row = model.source.tables.look_up(model.features.by_name["item"], [6]).vectors[0].tolist()
     new_ad = {"kind": twin["kind"], "price": twin["price"], "tags": twin["tags"].split("|")}
     changes = {
         "items": {900: new_ad, 3: {"price": 2.5}, 7: {"price": 3.5}},

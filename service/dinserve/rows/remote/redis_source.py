@@ -90,7 +90,7 @@ class RedisSource(Source):
         """Learns which tables are published, and warms their caches."""
         if not self._follower.has_read_the_stream or not self._follower.published:
             return
-        own = {name for name in self._features.tables if name in self._tables}
+        own = {name for name in self._features.tables if name in self.tables}
         tables = set(self._features.tables) - own
         if self._settings.rows_from == "redis":
             tables.update(self._follower.published.tables)
@@ -143,17 +143,20 @@ class RedisSource(Source):
         return entries, unavailable
 
     async def rows(self, ids: Mapping[str, Sequence[Id]]) -> dict[str, Rows]:
-        features = self._features.id_features
+        features = self._features_in(ids)
         remote = [(each, *self._keys_of(each, ids[each.name])) for each in features if each.name in self._caches]
         fetched = await self._fetcher.get([(self._caches[feature.name], keys) for feature, keys, _ in remote])
         rows = {}
         for (feature, _, numbers), (records, lost) in zip(remote, fetched, strict=True):
-            if not lost or feature.table not in self._tables:
+            if not lost or feature.table not in self.tables:
                 rows[feature.name] = self._decode(feature, records, numbers, lost)
         for feature in features:
             if feature.name not in rows:
                 rows[feature.name] = self._from_files(feature, ids[feature.name])
         return rows
+
+    def reads_from_files(self, feature: IdFeature) -> bool:
+        return self._settings.rows_from == "files" and super().reads_from_files(feature)
 
     def _keys_of(self, feature: IdFeature, ids: Sequence[Id]) -> tuple[Words, Ints | None]:
         """Also the row numbers, unless only the records know them."""
