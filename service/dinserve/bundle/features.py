@@ -187,8 +187,13 @@ class History(Frozen, PaddedList):
     """If not 0, the attended keys pass through an encoder, which gives so many sequences of the same shape."""
 
     @property
+    def lists(self) -> tuple[IdFeature | DenseFeature, ...]:
+        """All but the times."""
+        return *self.features, *self.numbers
+
+    @property
     def list_names(self) -> list[str]:
-        return [each.name for each in (*self.features, *self.numbers, self.times) if each]
+        return [each.name for each in (*self.lists, self.times) if each]
 
     @property
     def streams(self) -> int:
@@ -326,7 +331,7 @@ class Features(Frozen):
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
-        return {feature.name: feature for feature in (*self.inputs, *self.history_features, *self.history_numbers)}
+        return {feature.name: feature for feature in (*self.inputs, *self.history_lists)}
 
     @cached_property
     def from_catalogue(self) -> dict[str, dict[str, str]]:
@@ -393,8 +398,8 @@ class Features(Frozen):
         return tuple(each for each in self.inputs if isinstance(each, IdFeature)) + self.history_features
 
     @cached_property
-    def history_numbers(self) -> tuple[DenseFeature, ...]:
-        return tuple(feature for history in self.histories for feature in history.numbers)
+    def history_lists(self) -> tuple[IdFeature | DenseFeature, ...]:
+        return tuple(feature for history in self.histories for feature in history.lists)
 
     @cached_property
     def spans(self) -> dict[str, int]:
@@ -440,7 +445,7 @@ class Features(Frozen):
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        named = [each.name for each in (*self.inputs, *self.history_features, *self.history_numbers, *self.attention)]
+        named = [each.name for each in (*self.inputs, *self.history_lists, *self.attention)]
         named += [history.times.name for history in self.histories if history.times]
         for names in (named, [history.name for history in self.histories], [each.name for each in self.outputs]):
             if repeated := [name for name, times in Counter(names).items() if times > 1]:
@@ -502,9 +507,10 @@ class Features(Frozen):
     def _check_graph(self) -> Self:
         lists = [each for each in self.inputs if isinstance(each, MultiIdFeature)]
         if not self.graph:
-            numbered = [each for each in self.id_features if each.numbered]
-            for each in (*numbered, *self.history_numbers, *(each for each in lists if each.pooling == "none")):
-                raise ValueError(f"only a model's own graph can read {each.name} as it is described")
+            names = [each.name for each in self.id_features if each.numbered]
+            names += [each.name for history in self.histories for each in history.numbers]
+            if names := names + [each.name for each in lists if each.pooling == "none"]:
+                raise ValueError(f"only a model's own graph can read {names[0]} as it is described")
             return self
         if self.attention or any(each.times or each.encoder_outputs for each in self.histories):
             raise ValueError("a model's own graph has its attention, ages and encoders inside it")

@@ -25,8 +25,7 @@ class Layout(NamedTuple):
         ends = [sum(candidate.values())]
         if graph := features.graph:
             for history in features.histories:
-                lists = (*history.features, *history.numbers)
-                user |= {each.name: history.max_length * features.span(each) for each in lists}
+                user |= {each.name: history.max_length * features.span(each) for each in history.lists}
             ends += [end for _, end in filter(None, (graph.queries, *(unit.interest for unit in graph.units)))]
         return cls(in_a_row(candidate), in_a_row(user), max(ends), sum(user.values()))
 

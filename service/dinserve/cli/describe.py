@@ -68,8 +68,7 @@ def describe(bundle: Bundle) -> str:
     for each in sorted(features.sent_inputs, key=lambda each: each.name not in features.user):
         sections.setdefault(_USER if each.name in features.user else _EITHER, {})[each.name] = _feature(each)
     for history in features.histories:
-        lists = (*history.features, *history.numbers)
-        sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in lists})
+        sections.setdefault(_history(history), {}).update({each.name: _feature(each) for each in history.lists})
         if history.times:
             sections[_history(history)][history.times.name] = 'Unix time in seconds, with the current time as "now"'
     sections["Attention"] = _attention(manifest)

@@ -62,7 +62,7 @@ class Engine(ABC):
         self._stages: list[tuple[AttentionStage, int]] = []
         """Each with its history."""
         self._encoders = [each and (each, open_session(each.graph)) for each in network.encoders]
-        self._entries = network.entries and open_session(network.entries)
+        self._entries = open_session(network.entries) if network.entries else None
         self._entry_names = [f"entries{index}" for index in range(len(network.units))]
         self.has_encoders = any(self._encoders) or bool(self._entries)
 

@@ -69,7 +69,7 @@ class PaddedRows:
             width = getattr(each, "max_length", 0) or getattr(each, "width", 1)
             self.inputs[each.name] = Input(_datatype(each), width, each.name in optional)
         for history in features.histories:
-            for each in (*history.features, *history.numbers):
+            for each in history.lists:
                 self.inputs[each.name] = Input(_datatype(each), history.max_length, each.name in optional)
             if history.times:
                 self.inputs |= {history.times.name: Input("FP64", history.max_length), _NOW: Input("FP64")}

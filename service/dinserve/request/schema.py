@@ -131,7 +131,7 @@ def request_schema(features: Features, limits: Limits, rows_first: bool = False)
     columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
         feature.name: schema.nullable_schema(_list(value_schema(feature), limits.max_history))
-        for feature in (*features.history_features, *features.history_numbers)
+        for feature in features.history_lists
     }
     timed = [each.times.name for each in features.histories if each.times]
     history |= dict.fromkeys(timed, schema.nullable_schema(_list(_TIME, limits.max_history)))

@@ -41,8 +41,8 @@ class _Side:
         placed: list[tuple[Feature, slice]] = [
             (each, columns[each.name]) for each in features.inputs if each.name in columns
         ]
-        self._ids = {each.name: (each, own) for each, own in placed if isinstance(each, IdFeature)}
-        self._numbers = [(each, own) for each, own in placed if each.kind == "dense"]
+        self._ids = {each[0].name: each for each in placed if isinstance(each[0], IdFeature)}
+        self._numbers = [each for each in placed if each[0].kind == "dense"]
 
     def to_write(self, rows: Mapping[str, Rows]) -> list[tuple[Feature, slice]]:
         return [self._ids[name] for name in rows if name in self._ids] + self._numbers

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from dinserve.arrays import Floats, Ints
-from dinserve.bundle.features import Features, History
+from dinserve.bundle.features import Attention, Features, FusedUnit, History
 from dinserve.bundle.job import POSITION, Job
 from dinserve.bundle.network import Unit
 from dinserve.engines.cost import CPU_CLOCK, Cost, Step
@@ -47,7 +47,7 @@ class Explainer:
 
     def __init__(self, features: Features, engine: Engine) -> None:
         self._engine, histories = engine, {each.name: each for each in features.histories}
-        described = features.graph.units if features.graph else features.attention
+        described: Sequence[Attention | FusedUnit] = features.graph.units if features.graph else features.attention
         self._units = [
             _Explained(index, unit, histories[each.history])
             for index, (unit, each) in enumerate(zip(engine.network.units, described, strict=True))

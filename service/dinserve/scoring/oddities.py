@@ -107,7 +107,7 @@ def _steps(counts: dict[str, float]) -> Iterable[dict[str, float]]:
 def range_checks(features: Features) -> list[_Numbers]:
     """Each has a method `note`. A model that knows nothing of its training has none."""
     checks = []
-    for each in (*features.sent_inputs, *features.history_features, *features.history_numbers):
+    for each in (*features.sent_inputs, *features.history_lists):
         if (bounds := _bounds(features, each.name)) is not None:
             checks.append(_Numbers(each.name, bounds, getattr(each, "width", 1)))
     return checks

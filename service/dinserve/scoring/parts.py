@@ -19,7 +19,7 @@ _USUAL_HITS = 100  # For a map that the catalogue will supply
 
 class Divider:
     def __init__(self, features: Features) -> None:
-        self._histories = [each.name for each in (*features.history_features, *features.history_numbers)]
+        self._histories = [each.name for each in features.history_lists]
         self._supplied = {name for targets in features.from_catalogue.values() for name in targets}
         self._maps = [each.name for each in features.inputs if each.kind == "map"]
         self._widths = {

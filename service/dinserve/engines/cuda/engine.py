@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dinserve.arrays import Floats
 from dinserve.bundle.job import ENTRY_EXTRAS, Job, references
@@ -170,8 +172,15 @@ class GpuEngine(Engine):
         ]
         row_counts = [[np.array([sum(map(len, parts))], np.int32)] for parts in matrices]
         plans = [stage.plan(bounds_of(jobs, history)) for stage, history in self._stages]
-        user_side = {"user": [job.user for job in jobs], "owners": [owners_of(jobs)]} if self.network.user_width else {}
-        groups = [*user_side.values(), *matrices, *row_counts, *([each] for plan in plans for each in plan)]
+        user_side: dict[str, Sequence[NDArray[Any]]] = {}
+        if self.network.user_width:
+            user_side = {"user": [job.user for job in jobs], "owners": [owners_of(jobs)]}
+        groups: list[Sequence[NDArray[Any]]] = [
+            *user_side.values(),
+            *matrices,
+            *row_counts,
+            *([each] for plan in plans for each in plan),
+        ]
         lane = self._lanes.get()
         try:
             with lane.active():
