@@ -258,7 +258,8 @@ def test_bodies_past_each_limit_are_refused_under_a_memory_cap(serve):
         (b'{"candidates": {"item_id": [' + b"1," * many + b"1]}}", "limit of 10000 candidates"),
         (b'{"candidates": [' + b"{}," * (many // 2) + b"{}]}", "10000 candidates"),
         (b'{"candidates": [], "history": {"hist_item_id": [' + b"1," * many + b"1]}}", "limit of 10000 history"),
-        (b"{%b}" % b",".join(b'"%x":1' % key for key in range(700_000)), "unknown key"),
+        (b"{%b}" % b",".join(b'"%x":1' % key for key in range(700_000)), "more than 100000 keys"),
+        (b"{%b}" % b",".join(b'"%x":1' % key for key in range(100_000)), "unknown key"),
         (b"[" * 100_000 + b"]" * 100_000, "recursion limit"),
         (b'{"user": {"x": ' + b'{"x":' * 100_000, "recursion limit"),
     ]:
