@@ -377,7 +377,8 @@ def test_small_requests_are_answered_while_a_huge_one_runs(client, predict):
 
     def answered_during_one():
         with ThreadPoolExecutor(1) as pool:
-            running_request, answered = pool.submit(client.post, "/predict", content=huge), 0
+            running_request = pool.submit(client.post, "/predict", content=huge, headers={"X-Deadline-Ms": "100000"})
+            answered = 0
             time.sleep(0.1)
             while not running_request.done():
                 assert client.get("/healthz").status_code == 200
