@@ -53,8 +53,8 @@ def figures(config: Config, dataset: Dataset, progress: Progress, scores: NDArra
             name: {
                 "rows": len(rows),
                 "clicks": int(events.labels[rows].sum(dtype=np.int64)),
-                "from": moment_text(events.times[rows].min()),
-                "to": moment_text(events.times[rows].max()),
+                "from": moment_text(int(events.times[rows].min())),
+                "to": moment_text(int(events.times[rows].max())),
                 "history_entries": {
                     key: int(each.lengths[rows].sum(dtype=np.int64)) for key, each in dataset.coded.windows.items()
                 },

@@ -81,7 +81,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._max_connections = settings.max_connections
         self._max_message_bytes = 2 * settings.max_body_bytes + 2**20  # With chunk sizes and trailers
         self._bytes_left = _MAX_HEAD_BYTES
-        self._data = b""
+        self._data: bytes | memoryview = b""
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._read_by = self._written_by = math.inf
         self._began_at = 0.0
@@ -139,7 +139,7 @@ class GuardedProtocol(HttpToolsProtocol):
         else:
             self._watchdog = self.loop.call_later(self._check_seconds, self._check)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._has_had_last_reply:
             return
         self._bytes_left -= len(data)

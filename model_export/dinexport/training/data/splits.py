@@ -50,7 +50,8 @@ def split(events: Events, config: Config) -> Splits:
     for name, members in splits._asdict().items():
         if not len(members) or events.labels[members].min() == events.labels[members].max():
             problem = f"has one class of {config.log.label}" if len(members) else "is empty"
-            first, last, validation, test = map(moment_text, (times.min(), times.max(), validation_from, test_from))
+            moments = int(times.min()), int(times.max()), validation_from, test_from
+            first, last, validation, test = map(moment_text, moments)
             raise TrainingError(
                 f"the {name} split {problem}: the log runs from {first} to {last}, "
                 f"with validation from {validation} and test from {test}. See [split]"
