@@ -21,8 +21,10 @@ from dinserve import cuda
 from dinserve.bundle.reader import Bundle
 from dinserve.cli.demo import DEMO_BUNDLE
 from dinserve.engines.probes import TOLERANCE
+from dinserve.scoring.model import Model
 from loadtest.benchmarks.model import benchmark_din
 from loadtest.gpu.cases import reference_folders
+from loadtest.gpu.hand_written import two_tasks
 from loadtest.traffic.workloads import Workload, request_bodies
 from tests.redis_servers import RedisServer
 from tests.servers import DINSERVE, Server, running, wait_for
@@ -135,6 +137,19 @@ def _traffic(bundle: Path) -> list[bytes]:
     return [body for shape in [(1, 1), (7, 5), (20, 20)] for body in request_bodies(features, Workload(*shape), 4, 0)]
 
 
+def _own_graph(index: int, server: Server, out: Path) -> str:
+    """Exported from the card, as the running server's next version."""
+    model, options = two_tasks()
+    export_model(model.to(cuda.Card(index).device), out, **options, unverified=True)
+    on_the_cpu, bodies = Model(Bundle.open(out)), _traffic(out)
+    expected = [np.array([*on_the_cpu.predict(body)["outputs"].values()]) for body in bodies]
+    attention = _wait_until_on_the_card(server, out)
+    replies = zip(_replies(server, bodies), expected, strict=True)
+    difference = max(np.abs([*reply["outputs"].values()] - outputs).max() for reply, outputs in replies)
+    _require(difference <= TOLERANCE, f"an output of the model's own graph is off by {difference:.1e}")
+    return f"- A model's own graph with two outputs ({attention}), against the CPU: within {difference:.1e}"
+
+
 def own_models(index: int, scratch: Path) -> Iterator[str]:
     """Models that were trained or held on the card, on servers that find the card themselves."""
     din, gla, versions, config = scratch / "din", scratch / "gla", scratch / "own", scratch / "gla.toml"
@@ -155,6 +170,7 @@ def own_models(index: int, scratch: Path) -> Iterator[str]:
         expected = _scored_on_the_cpu(versions / "2", _traffic(versions / "2"))
         _wait_until_on_the_card(server, versions / "2")
         yield f"- Swapped in, against the CPU: {_difference(server, expected)}"
+        yield _own_graph(index, server, versions / "3")
 
 
 def live_updates(index: int, scratch: Path) -> Iterator[str]:

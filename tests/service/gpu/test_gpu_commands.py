@@ -23,6 +23,7 @@ def test_the_rehearsal_passes(needs_redis, prepared, tmp_path):
     assert [each for each in SYNTHETIC_CASES if f"{each.replace('/', '-')} (fused): 2" not in report] == []
     for step in ("`train`, din in bf16", "`train`, gla", "`export_model`", "after an `update`", "| tiny | bf16 |"):
         assert step in report
+    assert "own graph with two outputs (fused)" in report
 
 
 def test_only_one_module_reaches_the_card_and_the_stand_in_replaces_all_of_it():
