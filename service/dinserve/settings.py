@@ -26,7 +26,7 @@ class Settings(BaseSettings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="auto, cpu, cuda or cuda:N")
     precision: Precision = Field("fp32", description="of the fused attention kernel's products")
     gpu_buffer_mb: int = Field(1024, ge=1, description="the most that one working buffer or arena on the card may take")
-    attention: AttentionChoice = Field("fused", description="the fused kernel, or the exported graph")
+    attention: AttentionChoice = Field("fused", description="our own kernels, or only the exported graphs")
     max_body_bytes: int = Field(Limits.max_body_bytes, ge=1, description="the largest request body")
     max_candidates: int = Field(Limits.max_candidates, ge=1, description="the most candidates in a request")
     max_history: int = Field(Limits.max_history, ge=1, description="the most entries in a history list")

@@ -14,6 +14,7 @@ from dinexport.export.folding import fold
 from dinexport.export.graphs import attention_graph, encoder_graph, head_graph
 from dinexport.export.probing import Probes, Score
 from dinexport.export.standalone import Standalone
+from dinexport.graph.rewriting import split_head
 from dinexport.negative_rates import NegativeRate, corrections
 from dinexport.nn.model import Din
 from dinexport.tables.items import Items
@@ -30,6 +31,8 @@ from dinserve.rows.row_source import Source
 from dinserve.rows.tables import Tables
 from dinserve.rows.vocabulary import build_vocabulary
 from dinserve.scoring.model import Model, Preparer
+
+_WORTH_A_USER_ROW = 32  # Columns. Fewer cost less to repeat than to keep apart.
 
 Vocabularies = Mapping[str, Mapping[int | str, int]]
 
@@ -93,6 +96,11 @@ def write_bundle(
         if folded := fold(unit):
             files[f"folded/{name}"] = folded.to_bytes()
     files["head"] = head_graph(model.head, features.input_width)
+    queried = {name for unit in features.attention for name in unit.query}
+    apart = [each for each in features.inputs if each.name in user and each.name not in queried]
+    if _WORTH_A_USER_ROW <= sum(map(features.width, apart)) < features.input_width:
+        features = Features(**features.model_dump() | {"user": [each.name for each in apart]})
+        files |= split_head(files["head"], features)
     contents = Contents(
         features,
         {name: table.detach().contiguous().numpy() for name, table in model.tables.items()},
@@ -178,7 +186,7 @@ def write_contents(
 def _proven_paths(staged: Bundle, contents: Contents, own: list[Expected]) -> list[Model]:
     """The bundle as it is served, on each path that its attention can take."""
     network, paths = staged.network(), []
-    for attention in get_args(AttentionChoice)[: None if network.units else 1]:
+    for attention in get_args(AttentionChoice)[: None if network.units or network.tiled_head else 1]:
         advice = f"That is with {attention} attention. " * bool(network.units) + contents.advice
         try:
             paths.append(Model(staged, CpuEngine(network, attention)))  # This runs all the probes in one call.

@@ -103,9 +103,8 @@ def without_repeats(array: Array) -> Array:
 
 
 def stride(cells: Cells, axis: int) -> int:
-    """How far apart neighbours along this axis are stored, going by the first two."""
-    ahead = [int(each == axis % cells.ndim) for each in range(cells.ndim)]
-    return abs(int(cells[*ahead]) - int(cells.flat[0])) if cells.shape[axis] > 1 else 0
+    """How far apart, on average, neighbours along this axis are stored."""
+    return int(np.abs(np.diff(cells, axis=axis)).mean()) if cells.shape[axis] > 1 else 0
 
 
 class Blocks:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class Cut:
         rows = len(self._stored[table])
         while isinstance(block := blocks.owner(cell), Map):
             cell, *others = blocks.operands_at(block, cell)
-            constants = [*map(blocks.values, others), *block.parameters]
+            constants: list[Any] = [*map(blocks.values, others), *block.parameters]
             if block.op == "Cast" and block.dtype.itemsize >= 4:
                 through_float32 |= block.dtype == FLOAT
             elif block.dtype.kind not in "iu" or len(others) > 1 or (others and constants[0] is None):

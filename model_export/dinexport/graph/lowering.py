@@ -138,7 +138,7 @@ class Lowering:
 
         def chosen(cells: Cells) -> Cells:
             if wanted[box].all():
-                return cells[*box, ...]
+                return np.asarray(cells[box])
             kept = np.moveaxis(cells, axes, range(len(axes)))[without_repeats(wanted).squeeze()]
             return np.moveaxis(kept, 0, axes[0])
 

@@ -169,9 +169,15 @@ def _contracted(step: Step, operands: Sequence[tuple[Fixed | Rowwise, Labels]], 
         if is_layer:
             factors[1] = constant_marks(blocks.constant(factors[1]))
         return step.each(partial(blocks.map, "Mul"), *factors)
-    if is_layer and not shared and rows in of_left:
-        layer = partial(blocks.linear, weight=arranged(1, [], summed, of_right))
-        marks = by_row(of_left.index(rows), [arranged(0, of_left, summed)], layer)
+    if is_layer and rows in of_left:
+        weights = arranged(1, shared, summed, of_right)
+
+        def layers(cells: Cells) -> Cells:
+            """One for each index of the axes that the weights share."""
+            made = [blocks.linear(cells[each], weights[each]) for each in np.ndindex(weights.shape[:-2])]
+            return np.stack(made).reshape(*cells.shape[:-1], -1)
+
+        marks = by_row(len(shared) + of_left.index(rows), [arranged(0, shared + of_left, summed)], layers)
     elif not is_layer and rows in shared:
         matrices = [arranged(0, shared, of_left, summed), arranged(1, shared, summed, of_right)]
         marks = by_row(shared.index(rows), matrices, blocks.product)

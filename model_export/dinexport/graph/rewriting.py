@@ -1,20 +1,23 @@
 """From a lifted model and its features to the graphs of a bundle."""
 
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 
+from dinexport.graph.attention.unit_graph import unit_graph
+from dinexport.graph.attention.units import Unit, units_in
 from dinexport.graph.cells import BOOL, FLOAT, Blocks, Cells, Input, Lookup, Map, positions
-from dinexport.graph.lifting import Program
+from dinexport.graph.lifting import Program, lift
 from dinexport.graph.lookups import needed
 from dinexport.graph.lowering import Lowering
+from dinexport.graph.samples import FEW
 from dinexport.graph.sides import Side, Sides, Stored
-from dinexport.graph.unit_graph import unit_graph
-from dinexport.graph.units import Unit, units_in
+from dinexport.graph.tiling import tiled
 from dinserve.bundle.features import Features, FusedUnit, OwnGraph
 from dinserve.bundle.layout import Layout
 
@@ -42,13 +45,18 @@ def room_to_recurse(blocks: Blocks) -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-def _placed(program: Program, features: Features) -> Sides:
-    """With the columns of a job's rows in place of the inputs and of the rows that they look up."""
-    blocks, layout = program.blocks, Layout.of(features)
+def _columns(blocks: Blocks, features: Features) -> tuple[Sides, dict[str, Cells]]:
+    """The cells of a job's rows, by what stands there."""
+    layout = Layout.of(features)
     sides = Sides(blocks, layout.user_width)
     candidate_row = sides.more_columns(layout.input_width)
     columns = {name: candidate_row[span] for name, span in layout.candidate.items()}
-    columns |= {name: sides.user_row[span] for name, span in layout.user.items()}
+    return sides, columns | {name: sides.user_row[span] for name, span in layout.user.items()}
+
+
+def _placed(program: Program, features: Features) -> Sides:
+    """With the columns of a job's rows in place of the inputs and of the rows that they look up."""
+    blocks, (sides, columns) = program.blocks, _columns(program.blocks, features)
     vectors = {}
     for name, given in program.inputs.items():
         cells = given.cells
@@ -134,48 +142,71 @@ def _fuse(program: Program, features: Features, sides: Sides, units: list[Unit])
     return np.array(computed, np.int64), fused
 
 
-def _summary(lowerings: Sequence[Lowering], one_user: Lowering | None) -> dict[str, str]:
-    summary = {}
-    for side, title in [(Side.USER, "once for a request"), (Side.CANDIDATE, "for each candidate")]:
-        summary[title] = f"{sum(each.multiply_adds[side] for each in lowerings):,} multiply-adds"
-        if one_user:
-            summary[title] += f" ({one_user.multiply_adds[side]:,} in a large request)"
-        if untouched := sum((each.untouched[side] for each in lowerings), Counter[str]()):
-            summary[title] += (
-                f", and left as they were: {', '.join(f'{count} {op}' for op, count in untouched.items())}"
-            )
-    return summary
+class _Heads:
+    """The head as a graph for any device and any batch, and in a quicker form for the CPU if it has one."""
+
+    def __init__(self, sides: Sides, logits: Cells, opsets: Mapping[str, int]) -> None:
+        def written(lowering: Lowering) -> bytes:
+            return lowering.graph({"logits": logits}, Side.CANDIDATE, opsets)
+
+        self.general, self.one_user = Lowering(sides), None
+        self.files = {"head": written(self.general)}
+        if sides.user_width and (worth_it := self.general.multiply_adds[Side.CANDIDATE] - _WORTH_A_SECOND_HEAD) > 0:
+            graph = written(lowering := Lowering(sides, one_user=True))
+            if lowering.multiply_adds[Side.CANDIDATE] < worth_it:
+                self.files["head/one user"], self.one_user = graph, lowering
+        if not self.one_user and (tiles := tiled(sides, logits, opsets)):
+            self.files["tiled_head"] = tiles.to_bytes()
+
+    def summary(self, others: Sequence[Lowering]) -> dict[str, str]:
+        summary = {}
+        for side, title in [(Side.USER, "once for a request"), (Side.CANDIDATE, "for each candidate")]:
+            of_others = sum(each.multiply_adds[side] for each in others)
+            summary[title] = f"{self.general.multiply_adds[side] + of_others:,} multiply-adds"
+            if self.one_user:
+                summary[title] += (
+                    f" ({self.one_user.multiply_adds[side] + of_others:,} for several candidates on a CPU)"
+                )
+            if left := sum((each.untouched[side] for each in others), self.general.untouched[side]):
+                summary[title] += f", and left as they were: {', '.join(f'{count} {op}' for op, count in left.items())}"
+        runner = (
+            "the tile kernel, or ONNX Runtime for a few candidates" if "tiled_head" in self.files else "ONNX Runtime"
+        )
+        return summary | {"on a CPU, by": runner}
 
 
 def rewrite(program: Program, features: Features, logits: bool, fuse: bool = True) -> Rewritten:
     """`logits` says that the model gives those, and not probabilities."""
-    blocks, sides, files = program.blocks, _placed(program, features), {}
+    blocks, sides = program.blocks, _placed(program, features)
     as_they_are = [logits or not each.is_probability for each in features.outputs] or [logits]
     pairs = zip(program.outputs[:, None], as_they_are, strict=True)
     results = [blocks.cast(each if as_it_is else _logit(blocks, each), FLOAT) for each, as_it_is in pairs]
-    outputs, first_free = {"logits": _guarded(program, np.concatenate(results)).squeeze()}, sides.input_width
+    first_free = sides.input_width
     with room_to_recurse(blocks):
         units = units_in(sides, program.outputs) if fuse else []
         queries, fused = _fuse(program, features, sides, units) if units else (np.empty(0, np.int64), [])
-        parts = {
-            "head": (outputs, Side.CANDIDATE),
-            "queries": ({"queries": queries} if len(queries) else {}, Side.CANDIDATE),
-            "entries": ({f"entries{index}": unit.entries for index, unit in enumerate(units)}, Side.USER),
-        }
-        lowerings = {role: Lowering(sides) for role, (wanted, _) in parts.items() if wanted}
-        files = {role: lowering.graph(*parts[role], program.opsets) for role, lowering in lowerings.items()}
-        head, one_user = lowerings["head"], None
-        if sides.user_width and head.multiply_adds[Side.CANDIDATE] > _WORTH_A_SECOND_HEAD:
-            graph = (lowering := Lowering(sides, one_user=True)).graph(*parts["head"], program.opsets)
-            if lowering.multiply_adds[Side.CANDIDATE] < head.multiply_adds[Side.CANDIDATE] - _WORTH_A_SECOND_HEAD:
-                files["head/one user"], one_user = graph, lowering
+        heads = _Heads(sides, _guarded(program, np.concatenate(results)).squeeze(), program.opsets)
+        files, before = dict(heads.files), [Lowering(sides), Lowering(sides)]
+        if len(queries):
+            files["queries"] = before[0].graph({"queries": queries}, Side.CANDIDATE, program.opsets)
+        if entries := {f"entries{index}": unit.entries for index, unit in enumerate(units)}:
+            files["entries"] = before[1].graph(entries, Side.USER, program.opsets)
     for unit, described in zip(units, fused, strict=True):
         files[f"attention/{described.name}"] = unit_graph(unit.folded, unit.interest_width, unit.softmax)
         files[f"folded/{described.name}"] = unit.folded.to_bytes()
-    described_graph = OwnGraph(
+    graph = OwnGraph(
         units=tuple(fused),
         queries=(first_free, first_free + len(queries)) if len(queries) else None,
-        working_bytes=_LIVE_TENSORS * FLOAT.itemsize * (one_user or head).widest,
-        summary=_summary(list(lowerings.values()), one_user),
+        working_bytes=_LIVE_TENSORS * FLOAT.itemsize * (heads.one_user or heads.general).widest,
+        summary=heads.summary(before),
     )
-    return Rewritten(described_graph, files)
+    return Rewritten(graph, files)
+
+
+def split_head(head: bytes, features: Features) -> dict[str, bytes]:
+    """The files for a DIN's head, which takes `features.columns`, once `features.user` have a row of their own."""
+    example = np.random.default_rng(0).random((FEW, features.input_width))
+    program = lift(ir.from_proto(onnx.load_from_string(head)), {"inputs": example})
+    sides, columns = _columns(program.blocks, features)
+    sides.replace(program.inputs["inputs"], np.concatenate([columns[name] for name in features.columns]))
+    return _Heads(sides, program.outputs.squeeze(), program.opsets).files

@@ -25,7 +25,7 @@ def by_user_weights(sides: Sides, cells: Cells, weight: Array) -> tuple[Array, C
     is_shared = sides.of(factors).max(1) < Side.CANDIDATE
     if not (taken := is_shared[0] != is_shared[1]).any():
         return None
-    of_user, of_candidate = np.where(is_shared[0], factors, factors[::-1])[..., taken]
+    of_user, of_candidate = np.where(is_shared[0], factors, factors[::-1]).compress(taken, 2)
     (user, user_index), (own, own_index) = (
         np.unique(each, axis=1, return_inverse=True) for each in (of_user, of_candidate)
     )

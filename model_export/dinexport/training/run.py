@@ -79,6 +79,7 @@ def train(config_path: Path, out: Path, data: Path | None = None, seed: int = 0)
         [original],
         dataset.coded.vocabularies,
         items,
+        user=dataset.user_features(),
         model_name=config.name,
         purpose=purpose[:12],
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dinserve.bundle.calibration import Calibration
 from dinserve.bundle.fused_weights import FoldedUnit
+from dinserve.bundle.tiled_head import TiledHead
 
 
 class Unit(NamedTuple):
@@ -56,3 +57,4 @@ class Network(NamedTuple):
     """About how much memory the head needs at once for each candidate."""
     one_user_head: bytes | None = None
     """As `head`, and quicker for many candidates, but only for a call that has a single user row."""
+    tiled_head: TiledHead | None = None

@@ -20,6 +20,7 @@ from dinserve.bundle.features import Attention, Features, Frozen, FusedUnit, Own
 from dinserve.bundle.fused_weights import FoldedUnit
 from dinserve.bundle.layout import Layout
 from dinserve.bundle.network import Encoder, Network, Unit
+from dinserve.bundle.tiled_head import TiledHead
 from dinserve.errors import BundleError, first_problem
 
 FORMAT_VERSION = 2
@@ -38,6 +39,7 @@ SUFFIXES = {
     "head": ".onnx",
     "attention": ".onnx",
     "encoder": ".onnx",  # See network.py.
+    "tiled_head": ".npz",  # See tiled_head.py.
     "queries": ".onnx",
     "entries": ".onnx",
     "folded": ".npz",  # See fused_weights.py. A unit that the fused kernels don't cover has none.
@@ -233,6 +235,10 @@ class Bundle:
         plain = tuple(place for place, each in enumerate(features.outputs) if not each.is_probability)
         head, calibrations = self.read("head"), self.calibrations()
         network = Network(layout.input_width, [], [], [], head, (), calibrations, plain, layout.user_width)
+        if "head/one user" in self.manifest.files:
+            network = network._replace(one_user_head=self.read("head/one user"))
+        if "tiled_head" in self.manifest.files:
+            network = network._replace(tiled_head=TiledHead.from_bytes(self.read("tiled_head")))
         return self._own_graph(network, features.graph) if features.graph else self._din(network, layout)
 
     def _own_graph(self, network: Network, graph: OwnGraph) -> Network:
@@ -246,7 +252,6 @@ class Bundle:
             queries=graph.queries and (self.read("queries"), slice(*graph.queries)),
             entries=self.read("entries") if graph.units else None,
             working_bytes=graph.working_bytes,
-            one_user_head=self.read("head/one user") if "head/one user" in self.manifest.files else None,
         )
 
     def _din(self, network: Network, layout: Layout) -> Network:

@@ -55,10 +55,28 @@ def _exp2_ratio(power: Tile) -> tuple[Tile, Tile]:
 
 
 @inlined
+def exp(x: Tile) -> Tile:
+    """Of what is at most 0."""
+    numerator, denominator = _exp2_ratio(at_least(x * splat(LOG2_E), splat(-_MAX_POWER)))
+    return numerator / denominator
+
+
+@inlined
+def _falling(power: Tile) -> Tile:
+    """1 / (1 + 2^power)"""
+    numerator, denominator = _exp2_ratio(power)
+    return denominator / (denominator + numerator)
+
+
+@inlined
+def logistic(x: Tile) -> Tile:
+    return _falling(at_most(at_least(x * splat(-LOG2_E), splat(-_MAX_POWER)), splat(_MAX_POWER)))
+
+
+@inlined
 def _gate(power: Tile, shape: Pointer) -> Tile:
     """a + b / (1 + 2^power), for one unit's (a, b, ...)."""
-    numerator, denominator = _exp2_ratio(power)
-    return fma(denominator / (denominator + numerator), splat(shape[1]), splat(shape[0]))
+    return fma(_falling(power), splat(shape[1]), splat(shape[0]))
 
 
 @inlined

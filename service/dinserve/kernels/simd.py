@@ -211,6 +211,13 @@ def at_most(builder: Any, value: Any, bound: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", bound, value), bound, value)
 
 
+@_instruction(_TILE(_TILE, _TILE, _TILE))
+@_each_register
+def where_above(builder: Any, value: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` where `value` is above 0."""
+    return builder.select(builder.fcmp_ordered(">", value, ir.Constant(_REGISTER, None)), chosen, otherwise)
+
+
 @_instruction(_TILE(_TILE, _TILE))
 @_each_register
 def add_to_exponent(builder: Any, value: Any, low_bits: Any) -> Any:

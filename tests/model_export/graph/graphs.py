@@ -13,6 +13,7 @@ from dinserve.bundle.fused_weights import FoldedUnit
 from dinserve.bundle.job import COUNT, Job
 from dinserve.bundle.layout import Layout
 from dinserve.bundle.network import Network, Unit
+from dinserve.bundle.tiled_head import TiledHead
 from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.onnx_session import open_session
 
@@ -123,6 +124,7 @@ class Rewritten:
                 queries=queries and (files["queries"], slice(*queries)),
                 entries=files.get("entries"),
                 one_user_head=files.get("head/one user"),
+                tiled_head=TiledHead.from_bytes(files["tiled_head"]) if "tiled_head" in files else None,
             ),
             attention,
         )
@@ -151,6 +153,6 @@ class Rewritten:
         return expected, engine.logits(jobs).reshape(expected.shape)
 
     def check(self, attention="fused"):
-        for sizes in ([1], [7], [2, 1, 5, 1, 3], [1] * 4):
+        for sizes in ([1], [7], [2, 1, 5, 1, 3], [1] * 4, [30, 1, 2, 70]):
             expected, got = self.both(sizes, attention)
             np.testing.assert_allclose(got, expected, rtol=2e-5, atol=2e-5 * max(1, np.abs(expected).max()))

@@ -28,12 +28,14 @@ class Value(NamedTuple):
 class RandomGraph(Graph):
     def __init__(self, seed):
         super().__init__(seed)
+        self.for_tiles = seed % 3 > 0
+        """Whether it keeps to what the tile kernel has."""
         width, shared, self.values = self.pick([1, 2, 4]), None, []
         for number in range(self.pick([2, 3, 5])):
             shape, is_user = self.pick([(), (), (3,), (4,)]), self.pick([True, False]) if number else False
             shared = shared if shared and self.pick([True, False]) else self.table(width)
             ids = self.input(f"id{number}", shape, user=is_user)
-            index = self.pick([ids, ids, self.Add(ids, 10), self.Mod(ids, 7)])
+            index = self.pick([ids, ids, self.Add(ids, 10)], self.Mod(ids, 7))
             vectors = self.Gather(shared, index)
             if self.pick([True, False]):
                 vectors = self.Mul(vectors, self.Unsqueeze(self.Cast(self.Greater(ids, 0), to=TensorProto.FLOAT), [-1]))
@@ -42,13 +44,15 @@ class RandomGraph(Graph):
         numbers = self.input("numbers", (2,), np.float32, user=self.pick([True, False]))
         self.values += [Value(numbers, (-1, 2)), Value(fields, (-1, sum(each.shape[1] for each in self.values), width))]
         steps = [getattr(self, name) for name in dir(type(self)) if name.startswith("step_")]
+        steps += [] if self.for_tiles else [self.index_by_row]
         for _ in range(self.pick([5, 15, 30])):
             x = self.pick(self.values[-3:] * 4 + self.values)
             axis = self.pick([each for each in range(len(x.shape)) if each != x.rows])
             if (made := self.pick(steps)(x, axis)).size <= 600:
                 self.values.append(made if len(made.shape) > 1 else self.reshaped(made, 1))
 
-    def pick(self, choices):
+    def pick(self, choices, *not_for_tiles):
+        choices = choices if self.for_tiles else [*choices, *not_for_tiles]
         return choices[self.random.integers(len(choices))]
 
     def output(self):
@@ -109,13 +113,20 @@ class RandomGraph(Graph):
         return Value(self.SequenceAt(self.SplitToSequence(x.name, axis=axis, keepdims=0), -1), self.resized(x, axis))
 
     def step_activation(self, x, axis):
-        return x._replace(name=getattr(self, self.pick(["Relu", "Tanh", "Sigmoid", "Neg", "Softplus", "Gelu"]))(x.name))
+        op = self.pick(["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "LeakyRelu"], "Softplus", "Gelu")
+        return x._replace(name=getattr(self, op)(x.name))
+
+    def step_bound(self, x, axis):
+        positive = self.Add(self.Pow(self.Clip(x.name, -0.5, 2.0), 2.0), 1.0)
+        return x._replace(name=getattr(self, self.pick(["Sqrt", "Log", "Reciprocal"]))(positive))
 
     def step_arithmetic(self, x, axis):
         shape = tuple(self.pick([each, each, 1]) if each > 0 else each for each in x.shape)
         other = self.pick([self.like(shape), self.weights(*map(abs, shape))])
         return x._replace(
-            name=getattr(self, self.pick(["Add", "Sub", "Mul", "Max"]))(*self.pick([(x.name, other), (other, x.name)]))
+            name=getattr(self, self.pick(["Add", "Sub", "Mul", "Max", "Min"]))(
+                *self.pick([(x.name, other), (other, x.name)])
+            )
         )
 
     def step_fill(self, x, axis):
@@ -134,7 +145,7 @@ class RandomGraph(Graph):
         )
 
     def step_reduce(self, x, axis):
-        keeps, op = self.pick([0, 1]), self.pick(["ReduceSum", "ReduceMean", "ReduceMax", "ReduceL2"])
+        keeps, op = self.pick([0, 1]), self.pick(["ReduceSum", "ReduceMean", "ReduceMax"], "ReduceL2")
         return Value(getattr(self, op)(x.name, [axis], keepdims=keeps), self.resized(x, axis, *[1] * keeps))
 
     def step_softmax(self, x, axis):
@@ -154,11 +165,11 @@ class RandomGraph(Graph):
     def step_layer_on_merged_rows(self, x, axis):
         x = self.turned(self.step_reshape(x, axis), self.pick([[0, 1, 2], [1, 0, 2]]))
         merged = self.Gemm(self.Reshape(x.name, [-1, x.shape[2]]), self.weights(2, x.shape[2]), transB=1)
-        merged = self.pick([merged, self.CumSum(merged, 1)])
+        merged = self.pick([merged], self.CumSum(merged, 1))
         return Value(self.Reshape(merged, (*x.shape[:2], 2)), (*x.shape[:2], 2))
 
     def step_convolution(self, x, axis):
-        x, width = self.step_reshape(x, axis), self.pick([1, 3])
+        x, width = self.step_reshape(x, axis), self.pick([1], 3)
         name = self.Conv(x.name, self.weights(2, x.shape[1], width), self.weights(2), pads=[width // 2] * 2)
         return Value(self.Tanh(name), (-1, 2, x.shape[2]))
 
@@ -179,7 +190,7 @@ class RandomGraph(Graph):
             ]
         )()
 
-    def step_index_by_row(self, x, axis):
+    def index_by_row(self, x, axis):
         """As `x[arange(len(x)), places]`."""
         x = self.step_reshape(x, axis)
         rows = self.Unsqueeze(self.Range(0, self.Squeeze(self.Shape(x.name, end=1)), 1), [1])
@@ -190,4 +201,6 @@ class RandomGraph(Graph):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_GRAPHS", "40"))))
 def test_a_rewritten_graph_gives_what_the_untouched_one_does(seed):
     graph = RandomGraph(seed)
-    Rewritten(graph, *(graph.output() for _ in range(1 + seed % 2))).check()
+    rewritten = Rewritten(graph, *(graph.output() for _ in range(1 + seed % 2)))
+    assert "tiled_head" in rewritten.files or not graph.for_tiles
+    rewritten.check()

@@ -23,6 +23,7 @@ def test_the_users_share_of_a_layer_runs_once():
     assert rewritten.described.summary == {
         "once for a request": f"{5 * WIDTH * 10} multiply-adds",
         "for each candidate": f"{2 * WIDTH * 10 + 10} multiply-adds",
+        "on a CPU, by": "the tile kernel, or ONNX Runtime for a few candidates",
     }
 
 

@@ -20,6 +20,8 @@ from dinserve.scoring.dense import scaled_ages
 MANY_ROWS = 500  # A table with more has ids that are rare or new all the time.
 _RARELY = 0.01
 
+_EVENTS_COMPARED = 100_000
+
 
 @dataclass
 class Coded:
@@ -44,6 +46,13 @@ class Dataset:
     events: Events
     splits: Splits
     coded: Coded
+
+    def user_features(self) -> list[str]:
+        """The inputs that never change from one of a user's events to the next."""
+        users, values = self.events.users.codes, self.coded.values
+        later = np.flatnonzero(users[1:] == users[:-1])[:_EVENTS_COMPARED] + 1
+        names = [each.name for each in self.features.inputs if each.name in values and len(later)]
+        return [name for name in names if np.array_equal(values[name][later], values[name][later - 1])]
 
     def batch(self, rows: Ints, device: torch.device, hiding: tuple[np.random.Generator, float] | None = None) -> Batch:
         """With `hiding`, that share of the ids is made unknown, so that the model learns what such an id is worth."""

@@ -10,6 +10,7 @@ from dinserve.arrays import Floats
 from dinserve.bundle.job import Job
 from dinserve.bundle.network import Network
 from dinserve.engines.cpu.attention import NO_WEIGHTS, attention_stages
+from dinserve.engines.cpu.head import Head
 from dinserve.engines.engine import Engine, bounds_of, owners_of, scores_of
 from dinserve.errors import DeviceError
 from dinserve.kernels.jit import kernel
@@ -19,7 +20,6 @@ from dinserve.options import AttentionChoice, Precision
 
 WORKING_BYTES = 2**22
 """For the intermediate values of one call of the head, so that they stay in the cache."""
-_WORTH_OWN_WEIGHTS = 4  # Candidates, which repay the making of one user's weights
 _WORTH_JOINING = 200_000  # Bytes. Copying a larger job costs more than a call of its own.
 
 
@@ -35,8 +35,7 @@ class CpuEngine(Engine):
         self.precision = self.precision_on_cpu = precision if "fused" in self.paths.values() else "fp32"
         histories = [unit.history for unit in network.units]
         self._stages = list(zip(attention_stages(network, self.paths, precision), histories, strict=True))
-        self._head, self._queries = open_session(network.head), network.queries and Queries(*network.queries)
-        self._one_user_head = network.one_user_head and open_session(network.one_user_head)
+        self._head, self._queries = Head(network, attention == "fused"), network.queries and Queries(*network.queries)
         self._piece = max(WORKING_BYTES // network.working_bytes, 1)
         """About how many candidates go through the network at once."""
 
@@ -73,9 +72,7 @@ class CpuEngine(Engine):
         for stage, history in self._stages:
             entries = _joined([job.histories[history] for job in jobs])
             stage.run(NO_WEIGHTS, feed["inputs"], entries, stage.plan(bounds_of(jobs, history)))
-        is_alone = self._one_user_head and len(feed["user"]) == 1 and len(feed["inputs"]) >= _WORTH_OWN_WEIGHTS
-        logits: Floats = (self._one_user_head if is_alone else self._head).run(["logits"], feed)[0]
-        return logits
+        return self._head.logits(feed)
 
 
 class Queries:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dinexport.graph.attention.chains import NotAUnit, chain_of, is_pairwise
 from dinexport.graph.cells import BOOL, FLOAT, Along, Array, Block, Cells, Linear, Map, Product, positions, varies
-from dinexport.graph.chains import NotAUnit, chain_of, is_pairwise
 from dinexport.graph.lookups import needed
 from dinexport.graph.sides import Side, Sides
 from dinserve.bundle.fused_weights import FoldedLayer, FoldedUnit

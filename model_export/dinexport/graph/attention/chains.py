@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dinexport.graph.cells import Array, Cells, Linear, Map, positions, varies
+from dinexport.graph.cells import FLOAT, Array, Cells, Linear, Map, positions, varies
 from dinexport.graph.sides import Side, Sides
 from dinserve.bundle.fused_weights import Activation, FoldedLayer
 
@@ -218,7 +218,7 @@ def chain_of(sides: Sides, scores: Cells, factor: float) -> tuple[Cells, list[Fo
     if not (steps := list(_steps(sides, scores))[::-1]):
         raise NotAUnit
     layers = [steps[0].layer]
-    last = FoldedLayer(np.full((1, 1), factor), np.zeros(1), Activation.NONE, np.zeros((4, 1)))
+    last = FoldedLayer(np.full((1, 1), factor), np.zeros(1, FLOAT), Activation.NONE, np.zeros((4, 1), FLOAT))
     for before, layer in zip(steps, [*(each.layer for each in steps[1:]), last], strict=True):
         weight, bias = before.scale[:, None] * layer.weight, before.shift @ layer.weight + layer.bias
         if layers[-1].activation == Activation.NONE:  # The two layers are one.
