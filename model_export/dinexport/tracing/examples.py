@@ -129,7 +129,7 @@ class _Reading:
             rows = ~group.real[:, 0] & group.real.any(1)
             if self._differ({}, moved, TOLERANCE)[rows].any():
                 raise ExportError(
-                    f"scores depend on the side on which {group.key} is padded, and the example is unclear: give padding="
+                    f"scores depend on which side {group.key} is padded, and the example is unclear: give padding="
                 )
         group.side = self.sides.get(group.key, {}).get("padding") or given or "right"
         group.lengths = _counts(group.real, group.side)
