@@ -51,6 +51,8 @@ class _Editor:
         while pending:
             value, padding = pending.pop()
             for node, place in list(value.uses()):
+                if node.op_type == "Shape" or (node.op_type, place) == ("CastLike", 1):
+                    continue
                 others = [each for each in node.inputs if each is not None and each is not value]
                 is_lookup = node.op_type == "Gather" and place == 1 and not node.attributes.get_int("axis", 0)
                 if not (is_lookup or node.op_type in _ELEMENTWISE) or not all(map(_is_fixed, others)):
@@ -76,7 +78,9 @@ class _Editor:
 
 def _is_fixed(value: ir.Value) -> bool:
     node = value.producer()
-    return value.is_initializer() if node is None else all(_is_fixed(each) for each in node.inputs if each is not None)
+    if node is None:
+        return value.is_initializer()
+    return all(_is_fixed(each) for each in node.inputs[: 1 if node.op_type == "CastLike" else None] if each is not None)
 
 
 def with_lengths_only(ranker: Ranker, sides: Mapping[str, Padding]) -> Ranker:

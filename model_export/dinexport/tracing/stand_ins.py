@@ -71,6 +71,8 @@ class StandIns(TorchFunctionMode):
             return args[0].squeeze(axes) if axes else args[0]
         if func is functional.embedding_bag:
             return _bag(*args, **kwargs)
+        if func is functional.scaled_dot_product_attention and args and args[0].dim() == 3:  # ONNX's needs heads.
+            return func(*map(_with_one_head, args), **{name: _with_one_head(each) for name, each in kwargs.items()})[:, 0]
         if func is Tensor.__bool__ and (answer := self._answer(args[0])) is not None:
             return answer
         if func in (Tensor.__getitem__, Tensor.__setitem__):
@@ -102,6 +104,10 @@ class StandIns(TorchFunctionMode):
             value = value.reshape(*mask.shape, *value.shape[1:])
         selected.copy_(torch.where(mask[(..., *[None] * (selected.dim() - mask.dim()))], value, selected))
         return None
+
+
+def _with_one_head(value: Any) -> Any:
+    return value[:, None] if isinstance(value, Tensor) and value.dim() == 3 else value
 
 
 def _bag(ids: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:

@@ -63,9 +63,10 @@ def deepctr_case(name, draw):
             columns.append(VarLenSparseFeat(ids, LONGEST, length_name="hist_item_len"))
     if has_lists:
         combiner = draw.choice(["sum", "mean", "max"])
+        shared = None if name in ("AFN", "AutoInt", "FiBiNET", "xDeepFM") else "item"  # These count fields by tables.
         columns += [
             VarLenSparseFeat(SparseFeat("tags", 15, WIDTH), 3, combiner),
-            VarLenSparseFeat(SparseFeat("liked", 70, WIDTH, embedding_name="item"), 4, "mean", "liked_len"),
+            VarLenSparseFeat(SparseFeat("liked", 70, WIDTH, embedding_name=shared), 4, "mean", "liked_len"),
         ]
         item["tags"], user["liked"] = Ids(15, 3, fewest=combiner == "max"), Ids(70, 4)
     numbers = [DenseFeat("price"), DenseFeat("taste", 3)]

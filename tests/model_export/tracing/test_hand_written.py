@@ -3,6 +3,7 @@
 import copy
 import os
 import runpy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -31,14 +32,14 @@ def case(cls):
 
 
 def mlp(*sizes, activation=nn.ReLU):
-    layers = [each for pair in zip(sizes, sizes[1:], strict=False) for each in (nn.Linear(*pair), activation())]
+    layers = [each for pair in pairwise(sizes) for each in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 
 class Base(nn.Module):
     """A subclass makes an interest of the history. Its attributes say how it is called and what must come of it."""
 
-    options, padding, shortest, units = {"history": HISTORY}, {}, 0, None  # noqa: RUF012
+    options, padding, shortest, units = {"history": HISTORY}, {}, 0, None
     sent = None
 
     def __init__(self, width=D):
@@ -135,6 +136,19 @@ class LeftPaddedTransformer(Base):
     def interest(self, x, query, keys):
         steps = torch.cat([keys, query[:, None]], 1) + self.positions(torch.arange(L + 1))
         return self.encoder(steps, src_key_padding_mask=F.pad(x["hist"] == 0, (0, 1)))[:, -1]
+
+
+@case
+class TransformerOverTheHistory(Base):
+    shortest = 1
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(D, 2, 8, batch_first=True), 1)
+
+    def interest(self, x, query, keys):
+        real = (x["hist"] != 0).unsqueeze(-1)
+        return (self.encoder(keys, src_key_padding_mask=~real[..., 0]) * real).sum(1) / real.sum(1).clamp(min=1)
 
 
 @case
@@ -299,7 +313,7 @@ class ColumnsAndConvolution(Base):
         return super().inputs(rows) | columns | {"dwell": rows["dwell"][..., None].double()}
 
     def forward(self, x):
-        return super().forward({name: each.squeeze(1) for name, each in x.items()}), None
+        return super().forward(x | {name: x[name].squeeze(1) for name in self.tables}), None
 
     def served(self, result):
         return result[0]
@@ -335,7 +349,7 @@ def test_it_serves_its_own_scores(tmp_path, name):
 
     model.eval()
     features = Bundle.open(tmp_path).manifest.features
-    traffic = TRAFFIC if model.options else TRAFFIC._replace(user=TRAFFIC.user | TRAFFIC.history, history={})
+    traffic = TRAFFIC if model.options else TRAFFIC._replace(user=TRAFFIC.user | {"hist": Ids(70, L)}, history={})
     assert_serves(
         tmp_path, traffic, lambda rows: model.served(model(model.inputs(rows))), model.shortest, **model.padding
     )
