@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from onnx import NodeProto
+from onnx import NodeProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from dinexport.graph.cells import Array, Blocks, Cells, Input, Linear
@@ -84,6 +84,9 @@ class _Lifter:
             self._values[name] = Rowwise(Arrangement(0, 1).marks(self.blocks.add(self.inputs[name])[None]), 0)
 
     def take(self, node: NodeProto) -> None:
+        if node.op_type == "CastLike":  # Its second input gives only a type, as for the number of a masked_fill.
+            to = helper.np_dtype_to_tensor_dtype(self._few[node.output[0]].dtype)
+            node = helper.make_node("Cast", node.input[:1], node.output, to=to)
         names, outputs = reads(node), list(filter(None, node.output))
         shaping = node.input[_SHAPING_INPUTS.get(node.op_type, slice(0))]
         if not (self._unsteady.isdisjoint(names) and self._from_inputs.isdisjoint(shaping)):

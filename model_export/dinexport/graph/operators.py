@@ -12,7 +12,7 @@ from dinexport.graph.samples import is_lookup
 from dinexport.graph.values import Fixed, Marks, Rowwise, by_row, constant_marks
 
 ELEMENTWISE = {
-    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp",
+    "Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp",
     "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu", "Less",
     "LessOrEqual", "Log", "Max", "Min", "Mish", "Mod", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal", "Relu",
     "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Sum", "Tanh", "ThresholdedRelu",
@@ -78,7 +78,7 @@ def _folded(blocks: Blocks, op: str, cells: Cells, constants: Cells) -> Cells | 
 
 def _elementwise(step: Step) -> Marks | None:
     blocks, op = step.blocks, step.op
-    if op in ("Cast", "CastLike"):
+    if op == "Cast":
         return step.each(partial(blocks.cast, dtype=step.dtype), step.marks(0))
     if op == "Clip":
         clip = partial(blocks.map, op, parameters=[step.fixed(1), step.fixed(2)])

@@ -48,7 +48,7 @@ def _counts(real: NDArray[np.bool_], side: Padding) -> NDArray[np.int64]:
 
 def _filler(ids: NDArray[Any]) -> float:
     """0, unless rows end or start in runs of an id that is negative or the highest, and is nowhere else."""
-    for value in (ids.min(), ids.max()):
+    for value in sorted((ids.min(), ids.max()), key=lambda each: -(ids == each).sum()):
         real = ids != value
         is_padding = any((_counts(real, side) == real.sum(1)).all() for side in ("left", "right"))
         runs = ((~real).sum(1) > 1) & real.any(1)

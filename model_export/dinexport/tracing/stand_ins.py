@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -65,14 +66,14 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs:
-            # ONNX's would also take away the axis of a batch of one.
-            axes = [axis for axis, size in enumerate(args[0].shape) if isinstance(size, int) and size == 1]
-            return args[0].squeeze(axes) if axes else args[0]
+        if func in (torch.squeeze, Tensor.squeeze):
+            return _squeezed(*args, **kwargs)
         if func is functional.embedding_bag:
             return _bag(*args, **kwargs)
         if func is functional.scaled_dot_product_attention and args and args[0].dim() == 3:  # ONNX's needs heads.
-            return func(*map(_with_one_head, args), **{name: _with_one_head(each) for name, each in kwargs.items()})[:, 0]
+            return func(*map(_with_one_head, args), **{name: _with_one_head(each) for name, each in kwargs.items()})[
+                :, 0
+            ]
         if func is Tensor.__bool__ and (answer := self._answer(args[0])) is not None:
             return answer
         if func in (Tensor.__getitem__, Tensor.__setitem__):
@@ -104,6 +105,13 @@ class StandIns(TorchFunctionMode):
             value = value.reshape(*mask.shape, *value.shape[1:])
         selected.copy_(torch.where(mask[(..., *[None] * (selected.dim() - mask.dim()))], value, selected))
         return None
+
+
+def _squeezed(input: Tensor, *given: Any, dim: Any = None) -> Tensor:
+    """ONNX's would take away the axis of a batch of one, and fail on an axis that isn't 1 long."""
+    named = np.ravel(given or dim) % max(input.dim(), 1) if given or dim is not None else range(input.dim())
+    axes = [axis for axis, size in enumerate(input.shape) if axis in named and isinstance(size, int) and size == 1]
+    return input.squeeze(axes) if axes else input
 
 
 def _with_one_head(value: Any) -> Any:

@@ -94,9 +94,10 @@ def _missing_operator(error: BaseException, program: torch.export.ExportedProgra
         error = error.__cause__
     if not (found := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(error))):
         return first_line(error)[:300]
-    traces = [node.stack_trace or "" for node in program.graph.nodes if found[1] in str(node.target)]
+    name = found[1].split(".")[1]
+    traces = [node.stack_trace or "" for node in program.graph.nodes if name in str(node.target).split(".")]
     lines = [Line(file, int(number)) for file, number in _FRAME.findall("".join(traces[:1])) if is_the_users(file)]
-    return f"ONNX has no operator for {found[1]}" + "".join(f", at {each}" for each in lines[-1:])
+    return f"ONNX has no operator for {name}" + "".join(f", at {each}" for each in lines[-1:])
 
 
 def _name(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:

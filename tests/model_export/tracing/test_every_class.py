@@ -77,7 +77,7 @@ def deepctr_case(name, draw):
         "dnn_feature_columns": columns + numbers * (name not in ("AFM", "CCPM")),
         "region_feature_columns": columns + numbers,
         "history_feature_list": list(ITEM),
-        "dnn_activation": draw.choice(["relu", "prelu", "sigmoid"]),
+        "dnn_activation": draw.choice(["relu", "prelu", torch.nn.Tanh]),
         "dnn_dropout": 0.2,
         "att_head_num": draw.choice([1, 2]),
         "cin_layer_size": [6, 4],
@@ -163,6 +163,7 @@ def rechub_case(name, draw):
     return model, Traffic(user, item, history), score, {"maxlen": LONGEST, "unverified": has_history}
 
 
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
 @pytest.mark.parametrize("name", CLASSES if SEEDS else ALWAYS)
 def test_it_serves_its_own_scores(tmp_path, name, seed):
