@@ -90,7 +90,7 @@ class _Lifter:
         names, outputs = reads(node), list(filter(None, node.output))
         shaping = node.input[_SHAPING_INPUTS.get(node.op_type, slice(0))]
         if not (self._unsteady.isdisjoint(names) and self._from_inputs.isdisjoint(shaping)):
-            self._unsteady.update(outputs)
+            self._unsteady.update(set(outputs).difference(self._steady_states(node)))
             self._from_inputs.update(outputs)
         elif node.op_type not in ("Shape", "Size") and not self._from_inputs.isdisjoint(names):
             self._from_inputs.update(outputs)
@@ -102,6 +102,12 @@ class _Lifter:
                 call = call or self._call(node)
                 value = self._opaque(Mixed(call, list(node.output).index(name)), name)
             self._values[name] = value
+
+    def _steady_states(self, node: NodeProto) -> list[str]:
+        """A scan's states keep their first shapes, however many steps it takes."""
+        scanned = next((each.i for each in node.attribute if each.name == "num_scan_inputs"), len(node.input))
+        pairs = zip(node.input[: len(node.input) - scanned], node.output, strict=False)
+        return [last for first, last in pairs if first not in self._unsteady]
 
     def output(self, name: str) -> Cells:
         """The samples have shown that it has one number for each row, in order."""

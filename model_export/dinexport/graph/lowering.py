@@ -25,10 +25,10 @@ from dinexport.graph.cells import (
     varies,
     without_repeats,
 )
-from dinexport.graph.samples import subgraphs
+from dinexport.graph.samples import FEW, subgraphs
 from dinexport.graph.sides import Side, Sides, Stored
 from dinexport.graph.user_weights import ByUserWeights, by_user_weights
-from dinexport.graph.values import Call, Counted, Fixed, Mixed, Opaque, Rowwise, Value, one_row
+from dinexport.graph.values import Call, Counted, Fixed, Mixed, Opaque, Rowwise, Value, cells_in, one_row
 from dinexport.graph.writer import Tensor, Writer, declared
 
 _COPY_COST = 8  # Copying a number takes about as long as this many multiply-adds.
@@ -258,15 +258,30 @@ class Lowering:
                 return writer.node("Reshape", name, [*marks.shape[:axis], -1, *marks.shape[axis + 1 :]])
             case Mixed(call, output):
                 if (call, side) not in self._calls:
-                    names = {name: self._original(each, side) for name, each in call.arguments.items()}
+                    cut = self._users_slice(call) if side == Side.CANDIDATE else None
+                    names = {
+                        name: self._original(each, Side.USER if each is cut else side)
+                        for name, each in call.arguments.items()
+                    }
                     node = NodeProto()
                     node.CopyFrom(call.node)
                     _rename_inputs(node, names)
                     node.name, node.output[:] = "", [each and writer.new_name() for each in node.output]
                     writer.append(node)
-                    self._calls[call, side] = node.output
+                    joined = [writer.node("Gather", node.output[0], "owners", axis=cut.axis)] if cut else None
+                    self._calls[call, side] = joined or node.output
                     self.untouched[side][node.op_type] += 1
                 return self._calls[call, side][output]
+
+    def _users_slice(self, call: Call) -> Rowwise | None:
+        """A value of the user's that the call only shortens, which is best done before each candidate gets a copy."""
+        if call.node.op_type != "Slice" or len(call.node.input) < 4:
+            return None
+        data, axes = (call.arguments.get(call.node.input[at]) for at in (0, 3))
+        if not isinstance(data, Rowwise) or not isinstance(axes, Fixed) or data.marks.shape[data.axis] != FEW:
+            return None
+        is_users = self._sides.highest(cells_in(data.marks)) == Side.USER
+        return data if is_users and data.axis not in axes.array % data.marks.ndim else None
 
 
 def _rename_inputs(node: NodeProto, names: Mapping[str, str]) -> None:

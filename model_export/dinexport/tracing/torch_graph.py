@@ -111,7 +111,7 @@ def _name(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
 
 def traced_graph(runner: Runner, example: Rows, outputs: list[str]) -> tuple[ir.Model, list[str]]:
     """The graph, which shares the model's weights, and a sentence on each guess that it rests on."""
-    with _silence():
+    with _silence(), torch.no_grad():
         program, stand_ins = _exported(runner, example)
         try:
             exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)

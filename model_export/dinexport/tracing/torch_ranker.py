@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dinexport.importers.interface import SIDES, Config
 from dinexport.readers.pickles import class_name, origin_of
+from dinexport.tracing import dien
 from dinexport.tracing.examples import Histories, histories_in, lists_in, matrix
 from dinexport.tracing.frameworks import Framework, framework_of
 from dinexport.tracing.ranker import Ranker
@@ -121,7 +122,10 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
     exact = {name: matrix(each) if each.ndim > 2 else each for name, each in shaped.items()}
     rows = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in exact.items()}
 
-    runner = Runner(model, framework.call, shaped, casts)
+    runner = traced = Runner(model, framework.call, shaped, casts)
+    if dien.is_dien(model):
+        runner = Runner(model, partial(dien.beside_a_history, framework.call), shaped, casts)
+        traced.model = dien.traceable(model)
     inputs = runner.tensors(rows)
     padding_ids = PaddingIds({name: each for name, each in zip(rows, inputs, strict=True) if each[0].numel() > 1})
     with torch.no_grad(), runner.precision(), padding_ids:
@@ -130,7 +134,7 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         got = f"tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else class_name(result)
         raise ExportError(f"for {len(inputs[0])} rows the model returns a {got}: expected a number for each row")
     outputs = _outputs(numbers, framework, given)
-    runner.pick = partial(_pick, list(outputs))
+    runner.pick = traced.pick = partial(_pick, list(outputs))
     runner.check_precision(rows, exact)
 
     lists = framework.lists._replace(histories=histories_in(given.history) or framework.lists.histories)
@@ -141,7 +145,7 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         fillers = {name: each for name, each in lists.fillers.items() if each}
         known = lists._replace(histories=known.histories, fillers=fillers)
 
-    graph, guesses = traced_graph(runner, rows, [each.name * (len(outputs) > 1) for each in outputs.values()])
+    graph, guesses = traced_graph(traced, rows, [each.name * (len(outputs) > 1) for each in outputs.values()])
     pairs = zip(graph.graph.outputs, outputs.values(), strict=True)
     if given.logits and any(each.is_probability and _ends_in_sigmoid(value) for value, each in pairs):
         raise ExportError("the model ends in a sigmoid, so it gives probabilities: leave out logits=True")

@@ -46,6 +46,8 @@ class Network(NamedTuple):
     plain_outputs: tuple[int, ...] = ()
     """The places of those for which the head gives the value itself, and no logit."""
     user_width: int = 0
+    longest: Mapping[int, int] = {}
+    """The columns of a user's row that give a history's length, each with its most. Work may grow with them."""
     queries: tuple[bytes, slice] | None = None
     """A graph from the head's inputs to `queries`, and the columns of `inputs` that it fills before attention runs."""
     entries: bytes | None = None

@@ -242,7 +242,13 @@ class Bundle:
         return self._own_graph(network, features.graph) if features.graph else self._din(network, layout)
 
     def _own_graph(self, network: Network, graph: OwnGraph) -> Network:
+        features = self.manifest.features
+        most = {name: each.max_length for each in features.histories for name in each.list_names}
+        user = Layout.of(features).user
         return network._replace(
+            longest={
+                user[name].start: most[of] for name, of in features.lengths_of.items() if of in most and name in user
+            },
             entry_widths=[unit.entry_width for unit in graph.units],
             max_lengths=[unit.length for unit in graph.units],
             units=[

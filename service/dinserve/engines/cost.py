@@ -94,7 +94,7 @@ class EncodingCost(NamedTuple):
 
 
 def blank_job(network: Network, candidates: int, lengths: Sequence[int]) -> Job:
-    """Of zeros, and already encoded."""
+    """Of zeros, but for the lengths in its user's row, and already encoded."""
     shapes = zip(lengths, network.entry_widths, strict=True)
     histories = tuple(np.zeros((length, width + ENTRY_EXTRAS), np.float32) for length, width in shapes)
     for entries in histories:
@@ -103,6 +103,7 @@ def blank_job(network: Network, candidates: int, lengths: Sequence[int]) -> Job:
         np.zeros((candidates, network.input_width), np.float32),
         np.zeros((1, network.user_width), np.float32),
     )
+    user[:, list(network.longest)] = list(network.longest.values())
     return Job(inputs, histories, user)
 
 
