@@ -33,3 +33,12 @@ def test_every_interface_gives_the_baselines_scores_and_a_different_model_is_cau
         if HAS_BF16:
             with ours(bundle.path, "--precision", "bf16") as half:
                 assert check_same_scores({OURS: own, "bf16": half}, bodies, tolerance=2e-3) > 0
+
+
+def test_a_rankers_stock_export_and_its_bundle_give_the_same_outputs(tmp_path):
+    from loadtest.benchmarks.ranking_models import build, ranker
+    from loadtest.rankers import beside_stock
+
+    build("MMoE", model := ranker("MMoE"), tmp_path, again=False)
+    ((_, _, _, difference),) = beside_stock(model, tmp_path, [200], seconds=1, rounds=0)
+    assert difference < 1e-5

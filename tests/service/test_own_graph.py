@@ -1,6 +1,8 @@
 """A model's own graph on the server's side, against numpy on padded rows."""
 
+import asyncio
 import json
+import math
 import re
 
 import numpy as np
@@ -10,14 +12,21 @@ from pydantic import ValidationError
 
 from dinexport.tables.table_requests import table_requests
 from dinserve.bundle.features import Features
+from dinserve.bundle.layout import Layout
 from dinserve.cli.describe import describe
 from dinserve.engines.cost import Step
 from dinserve.errors import InvalidRequest
+from dinserve.options import Limits
+from dinserve.request.pacing import Pacer
+from dinserve.request.parsing import RequestParser
+from dinserve.rows.overlay import Overlay
+from dinserve.rows.row_source import Source
 from dinserve.runtime.batching.queue import Task
-from dinserve.scoring.model import Model, without_waiting
+from dinserve.scoring.model import Model, Preparer, without_waiting
+from dinserve.scoring.parts import Divider
 from dinserve.scoring.sampling import RequestSampler
 from tests.models import SHOP, as_rows, assert_close, explanation, jobs_of, on_cpu, unpadded
-from tests.own_graphs import FEED, feed_request
+from tests.own_graphs import FEED, KEY, feed_request
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +99,29 @@ def test_an_unknown_id_is_zeros_with_row_number_minus_one(served):
     assert served.predict(request)["unknown"] == {"user_id": [50], "tags": [30]}
     (job,) = jobs_of(served, request)
     assert job.user[0, :4].tolist() == [0, 0, 0, -1] and job.inputs[1, 24:29].tolist() == [0, 0, 0, 2, -1]
+
+
+def test_a_live_update_keeps_a_rows_number(feed):
+    class Updated(Source):
+        overlay = Overlay(FEED)
+
+    Updated.overlay.apply({"rows": {"seen": {"37": [1] * KEY, "900": [2] * KEY, "4": None}}}, 1)
+    (job,) = jobs_of(Preparer(feed.bundle, Updated(feed.bundle)), feed_request(seen=[37, 900, 4, 8]))
+    seen = job.user[0, Layout.of(FEED).user["seen"]]
+    assert seen[-4:].tolist() == [37, 500, -1, 8] and seen[2 * KEY : 5 * KEY : KEY].tolist() == [1, 2, 0]
+
+
+def test_a_server_limits_the_memory_of_a_requests_user_rows(feed):
+    wide = FEED.model_copy(update={"histories": (FEED.histories[0].model_copy(update={"max_length": 2000}),)})
+    request = RequestSampler(FEED).request(5000, 3)
+
+    async def steps(body):
+        Pacer(1).begin(math.inf, bool)
+        return Divider(wide).steps(RequestParser(wide, Limits())(body))
+
+    assert len(asyncio.run(steps(by_candidate(request)))) < 5
+    with pytest.raises(InvalidRequest, match=r"user_id.*limit of 3049 candidates"):
+        asyncio.run(steps(by_candidate(request, user_id=[*range(5000)])))
 
 
 def test_a_fused_unit_is_explained(feed, served):

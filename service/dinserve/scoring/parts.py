@@ -8,12 +8,16 @@ import numpy as np
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle.features import Features
 from dinserve.bundle.job import Job
+from dinserve.bundle.layout import Layout
+from dinserve.errors import TooManyCandidates
 from dinserve.request.pacing import STEP_VALUES, is_paced, pause, weighed_steps
 from dinserve.request.parsing import Request
 from dinserve.scoring.assembly import Assembled
 
 _LEFT_WHOLE = 2 * STEP_VALUES
 _PARSED_PER_VALUE = 10  # An entry of the catalogue is parsed whole, which is so much quicker than using its values.
+_COPIED_PER_VALUE = 20  # Copying a user row's floats is so much quicker than handling a value.
+_MOST_USER_BYTES = 2**29  # Each candidate that has a user row of its own has an own graph's padded histories in it.
 _USUAL_HITS = 100  # For a map that the catalogue will supply
 
 
@@ -32,6 +36,9 @@ class Divider:
         ]
         self._attributes = features.catalogue.attributes if features.catalogue else ()
         self._entry_values = sum(self._widths[name] for name in self._attributes) // _PARSED_PER_VALUE
+        self._user = [each.name for each in features.sent_inputs if each.name in features.user]
+        self._user_width = Layout.of(features).user_width
+        self._user_row_values = self._user_width // _COPIED_PER_VALUE
         self.values_per_candidate = sum(self._widths.values())
         """At most, but for maps."""
 
@@ -45,11 +52,16 @@ class Divider:
 
     def steps(self, request: Request) -> list[slice]:
         """None if it is small, or if no event loop is waiting."""
-        may_be_large = request.count * self.values_per_candidate > _LEFT_WHOLE
+        may_be_large = request.count * (self.values_per_candidate + self._user_row_values) > _LEFT_WHOLE
         if not (may_be_large or (self._maps and any(len(request.columns[name]) > 1 for name in self._maps))):
             return []
         reads_entries = any(None in request.columns.get(name, ()) for name in self._attributes)
         values = np.full(request.count, len(self._widths) + self._entry_values * reads_entries)
+        if is_paced() and (differing := [name for name in self._user if not self.is_shared(request, name)]):
+            if request.count > (most := _MOST_USER_BYTES // (4 * self._user_width)):
+                message = f"over the limit of {most} candidates that are each sent this feature of the user"
+                raise TooManyCandidates(f"{message}; send it under user, in a request for each user", differing[0])
+            values += self._user_row_values
         shared = self.history_values(request)
         for name in self._nested:
             column, if_null = request.columns[name], self._widths[name]
