@@ -1,12 +1,15 @@
 """Opening a bundle's ONNX graphs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
 
-def open_session(graph: bytes, preferred: Sequence[tuple[str, dict[str, str]]] = (), optimised: bool = True) -> Any:
+def open_session(
+    graph: bytes | Path, preferred: Sequence[tuple[str, dict[str, str]]] = (), optimised: bool = True
+) -> Any:
     """On the CPU, but for what the `preferred` providers, with their options, take. It runs on its caller's thread."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

@@ -99,7 +99,9 @@ def _about_list(features: Features, unsure: Collection[Setting], listed: IdList,
         yield with_ids(f"the pooling ({listed.pooling}) of {name}", min(2, longest))
     if longest > 1 and "masks" in unsure:
         yield with_ids(f"whether the padding of {name} counts", 1, longest - 1)
-    if longest > 1 and "padding" in unsure and facts.side_matters:
+    if longest > 1 and "filling" in unsure:
+        yield with_ids(f"how {name} is padded (on the {listed.padding})", 1, longest - 1)
+    elif longest > 1 and "padding" in unsure and facts.side_matters:
         yield with_ids(f"the padding side ({listed.padding}) of {name}", 1, longest - 1)
     # A longer list with no `keeps` is refused, and not cut.
     if "maxlen" in unsure and not facts.has_length and (listed.keeps or facts.padding_adds):

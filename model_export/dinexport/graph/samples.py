@@ -1,5 +1,6 @@
 """Running a graph on a few rows, to see every value's shape and which values never change."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ class Source(NamedTuple):
         InlinePass()(model)
         RemoveUnusedNodesPass()(model)
         if model.opset_imports.get("", OPSET) < _OLDEST_OPSET:
+            logging.getLogger("onnxscript.version_converter").setLevel(logging.ERROR)  # It warns of its own fallback.
             convert_version(model, OPSET, fallback=True)
         graph, nodes = model.graph, []
         stored = {name: each.const_value.numpy() for name, each in graph.initializers.items() if each.const_value}

@@ -14,8 +14,11 @@ from dinserve.errors import ExportError, field_path, first_problem
 NEEDS_CONFIG = "the checkpoint has only weights, so it needs --config with the framework and the model's args"
 ActivationName = str | dict[Literal["class"], str]
 
-Setting = Literal["layout", "pooling", "masks", "maxlen", "padding", "keeps", "preprocessing"]
-"""Kinds of things that decide a score. The layout is the columns' order, softmax, and activations without weights."""
+Setting = Literal["layout", "pooling", "masks", "filling", "maxlen", "padding", "keeps", "preprocessing"]
+"""Kinds of things that decide a score. The layout is the columns' order, softmax, and activations without weights.
+
+The filling is all of how a list is padded: with what, on which side, and which inputs give its length or its mask.
+"""
 SIDES: frozenset[Setting] = frozenset(["padding", "keeps"])
 """Open wherever it is the user's code that pads and cuts the lists."""
 FROM_CONFIG: frozenset[Setting] = SIDES | frozenset(["layout", "pooling", "maxlen"])

@@ -14,7 +14,7 @@ from dinexport.readers.pickles import read_old_torch_file, read_torch_archive
 from dinexport.readers.saved_model import read_saved_model
 from dinserve.errors import ExportError
 
-_FORMATS = "a PyTorch, Keras .h5, safetensors or npz file, or a SavedModel"
+_FORMATS = "a PyTorch, Keras .h5, safetensors or npz file, or a SavedModel. An ONNX file's name must end in .onnx"
 
 
 def read_checkpoint(path: Path) -> Any:

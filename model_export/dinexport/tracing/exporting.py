@@ -37,7 +37,10 @@ def export_ranker(ranker: Ranker, out: Path, options: Options) -> Bundle:
     options.check_user(ranker.example)
     ranker = ranker._replace(example=telling_rows(ranker.example, ranker.lists, ranker.score))
     ranker = with_lengths_only(ranker, {name: _padding(ranker, name) for name in ranker.example})
-    program = lift(ranker.graph, ranker.example)
+    try:
+        program = lift(ranker.graph, ranker.example)
+    except ExportError as error:
+        raise ExportError(". ".join([str(error).rstrip(". "), *ranker.suspects])) from None
     try:
         return _export(ranker, program, out, options)
     except ValidationError as error:

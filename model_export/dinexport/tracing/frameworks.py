@@ -85,6 +85,9 @@ def _with_dictionary(model: Any, inputs: dict[str, Tensor]) -> Any:
     return model(**named) if first and first.name in named and (len(named) > 1 or len(inputs) == 1) else model(inputs)
 
 
+UNKNOWN = Framework("torch", _with_dictionary)
+
+
 def _with_matrix(model: Any, inputs: dict[str, Tensor]) -> Any:
     columns = (inputs[name] for name in model.feature_index)
     return model(torch.cat([(each if each.dim() > 1 else each[:, None]).float() for each in columns], dim=1))
@@ -191,4 +194,4 @@ def framework_of(model: nn.Module, config: Config, raw_values: bool) -> Framewor
     kinds = [f"torch_rechub.basic.features.{kind}Feature" for kind in ("Dense", "Sparse", "Sequence")]
     if features := list(_held(model, *kinds)):
         return _of_rechub(model, features, config)
-    return Framework("torch", _with_dictionary)
+    return UNKNOWN

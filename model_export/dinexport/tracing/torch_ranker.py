@@ -15,7 +15,7 @@ from dinexport.importers.interface import SIDES, Config
 from dinexport.readers.pickles import class_name, origin_of
 from dinexport.tracing import dien
 from dinexport.tracing.examples import Histories, histories_in, lists_in, matrix
-from dinexport.tracing.frameworks import Framework, framework_of
+from dinexport.tracing.frameworks import UNKNOWN, Framework, framework_of
 from dinexport.tracing.ranker import Ranker
 from dinexport.tracing.running import PaddingIds, Runner
 from dinexport.tracing.torch_graph import traced_graph, users_line
@@ -76,7 +76,9 @@ def _pick(keys: Sequence[str | int], result: Any, count: int) -> list[Tensor]:
     return [numbers[key] for key in keys]
 
 
-def _outputs(numbers: Mapping[str | int, Tensor], framework: Framework, given: Given) -> dict[str | int, Output]:
+def chosen_outputs(
+    numbers: Mapping[str | int, Tensor], given: Given, framework: Framework = UNKNOWN
+) -> dict[str | int, Output]:
     """By key or place in the model's result."""
     keys = list(numbers)
     names = [key if isinstance(key, str) else f"output{key}" for key in keys]
@@ -106,6 +108,16 @@ def _ends_in_sigmoid(value: ir.Value | None) -> bool:
     return bool(node and (node.op_type == "Sigmoid" or (node.op_type in _MOVES and _ends_in_sigmoid(node.inputs[0]))))
 
 
+def served_outputs(graph: ir.Graph, outputs: Mapping[str | int, Output], given: Given) -> tuple[Output, ...]:
+    """For a `Ranker`: none, if there is one probability that nobody named."""
+    pairs = zip(graph.outputs, outputs.values(), strict=True)
+    if given.logits and any(each.is_probability and _ends_in_sigmoid(value) for value, each in pairs):
+        raise ExportError("the model ends in a sigmoid, so it gives probabilities: leave out logits=True")
+    (key, first), *others = outputs.items()
+    is_plain = not others and first.is_probability and not given.outputs and not isinstance(key, str)
+    return () if is_plain else tuple(outputs.values())
+
+
 def _on_example[Result](run: Callable[[], Result]) -> Result:
     try:
         return run()
@@ -133,7 +145,7 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
     if not (numbers := dict(_numbers(result, len(inputs[0])))):
         got = f"tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else class_name(result)
         raise ExportError(f"for {len(inputs[0])} rows the model returns a {got}: expected a number for each row")
-    outputs = _outputs(numbers, framework, given)
+    outputs = chosen_outputs(numbers, given, framework)
     runner.pick = traced.pick = partial(_pick, list(outputs))
     runner.check_precision(rows, exact)
 
@@ -146,11 +158,6 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         known = lists._replace(histories=known.histories, fillers=fillers)
 
     graph, guesses = traced_graph(traced, rows, [each.name * (len(outputs) > 1) for each in outputs.values()])
-    pairs = zip(graph.graph.outputs, outputs.values(), strict=True)
-    if given.logits and any(each.is_probability and _ends_in_sigmoid(value) for value, each in pairs):
-        raise ExportError("the model ends in a sigmoid, so it gives probabilities: leave out logits=True")
-    (key, first), *others = outputs.items()
-    is_plain = not others and first.is_probability and not given.outputs and not isinstance(key, str)
     unsure = {*SIDES, "maxlen"} if framework.lacks_maxlen and given.example is None else SIDES
     return Ranker(
         f"the live {framework.title} model",
@@ -159,7 +166,7 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         rows,
         runner.sure_scores,
         known,
-        () if is_plain else tuple(outputs.values()),
+        served_outputs(graph.graph, outputs, given),
         given.logits,
         config,
         suspects=guesses,

@@ -97,10 +97,12 @@ def _calibrate(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     _need_export_extra("exporting")
     from dinexport.export.checkpoint import export_checkpoint
+    from dinexport.onnx_files.exporting import export_onnx
 
     names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate", "name")
     options = {name: getattr(arguments, name) for name in (*names, "unverified")}
-    bundle = export_checkpoint(arguments.checkpoint, arguments.config, arguments.out, **options)
+    export = export_onnx if arguments.checkpoint.suffix.lower() == ".onnx" else export_checkpoint
+    bundle = export(arguments.checkpoint, arguments.config, arguments.out, **options)
     manifest = bundle.manifest
     print(f"Wrote model {manifest.model_version} to {bundle.path}.\nIt is {manifest.verification}.")
     if numbered := [each.name for each in manifest.features.id_features if each.coding.kind == "rows"]:
@@ -157,8 +159,14 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(workers=1, log_format="text")
 
     export = command("export", _export, "turn a checkpoint into a bundle")
-    export.add_argument("checkpoint", type=Path, help="a PyTorch, Keras .h5, safetensors or npz file, or a SavedModel")
-    export.add_argument("--config", type=Path, help="JSON with the framework and args, unless the checkpoint has them")
+    export.add_argument(
+        "checkpoint",
+        type=Path,
+        help="any ranker's .onnx file; or a DIN's PyTorch, Keras .h5, safetensors or npz file, or SavedModel",
+    )
+    export.add_argument(
+        "--config", type=Path, help="JSON with what the checkpoint doesn't say, such as the framework and args"
+    )
     export.add_argument("--check", type=Path, help="a table of raw rows with the framework's score, or requests")
     export.add_argument("--unverified", action="store_true", help="export even with settings that no check confirms")
     export.add_argument("--encoders", type=Path, help="JSON with your vocabularies and scalers, to take raw values")
