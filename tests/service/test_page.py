@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, DEMO_REQUEST
 from tests.cases import unavailable
+from tests.own_graphs import feed_request
 
 MARKUP = "<img src=x onerror='document.title=1'>"
 
@@ -61,3 +62,12 @@ def test_editing_ranking_and_removing_an_entry(page, serve):
     expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP}: unknown key")
     assert page.title() == "dinserve" and not page.locator("img").count() and not failures
     assert all(each.startswith(server.url) for each in fetched)
+
+
+def test_an_own_graphs_entry_is_removed_with_its_numbers(page, serve, feed, tmp_path):
+    (example := tmp_path / "example.json").write_text(json.dumps(feed_request()))
+    page.goto(serve(feed.bundle.path, "--example", example).url)
+    expect(page.locator(".ranking")).to_contain_text("499")
+    page.locator(".heat button").first.click()
+    scores, _ = feed.scored(feed_request(seen=[99, 4, 8], dwell=[0.25, 0.0, 3.5]))
+    expect(page.locator(".score")).to_have_text([f"{each:.4f}" for each in sorted(scores, reverse=True)])
