@@ -286,7 +286,7 @@ def test_wrong_weights_or_tables_on_the_card_stop_the_start(shop):
 @pytest.mark.parametrize("attention", ["fused", "onnx"])
 def test_an_own_graph_runs_with_user_rows_queries_and_fractional_counts(feed, attention, tmp_path):
     model = Model(feed.bundle, on_card(feed.bundle, attention=attention))
-    assert model.engine.holds_rows_of == {"item_id"}
+    assert model.engine.holds_rows_of == {"item_id"} and model.engine.paths == {"interest": attention}
     requests = [feed_request(), feed_request(user_id=9, seen=[], dwell=[]), RequestSampler(FEED).request(5, 6)]
     jobs = [model.engine.encode(job) for each in requests for job in jobs_of(model, each)]
     expected = np.concatenate([feed.scored(each)[0] for each in requests])

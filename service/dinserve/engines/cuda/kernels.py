@@ -200,7 +200,7 @@ def pool_keys(
     if softmax:
         interest /= tl.where(length > 0, tl.sum(totals), 1.0)
     out = inputs + candidate * input_stride + interest_start + columns
-    tl.store(out, interest, (columns < key_width) & (length > 0))
+    tl.store(out, interest, columns < tl.where(length > 0, key_width, 0))
 
 
 @triton.jit
