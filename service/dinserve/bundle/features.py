@@ -519,6 +519,6 @@ class Features(Frozen):
                 raise ValueError(f"{each.name} can have weights only if it is pooled, and row numbers only if not")
         lengths = {each.name: each.max_length for each in self.histories}
         for fused in self.graph.units:
-            if fused.history and lengths.get(fused.history) != fused.length:
+            if fused.history and lengths.get(fused.history, 0) < fused.length:
                 raise ValueError(f"{fused.history!r} is not a history of {fused.length} entries")
         return self
