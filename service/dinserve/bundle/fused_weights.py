@@ -23,6 +23,7 @@ class Activation(IntEnum):
     GATED = 3  # x (a + b sigmoid(s x + t)): Dice and SiLU
     ROW_GATED = 4  # x (a + b sigmoid(c / sqrt(sum(c c + t)))), c = x - mean(x) over the layer's units
     LEAKY_BY_POSITION = 5  # LEAKY, where row p of `shape` holds the slopes at position p of the history
+    ROW_NORMED = 6  # c / sqrt(mean(c c + t)), with c as above: a layer norm before its gain and shift
 
 
 @dataclass(frozen=True)

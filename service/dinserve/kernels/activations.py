@@ -91,7 +91,8 @@ def leaky(x: Tile, slope: Tile) -> Tile:
 
 
 @helper
-def gate_by_row(values: Pointer, units: int, shapes: Pointer) -> None:
+def activate_by_row(values: Pointer, units: int, shapes: Pointer, gated: bool) -> None:
+    """ROW_GATED, or else ROW_NORMED."""
     total = spread = constant(0)
     for unit in range(units):
         total = total + load(values + unit * TILE)
@@ -99,10 +100,11 @@ def gate_by_row(values: Pointer, units: int, shapes: Pointer) -> None:
     for unit in range(units):
         centred = load(values + unit * TILE) - mean
         spread = spread + fma(centred, centred, splat(shapes[4 * unit + 3]))
-    scale = splat(-LOG2_E) / sqrt(spread)
+    scale = constant(-LOG2_E if gated else math.sqrt(units)) / sqrt(spread)
     for unit in range(units):
         x = load(values + unit * TILE)
-        store(values + unit * TILE, x * _gate((x - mean) * scale, shapes + 4 * unit))
+        normed = (x - mean) * scale
+        store(values + unit * TILE, x * _gate(normed, shapes + 4 * unit) if gated else normed)
 
 
 @helper

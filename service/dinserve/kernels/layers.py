@@ -8,7 +8,7 @@ take the lanes, and a pair gets the same arithmetic wherever it sits.
 
 from dinserve.arrays import Ints
 from dinserve.bundle.fused_weights import Activation
-from dinserve.kernels.activations import constant, gate_by_row, leaky, sigmoid
+from dinserve.kernels.activations import activate_by_row, constant, leaky, sigmoid
 from dinserve.kernels.jit import helper, inlined
 from dinserve.kernels.packing import (
     ACTIVATION,
@@ -103,8 +103,8 @@ def score_cells(
             for step in range(steps):
                 total = multiply_add(load(operands + step * TILE), weights[step * QUAD], total, bf16)
             store(values, total)
-        if kind == Activation.ROW_GATED:
-            gate_by_row(values, units, shapes)
+        if kind in (Activation.ROW_GATED.value, Activation.ROW_NORMED.value):
+            activate_by_row(values, units, shapes, kind == Activation.ROW_GATED)
         if layer == len(plan) - 1:
             break
         for unit in range(0, units, 2):

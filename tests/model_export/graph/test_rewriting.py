@@ -108,12 +108,18 @@ def dice(graph, x, units):
     return graph.Add(graph.Mul(gate, x), graph.Mul(graph.Mul(graph.Sub(1.0, gate), graph.weights(units)), x))
 
 
+def layer_norm(graph, x, units):
+    return graph.LayerNormalization(x, graph.weights(units), graph.weights(units), epsilon=0.01)
+
+
 ACTIVATIONS = {
     "dice": dice,
     "relu": lambda graph, x, units: graph.Relu(x),
     "prelu": lambda graph, x, units: graph.PRelu(x, graph.constant(graph.random.normal(size=units) * 2)),
     "prelu by hand": lambda graph, x, units: graph.Where(graph.Greater(x, 0.0), x, graph.Mul(x, graph.weights(units))),
     "norm after relu": lambda graph, x, units: graph.Add(graph.Mul(graph.Relu(x), graph.weights(units)), 0.3),
+    "layer norm, relu": lambda graph, x, units: graph.Relu(layer_norm(graph, x, units)),
+    "tanh, layer norm": lambda graph, x, units: layer_norm(graph, graph.Tanh(x), units),
     "sigmoid": lambda graph, x, units: graph.Sigmoid(x),
     "tanh": lambda graph, x, units: graph.Tanh(x),
     "silu": lambda graph, x, units: graph.Mul(x, graph.Sigmoid(x)),
@@ -160,7 +166,7 @@ def din(activation, weighting, seed=0, normalised=False, by_product=False, addit
 
 @pytest.mark.parametrize("number", range(24))
 def test_a_unit_is_fused_however_it_is_written(number):
-    activation, weighting = [*ACTIVATIONS.values()][number % 8], [*WEIGHTINGS.values()][(number + number // 8) % 8]
+    activation, weighting = [*ACTIVATIONS.values()][number % 10], [*WEIGHTINGS.values()][number % 8]
     rewritten = din(activation, weighting, number, number % 3 == 1, number % 5 < 2, number % 7 == 3)
     assert len(rewritten.described.units) == 1
     rewritten.check("fused")

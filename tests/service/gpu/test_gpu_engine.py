@@ -41,6 +41,8 @@ from dinserve.settings import Settings
 from dinserve.updates import Updater
 from loadtest.gpu.cases import Case
 from tests.cases import CASES, DICE, case_lines, comparable_lines
+from tests.model_export.graph.test_rewriting import ACTIVATIONS as SPELT_ACTIVATIONS
+from tests.model_export.graph.test_rewriting import WEIGHTINGS, din
 from tests.models import SHOP, assert_close, assert_weights_give_the_interest, attributes_of, by_ids, jobs_of, spelt_out
 from tests.own_graphs import FEED, feed_request
 from tests.service.remote.days import calibrated
@@ -281,6 +283,13 @@ def test_wrong_weights_or_tables_on_the_card_stop_the_start(shop):
     network.units[0].folded.query[:] *= 1.1
     with pytest.raises(DinserveError, match="probes"):
         Model(shop.bundle, GpuEngine(network, card()))
+
+
+def test_a_layer_norm_inside_attention_runs_in_the_kernel():
+    rewritten = din(SPELT_ACTIVATIONS["layer norm, relu"], WEIGHTINGS["filled"], normalised=True)
+    rewritten.engine = lambda _, network=rewritten.engine().network: GpuEngine(network, card())
+    assert list(rewritten.engine("fused").paths.values()) == ["fused"]
+    np.testing.assert_allclose(*rewritten.both([2, 3, 1]), atol=1e-5)
 
 
 @pytest.mark.parametrize("attention", ["fused", "onnx"])

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dinexport.graph.cells import FLOAT, Array, Cells, Linear, Map, positions, varies
+from dinexport.graph.cells import Along, Array, Cells, Linear, Map, positions, varies
 from dinexport.graph.sides import Side, Sides
 from dinserve.bundle.fused_weights import Activation, FoldedLayer
 
@@ -75,8 +75,6 @@ class _Step(NamedTuple):
     layer: FoldedLayer
     scale: Array
     shift: Array
-    has_layer: bool
-    """If not, the weight is the identity, and `cells` are where the query and the entry first meet."""
 
 
 def is_pairwise(sides: Sides, cells: Cells) -> bool:
@@ -95,7 +93,9 @@ class _Reader:
         cells, units = self._sides.resolved(cells), cells.shape[1]
         if (values := self._blocks.values(cells)) is not None and not varies(values, 0):
             return _Form.of(units, 0, 0, values[0])
-        if not is_pairwise(self._sides, cells) or not isinstance(block := self._blocks.owner(cells), Map | Linear):
+        block = self._blocks.owner(cells)
+        is_norm = isinstance(block, Along) and block.op == "LayerNormalization"
+        if not is_pairwise(self._sides, cells) or not (is_norm or isinstance(block, Map | Linear)):
             raise NotAUnit
         operands = self._blocks.operands_at(block, cells) if isinstance(block, Map) else []
         if isinstance(block, Map) and any(is_pairwise(self._sides, each) for each in operands):
@@ -176,49 +176,45 @@ def _fitted(form: _Form) -> tuple[Array, Activation, list[Array], Array, Array]:
     return form.gate.line * sign, Activation.LEAKY, [_quotient(gentle, steep)], steep * sign, c0 - below * shift
 
 
-def _step(sides: Sides, cells: Cells) -> _Step:
+def _layer(weight: Array, bias: Array, activation: Activation, *shape: Array) -> FoldedLayer:
+    return FoldedLayer(weight, bias, activation, np.stack([*shape, *[np.zeros(len(bias))] * (4 - len(shape))]))
+
+
+def _steps(sides: Sides, cells: Cells) -> Iterator[_Step]:
+    """From the last back. It raises NotAUnit where they end."""
     reader, blocks = _Reader(sides), sides.blocks
-    (shift, slope), activation, shape, scale, offset = _fitted(reader.form(cells))
+    (shift, slope), activation, shape, *after = _fitted(reader.form(cells))
     if (source := reader.source) is None:
         raise NotAUnit
-    if isinstance(block := blocks.owner(source), Linear):
-        index, units = np.divmod(positions(source), len(block.bias))
-        if varies(index, 1) or varies(units, 0):
-            raise NotAUnit
-        inputs, weight, bias = (
-            blocks.operands_at(block, source[:, 0])[0],
-            block.weight[:, units[0]],
-            block.bias[units[0]],
-        )
-    else:  # The terms themselves, as in additive attention
-        inputs, weight, bias = source, np.eye(len(slope)), np.zeros(len(slope))
-    rows = np.stack([*shape, *[np.zeros_like(slope)] * (4 - len(shape))])
-    return _Step(
-        inputs,
-        FoldedLayer(weight * slope, bias * slope + shift, activation, rows),
-        scale,
-        offset,
-        isinstance(block, Linear),
-    )
-
-
-def _steps(sides: Sides, scores: Cells) -> Iterator[_Step]:
-    """From the last back, as far as they go."""
-    cells = scores[:, None]
-    with suppress(NotAUnit):
-        while True:
-            yield (step := _step(sides, cells))
-            if not step.has_layer:
-                return
-            cells = step.cells
+    if not isinstance(block := blocks.owner(source), Linear | Along):  # The terms themselves, as in additive attention
+        yield _Step(source, _layer(np.diag(slope), shift, activation, *shape), *after)
+        return
+    index, units = np.divmod(positions(source), width := block.core[0])
+    if varies(index, 1) or varies(units, 0):
+        raise NotAUnit
+    (inputs,), zeros = blocks.operands_at(block, source[:, 0]), np.zeros(width)
+    if isinstance(block, Linear):
+        weight, bias = block.weight, block.bias
+    else:
+        gain, bias, *_ = (each for each in (*block.parameters, zeros) if each is not None)
+        weight = np.diag(gain)
+    yield _Step(inputs, _layer(weight[:, units[0]] * slope, bias[units[0]] * slope + shift, activation, *shape), *after)
+    if isinstance(block, Along):
+        shape = [zeros, zeros, zeros, zeros + block.attributes.get("epsilon", 1e-5)]
+        yield _Step(inputs, _layer(np.eye(width), zeros, Activation.ROW_NORMED, *shape), zeros + 1, zeros)
+    yield from _steps(sides, inputs)
 
 
 def chain_of(sides: Sides, scores: Cells, factor: float) -> tuple[Cells, list[FoldedLayer]]:
     """The inputs [entries, width] and the layers, in float64, that give `factor` times each entry's score."""
-    if not (steps := list(_steps(sides, scores))[::-1]):
+    steps: list[_Step] = []
+    with suppress(NotAUnit):
+        for step in _steps(sides, scores[:, None]):
+            steps.insert(0, step)
+    if not steps:
         raise NotAUnit
     layers = [steps[0].layer]
-    last = FoldedLayer(np.full((1, 1), factor), np.zeros(1, FLOAT), Activation.NONE, np.zeros((4, 1), FLOAT))
+    last = _layer(np.full((1, 1), factor), np.zeros(1), Activation.NONE)
     for before, layer in zip(steps, [*(each.layer for each in steps[1:]), last], strict=True):
         weight, bias = before.scale[:, None] * layer.weight, before.shift @ layer.weight + layer.bias
         if layers[-1].activation == Activation.NONE:  # The two layers are one.

@@ -15,6 +15,8 @@ def _activated(writer: Writer, x: str, layer: FoldedLayer) -> str:
         return x
     if layer.activation == Activation.LEAKY:
         return node("PRelu", x, a)
+    if layer.activation == Activation.ROW_NORMED:
+        return node("LayerNormalization", x, np.ones_like(t), epsilon=float(t[0]))
     gate = node("Add", node("Mul", node("Sigmoid", node("Add", node("Mul", x, s), t)), b), a)
     return node("Mul", x, gate) if layer.activation == Activation.GATED else gate
 

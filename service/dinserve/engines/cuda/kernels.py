@@ -15,7 +15,9 @@ ROWS = tl.constexpr(32)
 # A request's row in the table of requests.
 FIRST_CANDIDATE, FIRST_ENTRY, LENGTH, PAIR_COUNT, FIRST_TILE, REQUEST_FIELDS = map(tl.constexpr, range(6))
 
-_NONE, _LEAKY, _SIGMOID, _GATED, _ROW_GATED, _LEAKY_BY_POSITION = (tl.constexpr(int(each)) for each in Activation)
+_NONE, _LEAKY, _SIGMOID, _GATED, _ROW_GATED, _LEAKY_BY_POSITION, _ROW_NORMED = (
+    tl.constexpr(int(each)) for each in Activation
+)
 _COUNT, _POSITION = tl.constexpr(COUNT), tl.constexpr(POSITION)
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
@@ -55,7 +57,9 @@ def _activate(
 
 
 @triton.jit
-def _gate_by_row(values: tl.tuple, shapes: tl.tensor, stride: tl.constexpr, units: tl.constexpr) -> tl.tuple:
+def _activate_by_row(
+    values: tl.tuple, shapes: tl.tensor, stride: tl.constexpr, units: tl.constexpr, kind: tl.constexpr
+) -> tl.tuple:
     lanes = tl.arange(0, CHUNK)[None, :]
     mean = tl.zeros([PAIRS, 1], tl.float32)
     spread = tl.zeros([PAIRS, 1], tl.float32)
@@ -64,12 +68,16 @@ def _gate_by_row(values: tl.tuple, shapes: tl.tensor, stride: tl.constexpr, unit
     for chunk in tl.static_range(len(values)):
         centred = tl.where(lanes + chunk * CHUNK < units, values[chunk] - mean, 0.0)
         spread += tl.sum(centred * centred + tl.load(shapes + chunk * CHUNK + 3 * stride), 1, keep_dims=True)
-    gated = ()
+    results = ()
     for chunk in tl.static_range(len(values)):
-        gate = tl.sigmoid((values[chunk] - mean) / tl.sqrt(spread))
-        gate = tl.load(shapes + chunk * CHUNK) + tl.load(shapes + chunk * CHUNK + stride) * gate
-        gated = gated + (values[chunk] * gate,)
-    return gated
+        x = (values[chunk] - mean) / tl.sqrt(spread)
+        if kind == _ROW_GATED:
+            gate = tl.load(shapes + chunk * CHUNK + stride) * tl.sigmoid(x)
+            x = values[chunk] * (tl.load(shapes + chunk * CHUNK) + gate)
+        else:
+            x = tl.where(lanes + chunk * CHUNK < units, x * units**0.5, 0.0)
+        results = results + (x,)
+    return results
 
 
 @triton.jit
@@ -102,8 +110,8 @@ def _layer(
     for unit in tl.static_range(0, stride, CHUNK):
         x = sums[unit // CHUNK] + tl.load(parameters + bias_at + unit + lanes)
         results = results + (_activate(x, shapes + unit, stride, positions, kind),)
-    if kind == _ROW_GATED:
-        results = _gate_by_row(results, shapes, stride, units)
+    if (kind == _ROW_GATED) | (kind == _ROW_NORMED):
+        results = _activate_by_row(results, shapes, stride, units, kind)
     return results
 
 
