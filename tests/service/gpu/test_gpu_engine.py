@@ -287,8 +287,9 @@ def test_wrong_weights_or_tables_on_the_card_stop_the_start(shop):
 
 def test_a_layer_norm_inside_attention_runs_in_the_kernel():
     rewritten = din(SPELT_ACTIVATIONS["layer norm, relu"], WEIGHTINGS["filled"], normalised=True)
-    rewritten.engine = lambda _, network=rewritten.engine().network: GpuEngine(network, card())
-    assert list(rewritten.engine("fused").paths.values()) == ["fused"]
+    engine = GpuEngine(rewritten.engine().network, card())
+    assert list(engine.paths.values()) == ["fused"]
+    rewritten.engine = lambda _: engine
     np.testing.assert_allclose(*rewritten.both([2, 3, 1]), atol=1e-5)
 
 
