@@ -1,4 +1,4 @@
-"""A DIN made of the real FuxiCTR's layers, on a data set that its own processor encodes."""
+"""Rankers made of the real FuxiCTR's layers, on a data set that its own processor encodes."""
 
 import json
 
@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from dinexport import ExportError, export_model
+from dinserve.bundle.reader import Bundle
+from dinserve.scoring.model import Model
 from tests.frameworks.scoring import assert_scores, check_file, export
 
 layers = pytest.importorskip("fuxictr.pytorch.layers")
 BaseModel = pytest.importorskip("fuxictr.pytorch.models").BaseModel
+MultiTaskModel = pytest.importorskip("fuxictr.pytorch.models").MultiTaskModel
 FeatureProcessor = pytest.importorskip("fuxictr.preprocess.feature_processor").FeatureProcessor
 polars = pytest.importorskip("polars")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -103,10 +106,10 @@ def fitted(folder, item=None, price=None, padding="pre"):
     return processor
 
 
-def random_din(processor, args):
+def random_din(processor, args, kind=Din):
     torch.manual_seed(0)
     processor.feature_map.default_emb_dim = args["embedding_dim"]
-    din = Din(processor.feature_map, args).eval()
+    din = kind(processor.feature_map, args).eval()
     for name, tensor in din.state_dict().items():
         if tensor.is_floating_point() and "pretrain_embedding" not in name:
             tensor.uniform_(0.5, 1.5) if name.endswith("running_var") else tensor.normal_(0, 0.4)
@@ -114,13 +117,13 @@ def random_din(processor, args):
 
 
 @torch.no_grad()
-def scored(din, processor):
+def scored(din, processor, output="y_pred"):
     rng, lines = np.random.default_rng(1), []
     for length in (0, 1, 2, 3, 5, 8):
         request = raw_request(rng, length, 13)
         frame = processor.preprocess(as_frame(request)).collect().to_dict(as_series=False)
         inputs = {name: torch.tensor(np.array(each)) for name, each in processor.transform(frame).items()}
-        lines.append((request, din(inputs)["y_pred"][:, 0].numpy()))
+        lines.append((request, din(inputs)[output][:, 0].numpy()))
     return lines
 
 
@@ -148,6 +151,77 @@ def test_raw_values_give_the_scores_of_the_processor_and_the_model(tmp_path, arg
     config.write_text(json.dumps({"framework": "fuxictr", "feature_map": "data/feature_map.json", "args": args}))
     options = ["--config", config, "--raw-values", "--check", check_file(tmp_path, lines)]
     assert_scores(export(tmp_path / "DIN.model", tmp_path / "bundle", *options), lines)
+
+
+class DeepFm(BaseModel):
+    def __init__(self, feature_map):
+        super().__init__(feature_map, verbose=0, model_root=feature_map.data_dir, metrics=[])
+        self.embedding_layer, self.fm = (
+            layers.FeatureEmbedding(feature_map, 4),
+            layers.FactorizationMachine(feature_map),
+        )
+        self.mlp = layers.MLP_Block(feature_map.sum_emb_out_dim(), [9], "ReLU", 1, batch_norm=True)
+
+    def forward(self, inputs):
+        vectors = self.embedding_layer(features := self.get_inputs(inputs))
+        return {"y_pred": self.output_activation(self.fm(features, vectors) / 4 + self.mlp(vectors.flatten(1)))}
+
+
+class TwoTasks(MultiTaskModel):
+    def __init__(self, feature_map):
+        tasks = ["binary_classification", "regression"]
+        super().__init__(feature_map, task=tasks, num_tasks=2, verbose=0, model_root=feature_map.data_dir, metrics=[])
+        self.embedding_layer = layers.FeatureEmbedding(feature_map, 4)
+        self.cross, self.towers = (
+            layers.CrossNetV2(width := feature_map.sum_emb_out_dim(), 1),
+            torch.nn.Linear(width, 2),
+        )
+
+    def forward(self, inputs):
+        both = self.towers(self.cross(self.embedding_layer(self.get_inputs(inputs)).flatten(1))).chunk(2, 1)
+        outputs = [activation(each / 4) for activation, each in zip(self.output_activation, both, strict=True)]
+        return {f"{label}_pred": each for label, each in zip(self.feature_map.labels, outputs, strict=True)}
+
+
+class EditedDin(Din):
+    def forward(self, inputs):
+        return {"y_pred": super().forward(inputs)["y_pred"].logit().tanh().sigmoid()}
+
+
+@pytest.mark.parametrize("padding", ["pre", "post"])
+def test_an_edited_din_keeps_its_own_graph(tmp_path, padding):
+    din = random_din(processor := fitted(tmp_path, padding=padding), PAIRED, EditedDin)
+    export_model(din, tmp_path / "live", raw_values=True, user=["age", "seen"])
+    assert_scores(tmp_path / "live", scored(din, processor))
+    assert len(Bundle.open(tmp_path / "live").manifest.features.graph.units) == 1
+
+
+def pooled_everywhere(processor):
+    specs = processor.feature_map.features
+    for name in HISTORY:
+        specs[name]["feature_encoder"] = "layers.MaskedAveragePooling()"
+    del specs["size"]["embedding_dim"]
+    return processor
+
+
+def test_another_ranker_keeps_its_own_graph(tmp_path):
+    processor = pooled_everywhere(fitted(tmp_path))
+    processor.feature_map.features["image"]["type"] = "meta"  # The framework's linear part can't take a vector.
+    model = random_din(processor, PAIRED, lambda feature_map, _: DeepFm(feature_map))
+    export_model(model, tmp_path / "live", raw_values=True, history=HISTORY)
+    assert_scores(tmp_path / "live", scored(model, processor))
+
+
+def test_tasks_are_named_after_their_labels(tmp_path):
+    processor = pooled_everywhere(fitted(tmp_path))
+    processor.feature_map.labels = ["click", "stay"]
+    model = random_din(processor, PAIRED, lambda feature_map, _: TwoTasks(feature_map))
+    export_model(model, tmp_path / "live", raw_values=True, history=HISTORY)
+    served = Model(Bundle.open(tmp_path / "live"))
+    assert [each.is_probability for each in served.features.outputs] == [True, False]
+    for name in ("click", "stay"):
+        for request, scores in scored(model, processor, f"{name}_pred"):
+            np.testing.assert_allclose(served.predict(request)["outputs"][name], scores, atol=1e-5)
 
 
 def test_by_default_a_long_list_keeps_its_first_entries(tmp_path):

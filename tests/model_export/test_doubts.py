@@ -79,7 +79,7 @@ def test_a_side_is_in_doubt_only_where_it_changes_scores(tmp_path):
 @pytest.mark.parametrize(
     ("file", "config", "message"),
     [
-        ("recbole/item_features_mean/DIN.pth", {"padding": "left"}, "framework's own for item_id_list is 'right'"),
+        ("recbole/item_features_mean/DIN.pth", {"padding": "left"}, "model's own for item_id_list is 'right'"),
         (f"{DICE}/whole_model.pt", {"padding": "pre"}, "padding"),
         (f"{DICE}/whole_model.pt", {"keeps": {"hist": "first"}}, "the model's lists are hist_item_id, hist_cate_id"),
         (f"{DICE}/whole_model.pt", {"padding": {"hist_item_id": "left", "hist_cate_id": "right"}}, "differ in padding"),

@@ -35,7 +35,7 @@ def with_sides(features: Features, config: Config, is_open: Callable[[str, str],
             changes[setting] = config.side(setting, names_of(listed)) or own
             if changes[setting] != own and not is_open(setting, names_of(listed)[0]):
                 raise ExportError(
-                    f"{setting} is {changes[setting]!r}, and the framework's own for {names_of(listed)[0]} is {own!r}"
+                    f"{setting} is {changes[setting]!r}, and the model's own for {names_of(listed)[0]} is {own!r}"
                 )
         return listed.model_copy(update=changes)
 

@@ -11,7 +11,10 @@ from dinexport.tracing.examples import entries_of, matrix
 from dinexport.tracing.ranker import Lists, Ranker, Rows
 from dinserve.bundle.padding import Padding
 
-_ELEMENTWISE = ("Add", "Cast", "Clip", "Identity", "Max", "Min", "Mul", "Sub")
+_STEPS = ("Add", "Cast", "Clip", "Identity", "Max", "Min", "Mul", "Sub")
+"""Those that may stand between an id and its look-up."""
+_ELEMENTWISE = (*_STEPS, "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_MOVES = ("Concat", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class _Editor:
@@ -83,9 +86,24 @@ def _is_fixed(value: ir.Value) -> bool:
     return all(_is_fixed(each) for each in node.inputs[: 1 if node.op_type == "CastLike" else None] if each is not None)
 
 
+def _is_looked_up(value: ir.Value) -> bool:
+    found = [value]
+    for each in found:
+        reached = {node.outputs[0] for node in each.consumers() if node.op_type in (*_STEPS, *_MOVES)}
+        found += reached.difference(found)
+    return any((node.op_type, place) == ("Gather", 1) for each in found for node, place in each.uses())
+
+
 def with_lengths_only(ranker: Ranker, sides: Mapping[str, Padding]) -> Ranker:
     """The same model, taking lists that are padded with 0 on these `sides`, and their lengths in place of masks."""
     lists, example = ranker.lists, dict(ranker.example)
+    # Callers send any other row of numbers whole, and so its mask too.
+    id_lists = {each.name for each in ranker.graph.graph.inputs if _is_looked_up(each)}
+    id_lists.update(*lists.histories, lists.others)
+    lists = lists._replace(
+        masks={name: mask for name, mask in lists.masks.items() if mask.of in id_lists},
+        fillers={name: filler for name, filler in lists.fillers.items() if name in id_lists},
+    )
     if not lists.masks and not lists.fillers:
         return ranker
     editor, lengths, length_of = _Editor(ranker.graph.graph), dict(lists.lengths), dict[str, str]()

@@ -80,7 +80,8 @@ def features_of(ranker: Ranker, program: Program, user: Collection[str]) -> Feat
 
     if not any(each.name not in measured for each in inputs):
         raise ExportError("the model takes nothing that could tell one candidate from another")
-    per_request = {*user, *history_of}
+    tells_apart = any(each.name not in (*user, *measured) for each in inputs)
+    per_request = {*(user if tells_apart else ()), *history_of}
     per_request |= {length for length, names in measured.items() if per_request.intersection(names)}
     unknown_rows = {use.table: use.unknown_row for use in ids.values() if use.unknown_row is not None}
     unknown_rows |= {ids[name].table: row for name, row in ranker.unknown_rows.items() if name in ids}

@@ -79,6 +79,8 @@ def export_model(
     except ValidationError as error:
         raise ExportError(first_problem(error)) from None
     model = unwrapped(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ExportError("the model is TorchScript, which can't be traced: give the module that it was made from")
     if not isinstance(model, nn.Module) and not hasattr(model, "input_names"):
         raise ExportError(f"expected a PyTorch or Keras 2 model, got {origin_of(model)}")
 

@@ -25,9 +25,9 @@ _QUESTIONS = ("__get__", "__len__", "dim", "size")
 def for_inference(model: nn.Module) -> Iterator[None]:
     """In evaluation mode and in float32. Afterwards its attributes are as before, whatever its forward pass sets."""
     attributes = {module: dict(vars(module)) for module in model.modules()}
-    tensors = {each: each.data for each in (*model.parameters(), *model.buffers())}
+    tensors = {each: each.data for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()}
     try:
-        for tensor in filter(torch.is_floating_point, tensors):
+        for tensor in tensors:
             tensor.data = tensor.data.float()
         for module in attributes:
             module.training = False

@@ -7,10 +7,10 @@ import inspect
 import linecache
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ _GATES = {"GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2), "RNN_TANH": (0,), "RNN_RELU": 
 """Torch's gates, in ONNX's order."""
 _PREDICATES = {torch.any: True, Tensor.any: True, torch.all: False, Tensor.all: False}
 """The answer that leads to the code for all rows, and not to a shortcut."""
+_READS = (Tensor.item, Tensor.tolist, Tensor.__index__, Tensor.__int__, Tensor.__float__)
+_KEEPING_LENGTHS = (Tensor.cpu, Tensor.flatten, Tensor.long, Tensor.reshape, Tensor.to, Tensor.view)
 
 
 class Line(NamedTuple):
@@ -62,7 +64,12 @@ class StandIns(TorchFunctionMode):
         self._answers, self._predicates = answers, dict[int, tuple[Tensor, bool]]()
         self.conditions: list[tuple[Line, bool]] = []
         """Those that were asked, with their answers."""
-        self.selections: list[Line] = []
+        self.guesses: list[str] = []
+        """A sentence on each of the others."""
+        self.longest: dict[int, tuple[Tensor, int]] = {}
+        """By identity: the tensors that hold a list's lengths, with its padded length."""
+        self.reads: list[Line] = []
+        """Where the model takes a Python number out of a tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -80,7 +87,14 @@ class StandIns(TorchFunctionMode):
             mask, *rest = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
             if _is_mask(mask):
                 return self._masked(args[0], mask, tuple(rest), *args[2:])
+        if func in (torch.max, Tensor.max) and len(args) == 1 and not kwargs and id(args[0]) in self.longest:
+            self.guesses.append(f"The longest list at {_current_line()} was traced as the padded length.")
+            return torch.tensor(self.longest[id(args[0])][1])
+        if func in _READS:
+            self.reads.append(_current_line())
         result = func(*args, **kwargs)
+        if func in _KEEPING_LENGTHS and id(args[0]) in self.longest:
+            self.longest[id(result)] = result, self.longest[id(args[0])][1]
         if func in _PREDICATES:
             self._predicates[id(result)] = result, _PREDICATES[func]
         return result
@@ -98,7 +112,7 @@ class StandIns(TorchFunctionMode):
         """Every row is selected, and only those under the mask are assigned to."""
         selected = target[(slice(None),) * mask.dim() + rest]
         if not assigned:
-            self.selections.append(_current_line())
+            self.guesses.append(f"The mask at {_current_line()} was traced as selecting everything.")
             return selected.flatten(0, mask.dim() - 1).clone()
         (value,) = assigned
         if isinstance(value, Tensor) and value.dim() and isinstance(value.shape[0], torch.SymInt):
@@ -184,21 +198,38 @@ def _recurrence(module: nn.RNNBase, input: Tensor | _Packed, hx: Any = None) -> 
     return output, hidden if kind == "LSTM" else hidden[0]
 
 
+def _length(sized: Any) -> Any:
+    """Python's own would fix the number of rows."""
+    return sized.shape[0] if isinstance(sized, Tensor) else len(sized)
+
+
 @contextmanager
-def padded_recurrences(model: nn.Module) -> Iterator[None]:
-    """Packed sequences stay padded, under whatever names the model's code has imported the two functions."""
-    replacements: dict[int, Any] = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack}
+def traceable_functions(model: nn.Module) -> Iterator[None]:
+    """For those that torch doesn't dispatch, under whatever names the model's code has for them."""
     recurrent = [each for each in model.modules() if type(each) in (nn.GRU, nn.LSTM, nn.RNN) and not each.proj_size]
-    namespaces = [
-        vars(rnn),
-        *(getattr(inspect.unwrap(type(each).forward), "__globals__", {}) for each in model.modules()),
-    ]
+    packing = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack} if recurrent else {}
+    methods = (
+        each for kind in {type(it) for it in model.modules()} for base in kind.__mro__ for each in vars(base).values()
+    )
+    functions = [inspect.unwrap(each) for each in methods if inspect.isfunction(each)]
+    namespaces = {
+        id(each.__globals__): each.__globals__ for each in functions if is_the_users(each.__code__.co_filename)
+    }
     with ExitStack() as stack:
-        for namespace in {id(each): each for each in namespaces if recurrent}.values():
+
+        def replace(namespace: dict[str, Any], name: str, value: Any) -> None:
+            if name in namespace:
+                stack.callback(namespace.__setitem__, name, namespace[name])
+            else:
+                stack.callback(namespace.pop, name, None)
+            namespace[name] = value
+
+        for namespace in (vars(rnn), *namespaces.values()):
             for name, value in list(namespace.items()):
-                if id(value) in replacements:
-                    stack.callback(namespace.__setitem__, name, value)
-                    namespace[name] = replacements[id(value)]
+                if id(value) in packing:
+                    replace(namespace, name, packing[id(value)])
+            if "len" not in namespace:
+                replace(namespace, "len", _length)
         for module in recurrent:
-            stack.enter_context(patch.object(module, "forward", _recurrence.__get__(module)))
+            replace(vars(module), "forward", partial(_recurrence, module))
         yield

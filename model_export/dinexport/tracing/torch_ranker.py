@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from dinexport.tracing.ranker import Ranker
 from dinexport.tracing.running import PaddingIds, Runner
 from dinexport.tracing.torch_graph import traced_graph, users_line
 from dinserve.bundle.features import Output
+from dinserve.engines.probes import TOLERANCE
 from dinserve.errors import ExportError, first_line
 
 _MOST_ROWS = 256
@@ -44,6 +46,9 @@ def _arrays(example: Any) -> dict[str, np.ndarray]:
     for name, value in example.items():
         if isinstance(value, Tensor):
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        elif isinstance(value, list) or hasattr(value, "to_numpy"):
+            with suppress(ValueError):  # Lists that aren't padded
+                value = np.array(value)
         if isinstance(value, np.ndarray) and value.ndim and value.size and value.dtype.kind in "biuf":
             arrays[str(name)] = value
     if not arrays:
@@ -148,6 +153,10 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
     outputs = chosen_outputs(numbers, given, framework)
     runner.pick = traced.pick = partial(_pick, list(outputs))
     runner.check_precision(rows, exact)
+    if not np.allclose(runner.scores(rows), runner.scores(rows), 0, TOLERANCE, equal_nan=True):
+        raise ExportError(
+            "the model's scores are random even in evaluation mode, as with F.dropout without training=self.training"
+        )
 
     lists = framework.lists._replace(histories=histories_in(given.history) or framework.lists.histories)
     if given.example is not None:
@@ -157,6 +166,11 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         fillers = {name: each for name, each in lists.fillers.items() if each}
         known = lists._replace(histories=known.histories, fillers=fillers)
 
+    for name in {*known.others, *(name for names in known.histories for name in names)} & rows.keys():
+        maxlen = config.maxlen if isinstance(config.maxlen, int) else config.maxlen.get(name)
+        if given.example is not None and maxlen not in (None, width := matrix(rows[name]).shape[1]):
+            raise ExportError(f"maxlen is {maxlen}, and the example's {name} is padded to {width}")
+
     graph, guesses = traced_graph(traced, rows, [each.name * (len(outputs) > 1) for each in outputs.values()])
     unsure = {*SIDES, "maxlen"} if framework.lacks_maxlen and given.example is None else SIDES
     return Ranker(
@@ -164,7 +178,7 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         f"a {framework.title} {class_name(model)}",
         graph,
         rows,
-        runner.sure_scores,
+        runner.sure_scores if np.isfinite(runner.sure_scores(rows)).all(1).any() else runner.own_scores,
         known,
         served_outputs(graph.graph, outputs, given),
         given.logits,

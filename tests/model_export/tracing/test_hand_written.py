@@ -156,7 +156,7 @@ class CausalAttention(Base):
     def interest(self, x, query, keys):
         steps = F.scaled_dot_product_attention(keys, keys, keys, is_causal=True)
         last = ((x["hist"] != 0).sum(1) - 1).clamp(min=0)
-        return steps[torch.arange(steps.size(0)), last] * query
+        return steps[torch.arange(len(steps)), last] * query
 
 
 @case
@@ -329,6 +329,67 @@ class TopEntries(Base):
         likeness = (keys @ query.unsqueeze(2)).squeeze(2).masked_fill(x["hist"].eq(0), -1e4)
         top, places = likeness.topk(2, dim=1)
         return (keys.gather(1, places[..., None].expand(-1, -1, D)) * top.softmax(1)[..., None]).sum(1)
+
+
+@case
+class CutToTheLongest(MaskedByLength):
+    units, shortest = None, 1
+
+    def interest(self, x, query, keys):
+        longest = x["seq_len"].max().item()
+        keys, mask = keys[:, :longest], torch.arange(longest)[None] < x["seq_len"][:, None]
+        return (keys * mask[..., None]).sum(1)
+
+
+class Dice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.alpha = nn.BatchNorm1d(8, affine=False), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        gate = self.norm(x.transpose(1, 2)).transpose(1, 2).sigmoid()
+        return gate * x + (1 - gate) * self.alpha * x
+
+
+@case
+class KeywordsAndDice(Base):
+    units = 1
+
+    def __init__(self):
+        super().__init__()
+        self.att = mlp(4 * D, 8, 1, activation=Dice)
+
+    def __call__(self, x=None, **named):
+        return super().__call__(**named or {name: x[name] for name in ("user", "item", "cat", "price", "hist")})
+
+    def forward(self, user, item, cat, price, hist, label=None):
+        return super().forward({"user": user, "item": item, "cat": cat, "price": price, "hist": hist})
+
+    def interest(self, x, query, keys):
+        scores = self.scores(query, keys) + (1.0 - x["hist"].bool().float()) * -1e9
+        return torch.matmul(scores.softmax(-1).view(len(keys), 1, L), keys).view(len(keys), -1)
+
+
+@case
+class TwoHistories(Base):
+    options = {"history": [["hist", "dwell"], ["hist_cat"]]}  # noqa: RUF012
+    units = 2
+
+    def interest(self, x, query, keys):
+        cats = self.tables["cat"]
+        others = super().interest({"hist": x["hist_cat"]}, cats(x["cat"]), cats(x["hist_cat"]))
+        return super().interest(x, query, keys) + others
+
+
+@case
+class IndexingAndALogarithm(Base):
+    options = {}  # noqa: RUF012
+
+    def logit(self, x):
+        ids = torch.stack([x[name] for name in self.tables], 1)
+        vectors = [table(ids[:, at]) for at, table in enumerate(self.tables.values())]
+        tags = self.tables["item"].weight[x["tags"]].amax(1)
+        return self.head(torch.cat([*vectors, torch.log(x["price"] + 0.01).unsqueeze(-1), tags], 1))
 
 
 ALWAYS = ["FloatMaskAndDwell", "PackedLstm", "PaddedWithTheLastRow", "SeveralOutputs"]
