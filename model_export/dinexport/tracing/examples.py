@@ -66,7 +66,9 @@ class _Group:
             names, key=lambda name: (name in known.fillers, _is_whole(example[name]), len(np.unique(example[name])))
         )
         self.ids = matrix(example[self.key])
-        self.filler = known.fillers[self.key] if self.key in known.fillers else _filler(self.ids)
+        self.filler = known.fillers.get(self.key, _filler(self.ids))
+        if self.filler not in self.ids and ((self.ids == 0).sum(1) > 1).any():  # Whatever the table's padding_idx
+            self.filler = _filler(self.ids)
         self.real, self.max_length = self.ids != self.filler, self.ids.shape[1]
         self.side: Padding = "right"
         self.lengths = _counts(self.real, "right")
@@ -122,9 +124,10 @@ class _Reading:
 
     def _settle_side(self, group: _Group, config: Config) -> None:
         given, (shown, is_sure) = config.side("padding", group.names), group.shown_side()
-        if shown and is_sure and group.key not in self.sides:
-            self.sides |= {name: {"padding": shown} for name in group.names}
-        elif shown == "left" and group.is_history and not given and group.key not in self.sides:
+        is_open = "padding" not in self.sides.get(group.key, {})
+        if shown and is_sure and is_open:
+            self.sides |= {name: {**self.sides.get(name, {}), "padding": shown} for name in group.names}
+        elif shown == "left" and group.is_history and not given and is_open:
             moved = {name: np.roll(self._example[name], -1, 1) for name in group.names}
             rows = ~group.real[:, 0] & group.real.any(1)
             if self._differ({}, moved, TOLERANCE)[rows].any():

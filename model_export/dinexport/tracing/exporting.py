@@ -64,18 +64,27 @@ def _export(ranker: Ranker, program: Program, out: Path, options: Options) -> Bu
     items = options.given_items(features)
     features, score = with_catalogue(features, items), partial(_scores, ranker, program.unused)
     originals = [Original(ranker.title, score), *options.given_checks(features, doubts)]
-    assurance = Assurance(doubts, options.unverified, ranker.title)
     advice = " ".join(ranker.suspects) or "Its graph doesn't compute what the model does."
 
+    write = partial(
+        write_contents,
+        out=out,
+        description=ranker.description,
+        originals=originals,
+        vocabularies=vocabularies,
+        items=items,
+        negative_rate=options.negative_rate,
+        model_name=options.name,
+        assurance=Assurance(doubts, options.unverified, ranker.title),
+    )
     fuse = True
     while True:
         graph, files = rewrite(program, features, ranker.logits, fuse)
         described = Features(**features.model_dump() | {"graph": graph})
         probes = probe_bodies(described, ranker.example)
         contents = Contents(described, program.tables, files, ranker.title, score, advice, probes)
-        settings = {"negative_rate": options.negative_rate, "model_name": options.name, "assurance": assurance}
         try:
-            return write_contents(contents, out, ranker.description, originals, vocabularies, items, **settings)
+            return write(contents)
         except Mismatch as mismatch:
             if not graph.units or mismatch.original != ranker.title:
                 raise
@@ -91,7 +100,7 @@ def _check_numbers(features: Features, options: Options) -> None:
 
 
 def _is_open(ranker: Ranker, setting: str, name: str) -> bool:
-    return setting not in ranker.lists.sides.get(name, {})
+    return not ranker.lists.sides.get(name, {}).get(setting)
 
 
 def _as_served(ranker: Ranker, rows: Rows) -> np.ndarray:

@@ -171,7 +171,7 @@ def _of_fuxictr(model: Any, raw_values: bool) -> Framework:
         fuxictr.TITLE,
         _with_labels,
         lambda: {name: column(name) for name in specs},
-        Lists(list(histories), others=lists, sides=sides if cuts else {}),
+        Lists(list(histories), others=lists, sides=sides),
         model.feature_map.labels if several else (),
         [at for at, each in enumerate(activations if several else [activations]) if isinstance(each, nn.Identity)],
         {

@@ -109,7 +109,8 @@ def _from_torch(
 ) -> Bundle:
     casts = any(each.is_floating_point() and each.dtype != torch.float32 for each in model.parameters())
     with for_inference(model):
-        if not any(given) and (importer := next((it for it in IMPORTERS.values() if it.describes_itself(model)), None)):
+        importer = next((each for each in IMPORTERS.values() if each.describes_itself(model)), None)
+        if importer and given.example is None and not any(given[1:]):
             try:
                 return _as_din(model, Trained(model, config, (Path(),), raw_values), out, options)
             except (Unlike, Mismatch) as error:

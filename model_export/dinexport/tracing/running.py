@@ -85,7 +85,7 @@ class Runner(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         """An input with more than two axes comes flattened."""
         named = {
-            name: each.unflatten(1, shape) if len(shape) > 1 else each
+            name: torch.unflatten(each, 1, shape) if len(shape) > 1 else each
             for (name, shape), each in zip(self.shapes.items(), inputs, strict=True)
         }
         return self.pick(self.call(self.model, named), inputs[0].shape[0])
@@ -113,12 +113,14 @@ class Runner(nn.Module):
         except Exception:  # It is the user's code, given a row that it may not be meant for.
             return np.full((len(next(iter(rows.values()))), 1), np.nan)
 
-    def check_precision(self, rows: Rows, exact: Rows) -> None:
-        """`rows` are the `exact` ones as a server has them, in float32, which loses the seconds of a timestamp."""
-        if wide := [name for name, each in exact.items() if each.dtype == np.float64 and np.abs(each).max() > _LARGE]:
-            one, other = (self.scores(each, Precision(torch.float64)) for each in (rows, exact))
-            if (differences(one, other) > TOLERANCE).any():
-                raise ExportError(f"{wide[0]} has values that float32 can't hold. Scale them before the model")
+    def check_precision(self, exact: Rows) -> None:
+        """A server has numbers in float32, which loses the seconds of a timestamp."""
+        for name, values in exact.items():
+            if values.dtype == np.float64 and np.abs(values).max() > _LARGE:
+                rounded = {**exact, name: values.astype(np.float32)}
+                one, other = (self.scores(each, Precision(torch.float64)) for each in (rounded, exact))
+                if (differences(one, other) > TOLERANCE).any():
+                    raise ExportError(f"{name} has values that float32 can't hold. Scale them, or make ids integers")
 
     def sure_scores(self, rows: Rows) -> NDArray[np.float64]:
         """Also NaN where the model's own rounding moves a score by much of the tolerance."""

@@ -136,16 +136,16 @@ def _bag(ids: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: 
     """Offsets are taken to divide the ids evenly."""
     if ids.dim() == 1 and offsets is not None:
         ids = ids.reshape(offsets.shape[0] - options["include_last_offset"], -1)
-    vectors, padding = functional.embedding(ids, weight), options["padding_idx"]
+    vectors, padding, mode = functional.embedding(ids, weight), options["padding_idx"], options["mode"]
     if options["per_sample_weights"] is not None:
         vectors = vectors * options["per_sample_weights"].reshape(*ids.shape, 1)
     if padding is None:
-        return {"sum": vectors.sum, "mean": vectors.mean, "max": vectors.amax}[options["mode"]](1)
-    real = (ids != padding % len(weight))[..., None]
-    if options["mode"] == "max":
+        return vectors.amax(1) if mode == "max" else vectors.sum(1) if mode == "sum" else vectors.mean(1)
+    real: Tensor = (ids != padding % len(weight))[..., None]
+    if mode == "max":
         return torch.where(real.any(1), vectors.masked_fill(~real, torch.finfo(vectors.dtype).min).amax(1), 0)
     total = (vectors * real).sum(1)
-    return total if options["mode"] == "sum" else total / real.sum(1).clamp(min=1)
+    return total if mode == "sum" else total / real.sum(1).clamp(min=1)
 
 
 class _Packed(NamedTuple):
@@ -171,11 +171,12 @@ def _recurrence(module: nn.RNNBase, input: Tensor | _Packed, hx: Any = None) -> 
     """ONNX's own operator for each layer, which takes lengths and any number of rows."""
     steps, lengths = input if isinstance(input, _Packed) else (_pack(input, input, module.batch_first).padded, None)
     kind, size, directions = module.mode.partition("_")[0], module.hidden_size, 1 + module.bidirectional
-    length, rows, _ = steps.shape
+    (length, rows, _), device = steps.shape, steps.device
     settings: dict[str, Any] = {"hidden_size": size, "direction": "bidirectional" if directions > 1 else "forward"}
-    settings |= {"GRU": {"linear_before_reset": 1}, "RNN_RELU": {"activations": ["Relu"] * directions}}.get(
-        module.mode, {}
-    )
+    if kind == "GRU":
+        settings["linear_before_reset"] = 1
+    elif module.mode == "RNN_RELU":
+        settings["activations"] = ["Relu"] * directions
     first = [] if hx is None else list(hx) if kind == "LSTM" else [hx]
     states = []
 
@@ -191,8 +192,8 @@ def _recurrence(module: nn.RNNBase, input: Tensor | _Packed, hx: Any = None) -> 
         steps, *last = torch.onnx.ops.symbolic_multi_out(
             kind, inputs, settings, dtypes=[steps.dtype] * len(shapes), shapes=shapes
         )
-        steps = steps.to(inputs[0].device).transpose(1, 2).flatten(2)
-        states.append([each.to(steps.device) for each in last])
+        steps = steps.to(device).transpose(1, 2).flatten(2)
+        states.append([each.to(device) for each in last])
     hidden = tuple(map(torch.cat, zip(*states, strict=True)))
     output = _Packed(steps, lengths) if lengths is not None else steps.transpose(0, 1) if module.batch_first else steps
     return output, hidden if kind == "LSTM" else hidden[0]
@@ -206,7 +207,9 @@ def _length(sized: Any) -> Any:
 @contextmanager
 def traceable_functions(model: nn.Module) -> Iterator[None]:
     """For those that torch doesn't dispatch, under whatever names the model's code has for them."""
-    recurrent = [each for each in model.modules() if type(each) in (nn.GRU, nn.LSTM, nn.RNN) and not each.proj_size]
+    recurrent: list[Any] = [
+        each for each in model.modules() if type(each) in (nn.GRU, nn.LSTM, nn.RNN) and not each.proj_size
+    ]
     packing = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack} if recurrent else {}
     methods = (
         each for kind in {type(it) for it in model.modules()} for base in kind.__mro__ for each in vars(base).values()

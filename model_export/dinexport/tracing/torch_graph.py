@@ -55,14 +55,18 @@ class _Traced(nn.Module):
             return tuple(self.runner(*inputs))
 
 
-def _exported(runner: Runner, example: Rows, longest: Mapping[str, int]) -> tuple[torch.export.ExportedProgram, StandIns]:
+def _exported(
+    runner: Runner, example: Rows, longest: Mapping[str, int]
+) -> tuple[torch.export.ExportedProgram, StandIns]:
     inputs = runner.tensors({name: each[:_ROWS] for name, each in example.items()}, _ROWS)
     shapes, answers = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),), dict[Line, bool]()
     while True:
         stand_ins = StandIns(answers)
         try:
             with traceable_functions(runner), torch.no_grad():
-                return torch.export.export(_Traced(runner, stand_ins, longest), inputs, dynamic_shapes=shapes), stand_ins
+                return torch.export.export(
+                    _Traced(runner, stand_ins, longest), inputs, dynamic_shapes=shapes
+                ), stand_ins
         except Exception as error:  # Torch's errors have no common class, and the model may raise its own.
             if len(answers) >= _MOST_CONDITIONS or not (guard := _guard(error, stand_ins)) or guard[0] in answers:
                 raise ExportError(f"can't trace the model: {_obstacle(error, stand_ins.reads)}") from None
@@ -113,7 +117,9 @@ def _name(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
         value.name = name
 
 
-def traced_graph(runner: Runner, example: Rows, outputs: list[str], longest: Mapping[str, int]) -> tuple[ir.Model, list[str]]:
+def traced_graph(
+    runner: Runner, example: Rows, outputs: list[str], longest: Mapping[str, int]
+) -> tuple[ir.Model, list[str]]:
     """The graph, which shares the model's weights, and a sentence on each guess that it rests on.
 
     `longest` has the padded length for each input that is a list's length.

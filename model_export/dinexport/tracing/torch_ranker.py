@@ -1,10 +1,12 @@
 """A live torch model as a ranker: its example as arrays, its outputs by name, and its traced graph."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from dinexport.readers.pickles import class_name, origin_of
 from dinexport.tracing import dien
 from dinexport.tracing.examples import Histories, histories_in, lists_in, matrix
 from dinexport.tracing.frameworks import UNKNOWN, Framework, framework_of
-from dinexport.tracing.ranker import Ranker
+from dinexport.tracing.ranker import Lists, Ranker, Rows, Score
 from dinexport.tracing.running import PaddingIds, Runner
 from dinexport.tracing.torch_graph import traced_graph, users_line
 from dinserve.bundle.features import Output
@@ -55,6 +57,12 @@ def _arrays(example: Any) -> dict[str, np.ndarray]:
         raise ExportError("the example has no tensor with a row in it")
     ((count, _),) = Counter(map(len, arrays.values())).most_common(1)
     return {name: each[:_MOST_ROWS] for name, each in arrays.items() if len(each) == count}
+
+
+def _as_served(values: np.ndarray) -> np.ndarray:
+    """Whole doubles stay, since they may be ids that float32 can't hold."""
+    may_be_ids = values.dtype == np.float64 and not (values % 1).any()
+    return values.astype(np.float32) if values.dtype.kind == "f" and not may_be_ids else values
 
 
 def _numbers(result: Any, count: int) -> Iterator[tuple[str | int, Tensor]]:
@@ -123,55 +131,63 @@ def served_outputs(graph: ir.Graph, outputs: Mapping[str | int, Output], given: 
     return () if is_plain else tuple(outputs.values())
 
 
-def _on_example[Result](run: Callable[[], Result]) -> Result:
+def _try_out(runner: Runner, rows: Rows) -> tuple[dict[str | int, Tensor], dict[str, float]]:
+    """What the model returns that could be an output, and the `padding_idx` of its lists."""
+    inputs = runner.tensors(rows)
+    padding_ids = PaddingIds({name: each for name, each in zip(rows, inputs, strict=True) if each[0].numel() > 1})
     try:
-        return run()
+        with torch.no_grad(), runner.precision(), padding_ids:
+            result = runner(*inputs)
     except Exception as error:  # It is the user's code.
         where = f" at {line}" if (line := users_line(error)) else ""
         cause = f"{type(error).__name__}: {first_line(error)[:300]}"
         raise ExportError(f"the model fails on the example{where}, with {cause}") from error
+    if not (numbers := dict(_numbers(result, len(inputs[0])))):
+        got = f"tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else class_name(result)
+        raise ExportError(f"for {len(inputs[0])} rows the model returns a {got}: expected a number for each row")
+    return numbers, padding_ids.found
+
+
+def _lists(rows: Rows, known: Lists, given: Given, config: Config, score: Score) -> Lists:
+    known = known._replace(histories=histories_in(given.history) or known.histories)
+    shown = lists_in(rows, known, config, score)
+    if given.example is None:  # Made-up rows show nothing, and only the names were to be checked.
+        return known._replace(histories=shown.histories, fillers={name: it for name, it in known.fillers.items() if it})
+    for name in filter(rows.__contains__, chain(shown.others, *shown.histories)):
+        maxlen = config.maxlen if isinstance(config.maxlen, int) else config.maxlen.get(name)
+        if maxlen not in (None, width := matrix(rows[name]).shape[1]):
+            raise ExportError(f"maxlen is {maxlen}, and the example's {name} is padded to {width}")
+    return shown
 
 
 def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, casts: bool) -> Ranker:
     """`model` is ready `for_inference`. With `casts`, its weights were of another precision."""
     framework = framework_of(model, config, raw_values)
     shaped = framework.made_up_rows() if given.example is None else _arrays(given.example)
+    for name in chain(*histories_in(given.history)):
+        if name in shaped and math.prod(shaped[name].shape[2:]) > 1:
+            raise ExportError(f"history names {name}, which has several values for each entry: give a list for each")
     exact = {name: matrix(each) if each.ndim > 2 else each for name, each in shaped.items()}
-    rows = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in exact.items()}
+    rows = {name: _as_served(each) for name, each in exact.items()}
 
     runner = traced = Runner(model, framework.call, shaped, casts)
     if dien.is_dien(model):
         runner = Runner(model, partial(dien.beside_a_history, framework.call), shaped, casts)
         traced.model = dien.traceable(model)
-    inputs = runner.tensors(rows)
-    padding_ids = PaddingIds({name: each for name, each in zip(rows, inputs, strict=True) if each[0].numel() > 1})
-    with torch.no_grad(), runner.precision(), padding_ids:
-        result = _on_example(partial(runner, *inputs))
-    if not (numbers := dict(_numbers(result, len(inputs[0])))):
-        got = f"tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else class_name(result)
-        raise ExportError(f"for {len(inputs[0])} rows the model returns a {got}: expected a number for each row")
+    numbers, padding_ids = _try_out(runner, rows)
     outputs = chosen_outputs(numbers, given, framework)
     runner.pick = traced.pick = partial(_pick, list(outputs))
-    runner.check_precision(rows, exact)
     if not np.allclose(runner.scores(rows), runner.scores(rows), 0, TOLERANCE, equal_nan=True):
         raise ExportError(
             "the model's scores are random even in evaluation mode, as with F.dropout without training=self.training"
         )
+    runner.check_precision(exact)
 
-    lists = framework.lists._replace(histories=histories_in(given.history) or framework.lists.histories)
-    if given.example is not None:
-        lists = lists._replace(fillers={**padding_ids.found, **lists.fillers})
-    known = lists_in(rows, lists, config, runner.own_scores)
-    if given.example is None:  # Made-up rows show nothing, and only the names were to be checked.
-        fillers = {name: each for name, each in lists.fillers.items() if each}
-        known = lists._replace(histories=known.histories, fillers=fillers)
-
-    for name in {*known.others, *(name for names in known.histories for name in names)} & rows.keys():
-        maxlen = config.maxlen if isinstance(config.maxlen, int) else config.maxlen.get(name)
-        if given.example is not None and maxlen not in (None, width := matrix(rows[name]).shape[1]):
-            raise ExportError(f"maxlen is {maxlen}, and the example's {name} is padded to {width}")
-
-    graph, guesses = traced_graph(traced, rows, [each.name * (len(outputs) > 1) for each in outputs.values()])
+    known = framework.lists._replace(fillers={**padding_ids, **framework.lists.fillers})
+    lists = _lists(rows, known, given, config, runner.own_scores)
+    longest = {length: matrix(rows[names[0]]).shape[1] for length, names in lists.lengths.items() if length in rows}
+    names = [each.name * (len(outputs) > 1) for each in outputs.values()]
+    graph, guesses = traced_graph(traced, rows, names, longest)
     unsure = {*SIDES, "maxlen"} if framework.lacks_maxlen and given.example is None else SIDES
     return Ranker(
         f"the live {framework.title} model",
@@ -179,7 +195,7 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         graph,
         rows,
         runner.sure_scores if np.isfinite(runner.sure_scores(rows)).all(1).any() else runner.own_scores,
-        known,
+        lists,
         served_outputs(graph.graph, outputs, given),
         given.logits,
         config,

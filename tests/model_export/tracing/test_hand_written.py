@@ -310,10 +310,15 @@ class ColumnsAndConvolution(Base):
 
     def inputs(self, rows):
         columns = {name: each[:, None].int() for name, each in rows.items() if name in self.tables}
-        return super().inputs(rows) | columns | {"dwell": rows["dwell"][..., None].double()}
+        doubles = {"dwell": rows["dwell"][..., None], "hist": rows["hist"], "price": (3 * rows["price"] * 0 + 2)}
+        return super().inputs(rows) | columns | {name: each.double() for name, each in doubles.items()}
 
     def forward(self, x):
-        return super().forward(x | {name: x[name].squeeze(1) for name in self.tables}), None
+        return super().forward(
+            x
+            | {name: x[name].squeeze(1) for name in self.tables}
+            | {"hist": x["hist"].long(), "price": x["price"].float()}
+        ), None
 
     def served(self, result):
         return result[0]
