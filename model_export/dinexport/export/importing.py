@@ -135,7 +135,12 @@ def model_of(importer: Importer, trained: Trained, encoders: Path | Mapping[str,
         model = build(imported.recipe.model_copy(update={"features": features}), imported.tensors)
     on_trust = [*given, *(imported.preprocessing if "preprocessing" in imported.unsure else ())]
     preprocessed = preprocessed_features(own, on_trust, imported.preprocessing)
-    doubts = doubts_about(features, imported.unsure, preprocessed, partial(facts_about, model, imported.cuts_lists))
+    doubts = doubts_about(
+        features,
+        set(imported.unsure).difference(trained.shown),
+        preprocessed,
+        partial(facts_about, model, imported.cuts_lists),
+    )
     return Built(model, vocabularies, own, doubts)
 
 

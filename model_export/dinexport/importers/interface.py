@@ -54,6 +54,8 @@ class Trained(NamedTuple):
     folders: tuple[Path, ...]
     """Where the files that a model names may be, the likeliest first."""
     raw_values: bool = False
+    shown: Collection[Setting] = ()
+    """What the config has from a batch of the model's own, and not from the user's word."""
 
     def args[Args: BaseModel](self, kind: type[Args]) -> Args | None:
         try:

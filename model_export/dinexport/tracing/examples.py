@@ -46,7 +46,7 @@ def _counts(real: NDArray[np.bool_], side: Padding) -> NDArray[np.int64]:
     return np.asarray((real[:, :: -1 if side == "left" else 1] * np.arange(1, real.shape[1] + 1)).max(1))
 
 
-def _filler(ids: NDArray[Any]) -> float:
+def filler_in(ids: NDArray[Any]) -> float:
     """0, unless rows end or start in runs of an id that is negative or the highest, and is nowhere else."""
     for value in sorted((ids.min(), ids.max()), key=lambda each: -(ids == each).sum()):
         real = ids != value
@@ -66,9 +66,9 @@ class _Group:
             names, key=lambda name: (name in known.fillers, _is_whole(example[name]), len(np.unique(example[name])))
         )
         self.ids = matrix(example[self.key])
-        self.filler = known.fillers.get(self.key, _filler(self.ids))
+        self.filler = known.fillers.get(self.key, filler_in(self.ids))
         if self.filler not in self.ids and ((self.ids == 0).sum(1) > 1).any():  # Whatever the table's padding_idx
-            self.filler = _filler(self.ids)
+            self.filler = filler_in(self.ids)
         self.real, self.max_length = self.ids != self.filler, self.ids.shape[1]
         self.side: Padding = "right"
         self.lengths = _counts(self.real, "right")

@@ -24,7 +24,7 @@ from dinexport.readers.pickles import origin_of
 from dinexport.tracing.examples import Histories
 from dinexport.tracing.exporting import export_ranker
 from dinexport.tracing.running import for_inference
-from dinexport.tracing.torch_ranker import Given, ranker_of
+from dinexport.tracing.torch_ranker import Given, padded_lengths, ranker_of
 from dinserve.bundle.features import Features
 from dinserve.bundle.padding import Keeps, Padding
 from dinserve.bundle.reader import Bundle
@@ -110,9 +110,13 @@ def _from_torch(
     casts = any(each.is_floating_point() and each.dtype != torch.float32 for each in model.parameters())
     with for_inference(model):
         importer = next((each for each in IMPORTERS.values() if each.describes_itself(model)), None)
-        if importer and given.example is None and not any(given[1:]):
+        trained, example = Trained(model, config, (Path(),), raw_values), given.example
+        if example is not None and importer is torch_rechub and not config.maxlen:  # That is all that its DIN lacks.
+            shown = config.model_copy(update={"maxlen": padded_lengths(example)})
+            trained, example = trained._replace(config=shown, shown=["maxlen"]), None
+        if importer and example is None and not any(given[1:]):
             try:
-                return _as_din(model, Trained(model, config, (Path(),), raw_values), out, options)
+                return _as_din(model, trained, out, options)
             except (Unlike, Mismatch) as error:
                 is_altered = isinstance(error, Unlike) or error.original == _title(importer.TITLE)
                 if not is_altered or options.onnx or importer.TITLE not in _TRACED:

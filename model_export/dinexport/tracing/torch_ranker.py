@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from dinexport.importers.interface import SIDES, Config
 from dinexport.readers.pickles import class_name, origin_of
 from dinexport.tracing import dien
-from dinexport.tracing.examples import Histories, histories_in, lists_in, matrix
+from dinexport.tracing.examples import Histories, filler_in, histories_in, lists_in, matrix
 from dinexport.tracing.frameworks import UNKNOWN, Framework, framework_of
 from dinexport.tracing.ranker import Lists, Ranker, Rows, Score
 from dinexport.tracing.running import PaddingIds, Runner
@@ -57,6 +57,12 @@ def _arrays(example: Any) -> dict[str, np.ndarray]:
         raise ExportError("the example has no tensor with a row in it")
     ((count, _),) = Counter(map(len, arrays.values())).most_common(1)
     return {name: each[:_MOST_ROWS] for name, each in arrays.items() if len(each) == count}
+
+
+def padded_lengths(example: Any) -> dict[str, int]:
+    """Of its lists that are padded with 0, or are full."""
+    lists = {name: each for name, each in _arrays(example).items() if each.ndim == 2}
+    return {name: each.shape[1] for name, each in lists.items() if not filler_in(each)}
 
 
 def _as_served(values: np.ndarray) -> np.ndarray:
@@ -177,7 +183,8 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
     numbers, padding_ids = _try_out(runner, rows)
     outputs = chosen_outputs(numbers, given, framework)
     runner.pick = traced.pick = partial(_pick, list(outputs))
-    if not np.allclose(runner.scores(rows), runner.scores(rows), 0, TOLERANCE, equal_nan=True):
+    many = {name: each[np.arange(_MOST_ROWS) % len(each)] for name, each in rows.items()}
+    if not np.allclose(runner.scores(many), runner.scores(many), 0, TOLERANCE, equal_nan=True):
         raise ExportError(
             "the model's scores are random even in evaluation mode, as with F.dropout without training=self.training"
         )

@@ -310,14 +310,12 @@ class ColumnsAndConvolution(Base):
 
     def inputs(self, rows):
         columns = {name: each[:, None].int() for name, each in rows.items() if name in self.tables}
-        doubles = {"dwell": rows["dwell"][..., None], "hist": rows["hist"], "price": (3 * rows["price"] * 0 + 2)}
+        doubles = {"dwell": rows["dwell"][..., None], "hist": rows["hist"]}
         return super().inputs(rows) | columns | {name: each.double() for name, each in doubles.items()}
 
     def forward(self, x):
         return super().forward(
-            x
-            | {name: x[name].squeeze(1) for name in self.tables}
-            | {"hist": x["hist"].long(), "price": x["price"].float()}
+            x | {name: x[name].squeeze(1) for name in self.tables} | {"hist": x["hist"].long()}
         ), None
 
     def served(self, result):

@@ -1,6 +1,7 @@
 """What an example is taken to show, the export's options on a traced model, and what is refused."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from dinexport.tracing.examples import histories_in, lists_in
 from dinexport.tracing.ranker import Lists, Mask
 from dinserve.bundle.reader import Bundle
 from dinserve.scoring.model import Model
-from tests.model_export.tracing.test_every_class import randomize
+from tests.model_export.tracing.test_every_class import randomize, rechub_case
+from tests.model_export.tracing.traffic import assert_serves
 from tests.models import assert_close
 
 
@@ -89,6 +91,14 @@ def test_a_padded_length_that_moves_scores_needs_a_check(tmp_path):
     assert not Bundle.open(tmp_path / "bundle").manifest.unverified
 
 
+def test_an_example_gives_a_stock_din_its_padded_length(tmp_path):
+    model, traffic, score, _ = rechub_case("DIN", random.Random(0))
+    export_model(model, tmp_path, example=traffic.batch(), user=["user"])
+    served = assert_serves(tmp_path, traffic, score)
+    assert served.manifest.verified_against == "the live torch-rechub model"
+    assert set(served.engine.paths.values()) == {"fused"}
+
+
 def branching(logits, x):
     if x["price"].max() > 100:
         return logits[:, 1].sigmoid()
@@ -113,7 +123,6 @@ REFUSALS = {
     "classes": (lambda logits, x: logits.softmax(1), {}, "two classes"),
     "random": (lambda logits, x: nn.functional.dropout(logits).sum(1).sigmoid(), {}, "random even in evaluation"),
     "maxlen": (None, {"maxlen": 50}, "maxlen is 50, and the example's hist.* is padded to 3"),
-    "size": (lambda logits, x: x["hist"][:, : x["cat"].max().item()].sum(1) * logits[:, 0], {}, "line.*on the data"),
     "loss": (lambda logits, x: logits.sum(), {}, "expected a number for each row"),
     "key": (lambda logits, x: x["weight"], {}, "fails on the example at test_options.py.*KeyError: 'weight'"),
     "user": (None, {"user": ["uid"]}, "user names uid, and the model's features are item, cat"),
