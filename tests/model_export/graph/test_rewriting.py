@@ -133,6 +133,9 @@ WEIGHTINGS = {
     "added": lambda graph, scores, real, ones: graph.Softmax(
         graph.Add(scores, graph.Mul(graph.Sub(1.0, ones), -1e9)), axis=1
     ),
+    "zeroed and added": lambda graph, scores, real, ones: graph.Softmax(
+        graph.Add(graph.Mul(graph.Div(scores, 2.0), ones), graph.Mul(graph.Sub(1.0, ones), -1e4)), axis=1
+    ),
     "decayed": lambda graph, scores, real, ones: graph.Softmax(
         graph.Sub(scores, np.arange(LENGTH)[:, None] / 3), axis=1
     ),
@@ -166,7 +169,7 @@ def din(activation, weighting, seed=0, normalised=False, by_product=False, addit
 
 @pytest.mark.parametrize("number", range(24))
 def test_a_unit_is_fused_however_it_is_written(number):
-    activation, weighting = [*ACTIVATIONS.values()][number % 10], [*WEIGHTINGS.values()][number % 8]
+    activation, weighting = [*ACTIVATIONS.values()][number % 10], [*WEIGHTINGS.values()][number % 9]
     rewritten = din(activation, weighting, number, number % 3 == 1, number % 5 < 2, number % 7 == 3)
     assert len(rewritten.described.units) == 1
     rewritten.check("fused")

@@ -20,6 +20,7 @@ from dinserve.bundle.fused_weights import FoldedLayer, FoldedUnit
 
 _MASKING = -1e4  # A score that is filled with this or less has no weight beside any other.
 _ABSORBING = -1e8  # In float32, adding a score to less than this leaves no trace of it.
+_FILLING = -1e30  # Stands for any such filling, so that it is absorbing too
 
 
 class Unit(NamedTuple):
@@ -78,20 +79,36 @@ def _factors(sides: Sides, cells: Cells) -> Iterator[Cells]:
     yield cells
 
 
+def _unmasked(sides: Sides, scores: Cells, offsets: Cells) -> tuple[Cells, Cells]:
+    """Moves the mask of `scores * mask + offsets` into the offsets, which are NaN wherever it proves to be no mask."""
+    blocks = sides.blocks
+    if not isinstance(block := blocks.owner(scores), Map) or block.op != "Mul":
+        return scores, offsets
+    mask, inner = sorted(blocks.operands_at(block, scores), key=sides.highest)
+    if sides.highest(mask) != Side.USER:
+        return scores, offsets
+    is_one, is_zero = (blocks.map("Equal", mask, each, dtype=BOOL) for each in (1, 0))
+    is_masked = blocks.map("And", is_zero, blocks.map("LessOrEqual", offsets, _MASKING, dtype=BOOL))
+    return inner, blocks.map(
+        "Where", is_one, offsets, blocks.map("Where", is_masked, blocks.constant(_FILLING, FLOAT), np.nan)
+    )
+
+
 def _before_softmax(sides: Sides, cells: Cells) -> tuple[Cells, float, Cells]:
     """As `scores * factor + offsets`, where only the scores depend on the candidate. A mask is a very low offset."""
     blocks, cells = sides.blocks, sides.resolved(cells)
     block = blocks.owner(cells)
     if (masked := _masked(sides, block, cells)) and masked[2] <= _MASKING:
         scores, factor, offsets = _before_softmax(sides, masked[1])
-        return scores, factor, blocks.map("Where", masked[0], offsets, min(masked[2], -1e30))
+        return scores, factor, blocks.map("Where", masked[0], offsets, min(masked[2], _FILLING))
     if isinstance(block, Map) and block.op in ("Add", "Sub", "Mul", "Div"):
         inner, other = map(sides.resolved, blocks.operands_at(block, cells))
         if block.op in ("Add", "Mul") and sides.highest(inner) < Side.CANDIDATE:
             inner, other = other, inner
         scores, factor, offsets = _before_softmax(sides, inner)
         if block.op in ("Add", "Sub") and sides.highest(other) < Side.CANDIDATE:
-            return scores, factor, blocks.map(block.op, offsets, other)
+            scores, offsets = _unmasked(sides, scores, blocks.map(block.op, offsets, other))
+            return scores, factor, offsets
         if (values := blocks.values(other)) is not None and values[0] > 0 and not varies(values, 0):
             factor *= float(values[0]) ** (1 if block.op == "Mul" else -1)
             return scores, factor, blocks.map(block.op, offsets, other)
