@@ -77,10 +77,8 @@ class StandIns(TorchFunctionMode):
             return _squeezed(*args, **kwargs)
         if func is functional.embedding_bag:
             return _bag(*args, **kwargs)
-        if func is functional.scaled_dot_product_attention and args and args[0].dim() == 3:  # ONNX's needs heads.
-            return func(*map(_with_one_head, args), **{name: _with_one_head(each) for name, each in kwargs.items()})[
-                :, 0
-            ]
+        if func is Tensor.tolist and args[0].dim() == 1 and isinstance(args[0].shape[0], torch.SymInt):
+            return args[0]  # Lengths to pack by. Any other use of it as a list fails.
         if func is Tensor.__bool__ and (answer := self._answer(args[0])) is not None:
             return answer
         if func in (Tensor.__getitem__, Tensor.__setitem__):
@@ -128,8 +126,27 @@ def _squeezed(input: Tensor, *given: Any, dim: Any = None) -> Tensor:
     return input.squeeze(axes) if axes else input
 
 
-def _with_one_head(value: Any) -> Any:
-    return value[:, None] if isinstance(value, Tensor) and value.dim() == 3 else value
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As torch's, and unlike its translation, it gives zeros where every key is masked, and needs no axis of heads."""
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    if attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0, -torch.inf)
+    return (scores + attn_mask).softmax(-1).masked_fill(attn_mask.amax(-1, keepdim=True) == -torch.inf, 0) @ value
 
 
 def _bag(ids: Tensor, weight: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:
@@ -206,11 +223,13 @@ def _length(sized: Any) -> Any:
 
 @contextmanager
 def traceable_functions(model: nn.Module) -> Iterator[None]:
-    """For those that torch doesn't dispatch, under whatever names the model's code has for them."""
+    """For those that a mode doesn't see, under whatever names the model's code has for them."""
     recurrent: list[Any] = [
         each for each in model.modules() if type(each) in (nn.GRU, nn.LSTM, nn.RNN) and not each.proj_size
     ]
-    packing = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack} if recurrent else {}
+    replacements: dict[int, Any] = {id(functional.scaled_dot_product_attention): _attention}
+    if recurrent:
+        replacements |= {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack}
     methods = (
         each for kind in {type(it) for it in model.modules()} for base in kind.__mro__ for each in vars(base).values()
     )
@@ -227,10 +246,10 @@ def traceable_functions(model: nn.Module) -> Iterator[None]:
                 stack.callback(namespace.pop, name, None)
             namespace[name] = value
 
-        for namespace in (vars(rnn), *namespaces.values()):
+        for namespace in (vars(rnn), vars(functional), *namespaces.values()):
             for name, value in list(namespace.items()):
-                if id(value) in packing:
-                    replace(namespace, name, packing[id(value)])
+                if id(value) in replacements:
+                    replace(namespace, name, replacements[id(value)])
             if "len" not in namespace:
                 replace(namespace, "len", _length)
         for module in recurrent:

@@ -125,6 +125,28 @@ class MultiheadWithPaddingMask(Base):
 
 
 @case
+class MultiheadOverNothing(MultiheadWithPaddingMask):
+    shortest = 0
+
+    def interest(self, x, query, keys):
+        return self.attention(query[:, None], keys, keys, x["padding_mask"], need_weights=False)[0][:, 0]
+
+
+@case
+class PackedByAList(Base):
+    shortest = 1
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(D, D, batch_first=True)
+
+    def interest(self, x, query, keys):
+        lengths = (x["hist"] != 0).sum(1).tolist()
+        packed = nn.utils.rnn.pack_padded_sequence(keys, lengths, batch_first=True, enforce_sorted=False)
+        return self.gru(packed, torch.ones(1, keys.size(0), D))[1].squeeze(0)
+
+
+@case
 class LeftPaddedTransformer(Base):
     padding = {"left": True}  # noqa: RUF012
 
