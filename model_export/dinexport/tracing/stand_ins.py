@@ -24,7 +24,7 @@ _GATES = {"GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2), "RNN_TANH": (0,), "RNN_RELU": 
 """Torch's gates, in ONNX's order."""
 _PREDICATES = {torch.any: True, Tensor.any: True, torch.all: False, Tensor.all: False}
 """The answer that leads to the code for all rows, and not to a shortcut."""
-_READS = (Tensor.item, Tensor.tolist, Tensor.__index__, Tensor.__int__, Tensor.__float__)
+_READS = (Tensor.item, Tensor.__index__, Tensor.__int__, Tensor.__float__)
 _KEEPING_LENGTHS = (Tensor.cpu, Tensor.flatten, Tensor.long, Tensor.reshape, Tensor.to, Tensor.view)
 
 
@@ -77,8 +77,6 @@ class StandIns(TorchFunctionMode):
             return _squeezed(*args, **kwargs)
         if func is functional.embedding_bag:
             return _bag(*args, **kwargs)
-        if func is Tensor.tolist and args[0].dim() == 1 and isinstance(args[0].shape[0], torch.SymInt):
-            return args[0]  # Lengths to pack by. Any other use of it as a list fails.
         if func is Tensor.__bool__ and (answer := self._answer(args[0])) is not None:
             return answer
         if func in (Tensor.__getitem__, Tensor.__setitem__):
@@ -171,7 +169,9 @@ class _Packed(NamedTuple):
     lengths: Tensor
 
 
-def _pack(input: Tensor, lengths: Tensor, batch_first: bool = False, enforce_sorted: bool = True) -> _Packed:
+def _pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True) -> _Packed:
+    if not isinstance(lengths, Tensor):
+        raise TypeError("a list of lengths fixes the number of rows. Pass the tensor, as lengths.cpu()")
     return _Packed(input.transpose(0, 1) if batch_first else input, lengths)
 
 

@@ -133,7 +133,7 @@ class MultiheadOverNothing(MultiheadWithPaddingMask):
 
 
 @case
-class PackedByAList(Base):
+class PackedGru(Base):
     shortest = 1
 
     def __init__(self):
@@ -141,7 +141,7 @@ class PackedByAList(Base):
         self.gru = nn.GRU(D, D, batch_first=True)
 
     def interest(self, x, query, keys):
-        lengths = (x["hist"] != 0).sum(1).tolist()
+        lengths = (x["hist"] != 0).sum(1).cpu()
         packed = nn.utils.rnn.pack_padded_sequence(keys, lengths, batch_first=True, enforce_sorted=False)
         return self.gru(packed, torch.ones(1, keys.size(0), D))[1].squeeze(0)
 
