@@ -14,7 +14,7 @@ def open_session(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # It would keep a plan for every batch size ever seen.
-    options.log_severity_level = 3
+    options.log_severity_level = 3 if optimised else 4  # An export reports its trials' errors itself.
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     providers = [*preferred, "CPUExecutionProvider"]

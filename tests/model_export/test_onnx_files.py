@@ -136,6 +136,8 @@ def test_one_matrix_of_floats_is_taken_apart_by_its_columns(export):
     assert {each.name: each.kind for each in served.features.inputs} == {"user": "id", "price": "dense", "item": "id"}
     with pytest.raises(SystemExit, match="can't confirm them: the config's column order"):
         export(model, {"columns": {"X": columns}})
+    with pytest.raises(SystemExit, match="the input X holds the ids of several features"):
+        export(model, {})
 
 
 def test_columns_of_logits_become_named_outputs(export):
@@ -148,6 +150,25 @@ def test_columns_of_logits_become_named_outputs(export):
     assert served.features.output_names == ("seconds", "ctr")
     with pytest.raises(SystemExit, match="should give probabilities"):
         export(model, SHOP, None, "--unverified")
+
+
+def test_of_two_classes_one_must_be_chosen(export):
+    graph, logits = shop(outputs=2)
+    model = graph.model(graph.ArgMax(logits, axis=1), graph.Softmax(logits))
+    with pytest.raises(SystemExit, match="two classes"):
+        export(model)
+
+
+def test_attention_is_fused_under_a_mask_as_tf2onnx_writes_it(export):
+    graph = Graph()
+    item, seen, table = graph.input("item", (1,)), graph.input("seen", (LONGEST,)), graph.table(WIDTH)
+    query, keys, is_entry = graph.Gather(table, item), graph.Gather(table, seen), graph.Greater(seen, 0)
+    hidden = graph.Sigmoid(graph.layer(graph.Concat(keys, graph.Mul(query, keys), axis=2), 2 * WIDTH, 6))
+    terms = {is_entry: graph.Flatten(graph.layer(hidden, 6, 1)), graph.Not(is_entry): -(2.0**32)}
+    scores = graph.Add(*(graph.Mul(value, graph.Cast(where, to=TensorProto.FLOAT)) for where, value in terms.items()))
+    interest = graph.Flatten(graph.MatMul(graph.Unsqueeze(graph.Softmax(scores), [1]), keys))
+    model = graph.model(graph.Sigmoid(graph.layer(interest, WIDTH, 1)))
+    assert len(export(model, {"history": "seen"}, None, "--unverified").features.graph.units) == 1
 
 
 def for_batches_of(rows, model):

@@ -63,7 +63,8 @@ class Cut:
             readings = [self._reading(block.name, np.asarray(cell)) for cell in block.operands[0].flat]
             if all(readings):
                 self.readings[block] = list(filter(None, readings))
-        self._leave_in(set(self._packed_inputs()))
+        self.packed = set(self._packed_inputs())
+        self._leave_in(self.packed)
         uses = self._other_uses(outputs)
         clamped = {each.input for own in self.readings.values() for each in own if each.clamped_to is not None}
         self._leave_in({name for name in clamped if uses.get(name)})  # The server would give only the clamped number.

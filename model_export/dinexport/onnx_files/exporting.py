@@ -80,9 +80,9 @@ def _ranker(path: Path, config: OnnxConfig) -> Ranker:
 
     columns = _columns(matrices)
     given = Given(logits=config.logits, outputs=config.outputs, regression=config.regression)
-    outputs = chosen_outputs(
-        {key: torch.from_numpy(matrices[name][:, at]) for key, (name, at) in columns.items()}, given
-    )
+    numbers = np.stack([matrices[name][:, place] for name, place in columns.values()])
+    numbers = numbers[:, np.isfinite(numbers).all(0) | (np.arange(numbers.shape[1]) == 0)]
+    outputs = chosen_outputs(dict(zip(columns, torch.from_numpy(numbers), strict=True)), given)
     score = partial(file.scores, chosen := [columns[key] for key in outputs])
 
     suspects = []
@@ -110,6 +110,7 @@ def _ranker(path: Path, config: OnnxConfig) -> Ranker:
         config.logits,
         config.sides,
         unsure,
+        unpacked=[name for name in widths if not any(name in each for each in config.columns.values())],
         suspects=suspects,
     )
 

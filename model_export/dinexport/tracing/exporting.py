@@ -41,6 +41,11 @@ def export_ranker(ranker: Ranker, out: Path, options: Options) -> Bundle:
         program = lift(ranker.graph, ranker.example)
     except ExportError as error:
         raise ExportError(". ".join([str(error).rstrip(". "), *ranker.suspects])) from None
+    for name in sorted(program.cut.packed.intersection(ranker.unpacked))[:1]:
+        raise ExportError(
+            f"the input {name} holds the ids of several features. Say in the config which has which columns, as in "
+            f'"columns": {{"{name}": {{"user_id": 1, "item_id": 1, "hist_item_id": 50}}}}'
+        )
     try:
         return _export(ranker, program, out, options)
     except ValidationError as error:

@@ -63,5 +63,7 @@ class Ranker(NamedTuple):
     separators: Mapping[str, str] = {}
     cuts_lists: bool = False
     """The framework itself cuts a long list, so a score depends on which part it keeps."""
+    unpacked: Collection[str] = ()
+    """Inputs that are taken to be one feature, and are refused if they turn out to hold the ids of several."""
     suspects: Sequence[str] = ()
     """Sentences on why the graph may not score as the model does."""
