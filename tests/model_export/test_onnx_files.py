@@ -136,7 +136,7 @@ def test_one_matrix_of_floats_is_taken_apart_by_its_columns(export):
     assert {each.name: each.kind for each in served.features.inputs} == {"user": "id", "price": "dense", "item": "id"}
     with pytest.raises(SystemExit, match="can't confirm them: the config's column order"):
         export(model, {"columns": {"X": columns}})
-    with pytest.raises(SystemExit, match="the input X holds the ids of several features"):
+    with pytest.raises(SystemExit, match="the input X holds several features"):
         export(model, {})
 
 

@@ -94,6 +94,7 @@ def _ranker(path: Path, config: OnnxConfig) -> Ranker:
     _with_plain_choices(model)
     NameFixPass()(model)
 
+    unpacked = [name for name in widths if not any(name in each for each in config.columns.values())]
     unsure: set[Setting] = {*SIDES, "filling"}
     if any(len(each.features) > 1 for each in inputs):
         unsure.add("layout")
@@ -103,14 +104,14 @@ def _ranker(path: Path, config: OnnxConfig) -> Ranker:
         f"{path.name} in ONNX Runtime",
         f"the graph of {path.name}",
         model,
-        with_fractions(rows, lists, score),
+        with_fractions(rows, lists, unpacked, score),
         score,
         lists,
         served_outputs(model.graph, outputs, given),
         config.logits,
         config.sides,
         unsure,
-        unpacked=[name for name in widths if not any(name in each for each in config.columns.values())],
+        unpacked=unpacked,
         suspects=suspects,
     )
 

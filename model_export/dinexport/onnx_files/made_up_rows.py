@@ -5,13 +5,16 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dinexport.onnx_files.config import OnnxConfig
 from dinexport.tracing.examples import entries_of, histories_in
+from dinexport.tracing.exporting import needs_columns
 from dinexport.tracing.ranker import Lists, Rows, Score
 from dinserve.errors import ExportError
 
 _ROWS = 8
+_STEP = 1e-4  # A score that jumps by this just below 1, and is level above it, has read an id.
 
 
 def lists_of(config: OnnxConfig, widths: Mapping[str, int]) -> Lists:
@@ -75,15 +78,26 @@ def made_up_rows(
     return rows
 
 
-def with_fractions(rows: Rows, lists: Lists, score: Score) -> Rows:
+def _columns_that_tell(rows: Rows, name: str, value: float, score: Score, by: float = 0) -> NDArray[np.bool_]:
+    """Whether the first row's score moves with this value in place of each of a feature's 1s in turn."""
+    width = rows[name].shape[1]
+    trials = {each: values[:1].repeat(width + 1, 0) for each, values in rows.items()}
+    trials[name][np.arange(width), np.arange(width)] = value
+    scores = score(trials)
+    return np.asarray((np.abs(scores[:-1] - scores[-1]) > by).any(1))
+
+
+def with_fractions(rows: Rows, lists: Lists, unpacked: Collection[str], score: Score) -> Rows:
     """In each feature whose fractions change the score. One that holds ids as floats ignores them."""
-    random, first = np.random.default_rng(1), {name: each[:1] for name, each in rows.items()}
-    unchanged, varied = score(first), dict(rows)
+    random, varied = np.random.default_rng(1), dict(rows)
     for name, values in rows.items():
-        if values.dtype.kind == "f" and name not in (*lists.lengths, *lists.masks, *lists.fillers):
-            is_padded = name in lists.others or any(name in each for each in lists.histories)
-            fractions = (random.uniform(0.1, 0.9, values.shape) * (values if is_padded else 1)).astype(values.dtype)
-            moved = score(first | {name: first[name] + fractions[:1] / 4})
-            if np.isfinite(moved).all() and (moved != unchanged).any():
-                varied[name] = fractions
+        is_derived = name in (*lists.lengths, *lists.masks, *lists.fillers)
+        if values.dtype.kind != "f" or is_derived or not (numbers := _columns_that_tell(rows, name, 1.9, score)).any():
+            continue
+        is_padded = name in lists.others or any(name in each for each in lists.histories)
+        if name in unpacked and not is_padded:
+            ids = _columns_that_tell(rows, name, 0.9, score, _STEP) & ~numbers
+            if ids.any():
+                raise needs_columns(name)
+        varied[name] = (random.uniform(0.1, 0.9, values.shape) * (values if is_padded else 1)).astype(values.dtype)
     return varied

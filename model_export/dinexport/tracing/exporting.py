@@ -42,14 +42,18 @@ def export_ranker(ranker: Ranker, out: Path, options: Options) -> Bundle:
     except ExportError as error:
         raise ExportError(". ".join([str(error).rstrip(". "), *ranker.suspects])) from None
     for name in sorted(program.cut.packed.intersection(ranker.unpacked))[:1]:
-        raise ExportError(
-            f"the input {name} holds the ids of several features. Say in the config which has which columns, as in "
-            f'"columns": {{"{name}": {{"user_id": 1, "item_id": 1, "hist_item_id": 50}}}}'
-        )
+        raise needs_columns(name)
     try:
         return _export(ranker, program, out, options)
     except ValidationError as error:
         raise ExportError(first_problem(error)) from None
+
+
+def needs_columns(name: str) -> ExportError:
+    return ExportError(
+        f"the input {name} holds several features, with ids among them. Say in the config which has which columns, "
+        f'as in "columns": {{"{name}": {{"user_id": 1, "item_id": 1, "hist_item_id": 50}}}}'
+    )
 
 
 def _padding(ranker: Ranker, name: str) -> Padding:
