@@ -113,6 +113,7 @@ def test_only_a_check_confirms_how_lists_are_padded(export):
     graph = Graph()
     user, item, seen = graph.input("user", (1,)), graph.input("item", (1,)), graph.input("seen", (LONGEST,))
     price, is_entry = graph.input("price", (1,), np.float32), graph.input("mask", (LONGEST,), np.bool_)
+    is_entry = graph.And(is_entry, graph.Greater(seen, 0))
     model = graph.model(graph.Sigmoid(logits_of(graph, user, item, price, seen, is_entry)))
     batches = [padded(seen, left=True, filler=-1) for seen in SEEN]
     scores = [own_scores(model, rows | {"mask": np.array(rows["seen"]) >= 0}) for rows in batches]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 from onnxscript.rewriter import RewriteRule, RewriteRuleSet
 
 from dinexport.export.importing import Options
@@ -93,6 +93,8 @@ def _ranker(path: Path, config: OnnxConfig) -> Ranker:
     with_an_input_for_each_feature(model.graph, inputs)
     _with_plain_choices(model)
     NameFixPass()(model)
+    if lists.fillers:  # Putting other padding in needs each value's type, which a file needn't declare.
+        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
 
     unpacked = [name for name in widths if not any(name in each for each in config.columns.values())]
     unsure: set[Setting] = {*SIDES, "filling"}
