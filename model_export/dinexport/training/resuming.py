@@ -14,13 +14,16 @@ from dinserve.errors import TrainingError
 from dinserve.outputs import replacing
 
 FORMAT_VERSION = 1
-_IN_CODING = {"coding": {"null_id"}}
+_IN_A_FEATURE = {"coding": {"null_id"}, "numbered": True, "whole": True}
+_IN_A_LIST = {"padding": True, "keeps": True}
 _ONLY_FOR_SERVING: Any = {
-    "separators": True,
-    "seen": True,
-    "inputs": {"__all__": {"padding": True, "keeps": True, **_IN_CODING}},
-    "histories": {"__all__": {"padding": True, "keeps": True, "times": {"ties"}, "features": {"__all__": _IN_CODING}}},
+    **dict.fromkeys(["separators", "seen", "user", "outputs", "graph"], True),
+    "inputs": {"__all__": _IN_A_LIST | _IN_A_FEATURE},
+    "histories": {
+        "__all__": {**_IN_A_LIST, "numbers": True, "times": {"ties"}, "features": {"__all__": _IN_A_FEATURE}}
+    },
 }
+"""A field that the features gain must be listed here, or an earlier release's checkpoints can't be resumed."""
 
 
 def fingerprint(config: Config, dataset: Dataset, seed: int) -> str:
