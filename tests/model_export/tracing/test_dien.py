@@ -63,7 +63,7 @@ def test_it_is_served_with_one_loop_and_its_first_gru_on_the_users_side(tmp_path
     served = assert_serves(tmp_path, TRAFFIC, score)
     assert [each.name for each in served.features.history_features] == list(HISTORY)
     assert not any("neg_" in name for name in served.features.by_name)
-    once, for_each = served.features.graph.summary.values()
+    once, for_each = map(served.features.graph.summary.get, ("once for a request", "for each candidate"))
     assert "1 GRU" in once
     assert "GRU" not in for_each
     assert "1 Scan" in for_each

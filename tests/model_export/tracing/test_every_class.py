@@ -100,7 +100,8 @@ def deepctr_case(name, draw):
     model = randomize(made(CLASSES[f"deepctr.{name}"], choices))
 
     def score(rows):
-        return model(torch.cat([rows[each].reshape(len(rows["item"]), -1).float() for each in model.feature_index], 1))
+        matrix = torch.cat([rows[each].reshape(len(rows["item"]), -1).float() for each in model.feature_index], 1)
+        return model(torch.cat([matrix, torch.ones_like(matrix[:1])]))[:-1]  # DIEN raises if every history is empty.
 
     return model, Traffic(user, item, history), score, {}
 
