@@ -43,6 +43,13 @@ def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSc
     return schema.list_schema(item, min_length=at_least, max_length=at_most, fail_fast=True)
 
 
+def _quick_list(item: CoreSchema, at_most: int) -> CoreSchema:
+    """It takes what `_list` takes, but first tries one type for the whole list, and not each type for each value."""
+    choices = item["schema"].get("choices", ())
+    uniform = [_list(schema.nullable_schema(each), at_most) for each in choices if each["type"] != "chain"]
+    return schema.union_schema([*uniform, _list(item, at_most)], mode="left_to_right")
+
+
 _NUMBER = _one_of(
     "a number that is finite in float32",
     schema.float_schema(strict=True, allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX),
@@ -122,15 +129,16 @@ def named_version(body: bytes | dict[str, Any]) -> str | None:
     return None
 
 
-def request_schema(features: Features, limits: Limits, rows_first: bool = False) -> CoreSchema:
-    """The order in which the forms of `candidates` are tried changes only the speed."""
+def request_schema(features: Features, limits: Limits, rows_first: bool = False, quick: bool = False) -> CoreSchema:
+    """The order in which the forms of `candidates` are tried changes only the speed. `quick` also spoils the errors."""
+    long_list = _quick_list if quick else _list
     values = {feature.name: value_schema(feature) for feature in features.sent_inputs}
     for cut in features.cut_lists:
         if cut.weighted_by:
             values[cut.weighted_by] = schema.nullable_schema(_list(_NUMBER, _longest(cut)))
-    columns = {name: schema.nullable_schema(_list(each, limits.max_candidates)) for name, each in values.items()}
+    columns = {name: schema.nullable_schema(long_list(each, limits.max_candidates)) for name, each in values.items()}
     history = {
-        feature.name: schema.nullable_schema(_list(value_schema(feature), limits.max_history))
+        feature.name: schema.nullable_schema(long_list(value_schema(feature), limits.max_history))
         for feature in features.history_lists
     }
     timed = [each.times.name for each in features.histories if each.times]
@@ -166,6 +174,7 @@ class BodyValidator:
         self._columns_first, self._rows_first = (
             SchemaValidator(request_schema(features, limits, each), {"cache_strings": "keys"}) for each in (False, True)
         )
+        self._quick = SchemaValidator(request_schema(features, limits, quick=True), {"cache_strings": "keys"})
         inputs = [each.name for each in features.sent_inputs]
         history = [name for each in features.histories for name in each.list_names]
         self._names = {"user": inputs, "history": history, "candidates": inputs}
@@ -176,12 +185,18 @@ class BodyValidator:
                 sections: dict[str, Any] = self._columns_first.validate_python(body)
             else:  # Trying the wrong form costs a copy of all the candidates.
                 many_objects = body.count(b"{") > _OBJECTS_WITH_COLUMNS
-                sections = (self._rows_first if many_objects else self._columns_first).validate_json(body)
+                sections = self._rows_first.validate_json(body) if many_objects else self._from_columns(body)
                 check_text(body)
         except ValidationError as error:
             raise _explain(error) from None
         _check_sections(sections)
         return sections
+
+    def _from_columns(self, body: bytes) -> Any:
+        try:
+            return self._quick.validate_json(body)
+        except ValidationError:
+            return self._columns_first.validate_json(body)
 
     async def in_steps(self, body: dict[str, Any], made: list[Pieces]) -> dict[str, Any]:
         """The same for a large body, whose long lists are `Pieces`. Each step is validated as a body of its own.
