@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -122,6 +123,21 @@ def test_a_server_limits_the_memory_of_a_requests_user_rows(feed):
     assert len(asyncio.run(steps(by_candidate(request)))) < 5
     with pytest.raises(InvalidRequest, match=r"user_id.*limit of 3049 candidates"):
         asyncio.run(steps(by_candidate(request, user_id=[*range(5000)])))
+
+
+def test_with_no_unit_differing_users_are_rows_of_one_job_even_in_parts(feed):
+    manifest = feed.bundle.manifest.model_copy(update={"features": Features(**FEED.model_dump() | {"graph": {}})})
+    preparer = Preparer(replace(feed.bundle, manifest=manifest), Source(feed.bundle))
+    request = by_candidate(RequestSampler(FEED).request(4000, 3), user_id=[each % 50 for each in range(4000)])
+
+    async def in_parts():
+        Pacer(1).begin(math.inf, bool)
+        return (await preparer.prepare(preparer.parse(request)))[0]
+
+    (whole,), assembled = jobs_of(preparer, request), asyncio.run(in_parts())
+    assert whole.user[:, 3].tolist() == request["candidates"]["user_id"] and assembled.order.tolist() == [*range(4000)]
+    (job,) = assembled.jobs
+    assert np.array_equal(job.user, whole.user) and np.array_equal(job.inputs, whole.inputs)
 
 
 def test_a_fused_unit_is_explained(feed, served):
