@@ -115,7 +115,7 @@ def compare(model: Model, expected: Sequence[Expected], original: str, advice: s
         for reason, positions in reply.get("degraded", {}).items():
             if reason.startswith("empty:"):  # There the frameworks saturate, and we depart on purpose.
                 compared[positions] = False
-        scores, wanted = (each.reshape(request.count, -1) for each in (scores_in(reply), wanted))
+        scores, wanted = scores_in(reply).reshape(request.count, -1), wanted.reshape(request.count, -1)
         for at, place in np.argwhere(compared[:, None] & ~(differences(scores, wanted) <= TOLERANCE))[:1]:
             output = f", {model.features.output_names[place]}" if wanted.shape[1] > 1 else ""
             raise Mismatch(

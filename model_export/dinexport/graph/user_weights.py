@@ -19,9 +19,9 @@ def by_user_weights(sides: Sides, cells: Cells, weight: Array) -> tuple[Array, C
     """Which of a layer's columns are such products, and their part of its outputs. None if little is saved."""
     blocks, loop = sides.blocks, cells.shape[:-1]
     factors = np.stack([cells, cells]).reshape(2, -1, len(weight))
-    for block, own in blocks.grouped(by_column := factors[0].copy()):
+    for block, held in blocks.grouped(by_column := factors[0].copy()):
         if isinstance(block, Map) and block.op == "Mul":
-            factors[:, own] = sides.resolved(np.stack(blocks.operands_at(block, by_column[own])))
+            factors[:, held] = sides.resolved(np.stack(blocks.operands_at(block, by_column[held])))
     is_shared = sides.of(factors).max(1) < Side.CANDIDATE
     if not (taken := is_shared[0] != is_shared[1]).any():
         return None

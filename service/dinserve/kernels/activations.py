@@ -100,7 +100,7 @@ def activate_by_row(values: Pointer, units: int, shapes: Pointer, gated: bool) -
     for unit in range(units):
         centred = load(values + unit * TILE) - mean
         spread = spread + fma(centred, centred, splat(shapes[4 * unit + 3]))
-    scale = constant(-LOG2_E if gated else math.sqrt(units)) / sqrt(spread)
+    scale = (splat(-LOG2_E) if gated else constant(math.sqrt(units))) / sqrt(spread)
     for unit in range(units):
         x = load(values + unit * TILE)
         normed = (x - mean) * scale

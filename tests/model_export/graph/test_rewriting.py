@@ -124,7 +124,20 @@ ACTIVATIONS = {
     "tanh": lambda graph, x, units: graph.Tanh(x),
     "silu": lambda graph, x, units: graph.Mul(x, graph.Sigmoid(x)),
 }
+
+
+def guarded(graph, scores, real, ones):
+    """As torch.nan_to_num."""
+    weights = graph.Softmax(graph.Where(real, scores, -np.inf), axis=1)
+    return graph.Where(
+        graph.And(graph.Greater(weights, 0.0), graph.IsInf(weights)),
+        3e38,
+        graph.Where(graph.IsNaN(weights), 0.0, weights),
+    )
+
+
 WEIGHTINGS = {
+    "guarded": guarded,
     "plain": lambda graph, scores, real, ones: scores,
     "zeroed": lambda graph, scores, real, ones: graph.Where(real, scores, 0.0),
     "multiplied": lambda graph, scores, real, ones: graph.Mul(graph.Sigmoid(scores), ones),
@@ -169,7 +182,7 @@ def din(activation, weighting, seed=0, normalised=False, by_product=False, addit
 
 @pytest.mark.parametrize("number", range(24))
 def test_a_unit_is_fused_however_it_is_written(number):
-    activation, weighting = [*ACTIVATIONS.values()][number % 10], [*WEIGHTINGS.values()][number % 9]
+    activation, weighting = [*ACTIVATIONS.values()][number % 10], [*WEIGHTINGS.values()][number % 11 % 10]
     rewritten = din(activation, weighting, number, number % 3 == 1, number % 5 < 2, number % 7 == 3)
     assert len(rewritten.described.units) == 1
     rewritten.check("fused")

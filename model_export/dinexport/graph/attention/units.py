@@ -79,6 +79,21 @@ def _factors(sides: Sides, cells: Cells) -> Iterator[Cells]:
     yield cells
 
 
+def _without_guards(sides: Sides, weights: Cells) -> tuple[Cells, Cells | None]:
+    """A softmax under any `nan_to_num`, and what that gives in place of NaN. Otherwise the weights as they are."""
+    blocks, inner, tested, for_nan = sides.blocks, weights, [], None
+    while isinstance(block := blocks.owner(inner), Map) and block.op == "Where":
+        condition, instead, inner = blocks.operands_at(block, inner)
+        if isinstance(test := blocks.owner(condition), Map) and test.op == "And":  # A sign, and that it is infinite
+            test = blocks.owner(condition := blocks.operands_at(test, condition)[1])
+        if not isinstance(test, Map) or test.op not in ("IsInf", "IsNaN") or blocks.values(instead) is None:
+            return weights, None
+        tested += blocks.operands_at(test, condition)
+        for_nan = instead if test.op == "IsNaN" else for_nan
+    is_guarded = getattr(block, "op", None) == "Softmax" and all(np.array_equal(each, inner) for each in tested)
+    return (inner, for_nan) if is_guarded else (weights, None)
+
+
 def _unmasked(sides: Sides, scores: Cells, offsets: Cells) -> tuple[Cells, Cells]:
     """Moves the mask of `scores * mask + offsets` into the offsets, which are NaN wherever it proves to be no mask."""
     blocks = sides.blocks
@@ -176,7 +191,7 @@ def _unit(sides: Sides, block: Block) -> Unit:
         or not any(varies(each, 1) for each in shared)
     ):
         raise NotAUnit
-    weights, when_empty = own[0][:, 0], None
+    (weights, for_nan), when_empty = _without_guards(sides, own[0][:, 0]), None
     normaliser, ones = blocks.owner(weights), np.broadcast_to(blocks.constant(1, FLOAT), weights.shape)
     softmax = isinstance(normaliser, Along) and normaliser.op == "Softmax"
     if normaliser and softmax:
@@ -186,7 +201,9 @@ def _unit(sides: Sides, block: Block) -> Unit:
         values, highest = multiplied(shared), blocks.along("ReduceMax", offsets, keeps_axis=False)
         is_empty = blocks.map("Less", highest, _ABSORBING, dtype=BOOL)
         counts = blocks.map("Where", is_empty, 0, blocks.map("Exp", blocks.map("Sub", offsets, highest)))
-        when_empty = is_empty, blocks.product(blocks.along("Softmax", offsets, keeps_axis=True)[None], values)[0]
+        even = blocks.along("Softmax", offsets, keeps_axis=True)
+        even = even if for_nan is None else blocks.map("Where", blocks.map("IsNaN", even, dtype=BOOL), for_nan, even)
+        when_empty = is_empty, blocks.product(even[None], values)[0]
     else:
         scores, factor, values = weights, 1, multiplied(each for each in shared if varies(each, 1))
         counts = multiplied([each[:, 0] for each in shared if not varies(each, 1)] or [ones])
