@@ -109,7 +109,13 @@ def test_a_live_update_keeps_a_rows_number(feed):
     Updated.overlay.apply({"rows": {"seen": {"37": [1] * KEY, "900": [2] * KEY, "4": None}}}, 1)
     (job,) = jobs_of(Preparer(feed.bundle, Updated(feed.bundle)), feed_request(seen=[37, 900, 4, 8]))
     seen = job.user[0, Layout.of(FEED).user["seen"]]
-    assert seen[-4:].tolist() == [37, 500, -1, 8] and seen[2 * KEY : 5 * KEY : KEY].tolist() == [1, 2, 0]
+    assert seen[-4:].tolist() == [37, 900, -1, 8] and seen[2 * KEY : 5 * KEY : KEY].tolist() == [1, 2, 0]
+
+    added = [901, 2**40, 2**40 + 1]
+    Updated.overlay.apply({"rows": {"seen": {str(each): [2] * KEY for each in added}}}, 2)
+    (job,) = jobs_of(Preparer(feed.bundle, Updated(feed.bundle)), feed_request(seen=[*added, 2**40]))
+    numbers = job.user[0, Layout.of(FEED).user["seen"]][-4:]
+    assert len(set(numbers)) == 3 and numbers[1] == numbers[3] and numbers.min() >= 500
 
 
 def test_a_server_limits_the_memory_of_a_requests_user_rows(feed):

@@ -16,7 +16,7 @@ from pydantic_core import SchemaValidator
 from dinserve.bundle.features import Features, IdFeature
 from dinserve.request.schema import id_schema, value_schema
 from dinserve.rows.catalogue import Entry
-from dinserve.rows.tables import Rows
+from dinserve.rows.tables import Rows, number_past_table
 from dinserve.rows.vocabulary import Id
 
 _UNCHANGED = ...
@@ -164,12 +164,18 @@ class Overlay:
                 ids[name] = [None if place in skipped else id_ for place, id_ in enumerate(ids[name])]
         return patches
 
-    def patch_rows(self, patches: Patches, found: dict[str, Rows]) -> None:
+    def patch_rows(self, patches: Patches, ids: dict[str, list[Id]], found: dict[str, Rows]) -> None:
         """A deleted row stays absent, and so its id is unknown."""
         for name, patch in patches.items():
             if vectors := {place: row for place, row in patch.items() if row is not None}:
                 rows, places = found[name], list(vectors)
                 rows.vectors[places] = np.frombuffer(b"".join(vectors.values()), np.float32).reshape(len(places), -1)
-                unnumbered = [place for place in rows.absent if place in vectors]
-                rows.numbers[unnumbered] = self._features.tables[self._rows[name][0].table].rows  # Not padding's 0
+                feature, added = self._rows[name][0], [place for place in rows.absent if place in vectors]
+                size = self._features.tables[feature.table].rows
+                # Unless a graph reads the numbers, they need only differ from the padding's 0.
+                rows.numbers[added] = (
+                    [number_past_table(ids[name][place], feature, size) for place in added]
+                    if feature.numbered
+                    else size
+                )
                 found[name] = rows._replace(absent=[place for place in rows.absent if place not in vectors])

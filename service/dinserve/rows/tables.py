@@ -67,6 +67,13 @@ def row_numbers(ids: Sequence[Id], coding: RowNumbers | Hashed | Buckets, size: 
     return _numbered_rows(ids, coding, size) if coding.kind == "rows" else _hashed_rows(ids, coding, size)
 
 
+def number_past_table(id_: Any, feature: IdFeature, size: int) -> int:
+    """For an id that has no row, so that a graph can tell it from others. Every server gives it the same one."""
+    if feature.coding.kind == "rows" and size <= id_ <= _EXACT_IN_FLOAT32:
+        return int(id_)
+    return size + int(farmhash.Fingerprint64(str(id_))) % max(_EXACT_IN_FLOAT32 - size, 1)
+
+
 def special_rows(table: Table, rows: Floats) -> Floats:
     """The padding row, then what stands in for an unknown id. Even a thin bundle has these."""
     return np.stack([rows[0], np.zeros_like(rows[0]) if table.unknown_row is None else rows[table.unknown_row]])

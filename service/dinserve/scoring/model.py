@@ -104,7 +104,7 @@ class Preparer:
         blank = self._assemble.blank(request.count)
         rows = self._direct.write(all_ids, *blank) | await source.rows(all_ids)
         if overlay and patches:
-            overlay.patch_rows(patches, rows)
+            overlay.patch_rows(patches, all_ids, rows)
         if stale or source.may_lack_updates:
             notes.degrade_all("stale:updates")
         assembled = self._assemble(request, rows, notes, *blank)
