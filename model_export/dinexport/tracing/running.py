@@ -134,13 +134,28 @@ class Runner(nn.Module):
 
 
 class PaddingIds(TorchFunctionMode):
-    """Notes the `padding_idx` of each table that one of the lists is looked up in."""
+    """Notes what the model takes for each list's padding: a table's `padding_idx`, or the id that a mask looks for."""
 
     def __init__(self, lists: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._lists, self.found = lists, dict[str, float]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (functional.embedding, functional.embedding_bag) and (row := (kwargs or {}).get("padding_idx")):
-            self.found |= {name: row for name, ids in self._lists.items() if torch.equal(ids.long(), args[0].long())}
+        if (row := _padding_id(func, args, kwargs or {})) is not None:
+            flat = args[0].flatten().long()
+            self.found |= {name: row for name, ids in self._lists.items() if torch.equal(ids.flatten().long(), flat)}
         return func(*args, **kwargs or {})
+
+
+def _padding_id(func: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
+    if func in (functional.embedding, functional.embedding_bag):
+        return kwargs.get("padding_idx") or None
+    if len(args) != 2 or not isinstance(args[0], Tensor) or args[0].is_floating_point() or type(args[1]) is not int:
+        return None
+    comparison, (ids, bound) = getattr(func, "__name__", "").strip("_"), args
+    if (comparison, bound) in (("ge", 0), ("lt", 0), ("gt", -1)):
+        return -1
+    if comparison in ("eq", "ne") and ids.dim() > 1 and (bound < 0 or bound >= max(ids.max(), 2)):
+        changes = (ids == bound).diff(dim=1).sum(1)  # A kind of entry, such as a purchase, may stand anywhere.
+        return int(bound) if changes.max() <= 1 else None
+    return None

@@ -138,7 +138,7 @@ def served_outputs(graph: ir.Graph, outputs: Mapping[str | int, Output], given: 
 
 
 def _try_out(runner: Runner, rows: Rows) -> tuple[dict[str | int, Tensor], dict[str, float]]:
-    """What the model returns that could be an output, and the `padding_idx` of its lists."""
+    """What the model returns that could be an output, and what it takes for its lists' padding."""
     inputs = runner.tensors(rows)
     padding_ids = PaddingIds({name: each for name, each in zip(rows, inputs, strict=True) if each[0].numel() > 1})
     try:
@@ -152,6 +152,13 @@ def _try_out(runner: Runner, rows: Rows) -> tuple[dict[str | int, Tensor], dict[
         got = f"tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else class_name(result)
         raise ExportError(f"for {len(inputs[0])} rows the model returns a {got}: expected a number for each row")
     return numbers, padding_ids.found
+
+
+def _takes_padding(runner: Runner, rows: Rows, name: str, filler: float) -> bool:
+    """torch-rechub masks -1, for one, and can't look it up."""
+    padded = rows[name].copy()
+    padded[:, -1] = np.array(filler).astype(padded.dtype)
+    return bool(np.isfinite(runner.own_scores({**rows, name: padded})).any())
 
 
 def _lists(rows: Rows, known: Lists, given: Given, config: Config, score: Score) -> Lists:
@@ -190,7 +197,8 @@ def ranker_of(model: nn.Module, given: Given, config: Config, raw_values: bool, 
         )
     runner.check_precision(exact)
 
-    known = framework.lists._replace(fillers={**padding_ids, **framework.lists.fillers})
+    fillers = {name: each for name, each in padding_ids.items() if _takes_padding(runner, rows, name, each)}
+    known = framework.lists._replace(fillers={**fillers, **framework.lists.fillers})
     lists = _lists(rows, known, given, config, runner.own_scores)
     longest = {length: matrix(rows[names[0]]).shape[1] for length, names in lists.lengths.items() if length in rows}
     names = [each.name * (len(outputs) > 1) for each in outputs.values()]

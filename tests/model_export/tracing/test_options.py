@@ -14,6 +14,7 @@ from dinexport import ExportError, export_model
 from dinexport.importers.interface import Config
 from dinexport.tracing.examples import histories_in, lists_in
 from dinexport.tracing.ranker import Lists, Mask
+from dinexport.tracing.running import PaddingIds
 from dinserve.bundle.reader import Bundle
 from dinserve.scoring.model import Model
 from tests.model_export.tracing.test_every_class import randomize, rechub_case
@@ -97,6 +98,24 @@ def test_an_example_gives_a_stock_din_its_padded_length(tmp_path):
     served = assert_serves(tmp_path, traffic, score)
     assert served.manifest.verified_against == "the live torch-rechub model"
     assert set(served.engine.paths.values()) == {"fused"}
+
+
+@pytest.mark.parametrize(
+    ("use", "found"),
+    [
+        (lambda ids: ids != 0, None),
+        (lambda ids: ids > 0, None),
+        (lambda ids: ids.long() >= 0, -1),
+        (lambda ids: ids[..., None].ne(9), 9),
+        (lambda ids: ids == 4, None),
+        (nn.Embedding(8, 2, padding_idx=-1), 7),
+    ],
+)
+def test_the_models_code_shows_the_padding_of_full_lists(use, found):
+    ids = torch.tensor([[1, 4, 2], [3, 2, 1]])
+    with PaddingIds({"hist": ids}) as seen:
+        use(ids)
+    assert seen.found.get("hist") == found
 
 
 def branching(logits, x):
