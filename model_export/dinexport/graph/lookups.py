@@ -10,6 +10,8 @@ from dinexport.graph.cells import FLOAT, Array, Block, Blocks, Cells, Input, Loo
 from dinserve.errors import ExportError
 
 EXACT_IN_FLOAT32 = 2**24
+_SPARE_ROWS = 2
+"""One table of a feature may have so many more than another, for padding and unknown ids."""
 _BOUNDS = {"Clip": ("low", "high"), "Max": ("low",), "Min": ("high",)}
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
@@ -50,7 +52,10 @@ def needed(blocks: Blocks, cells: Cells, given: Collection[Block] = ()) -> list[
 
 
 class Cut:
-    """All the parts that a feature reads become one wider table, which it shares with any that read one of them."""
+    """All the parts that a feature reads become one wider table, which it shares with any that read one of them.
+
+    A table ends with its shortest part, so features with different numbers of ids don't share one.
+    """
 
     def __init__(self, blocks: Blocks, outputs: Cells, example: Mapping[str, Array]) -> None:
         self._blocks, self._example = blocks, example
@@ -70,14 +75,15 @@ class Cut:
         self._leave_in({name for name in clamped if uses.get(name)})  # The server would give only the clamped number.
 
         self.tables: dict[str, Array] = {}
-        self.first_columns: dict[Part, int] = {}
+        self._first_columns: dict[tuple[str, Part], int] = {}
+        """By joined table and part."""
         self.ids: dict[str, IdUse] = {}
         all_readings = [each for own in self.readings.values() for each in own]
         rounded = {each.input for each in all_readings if each.through_float32}
         uses = self._other_uses(outputs)
-        for inputs, parts in _linked(all_readings):
+        for inputs, parts in self._sharing(all_readings):
             name = min(inputs, key=lambda each: (example[each].ndim, example[each].size, len(each), each))
-            self.tables[name] = self._joined(parts, all_readings)
+            self.tables[name] = self._joined(name, parts, all_readings)
             clamps = [each.clamped_to for each in all_readings if each.input in inputs and each.clamped_to is not None]
             unknown_row = min(max(clamps), len(self.tables[name]) - 1) if clamps else None
             self.ids |= {each: IdUse(name, each in uses, each in rounded, unknown_row) for each in inputs}
@@ -89,6 +95,9 @@ class Cut:
         self.unused = [
             each.name for each in blocks.all if isinstance(each, Input) and each.name not in (*uses, *self.ids)
         ]
+
+    def first_column(self, reading: Reading) -> int:
+        return self._first_columns[self.ids[reading.input].table, reading.part]
 
     def _leave_in(self, inputs: set[str]) -> None:
         self.readings = {
@@ -152,11 +161,24 @@ class Cut:
                     pending += [(each, not is_mask) for each in block.operands]
         return uses
 
-    def _joined(self, parts: list[Part], readings: list[Reading]) -> Array:
+    def _rows(self, part: Part, readings: list[Reading]) -> Array:
+        return self._stored[part.table][part.first : self._end(part, readings) : part.step]
+
+    def _sharing(self, readings: list[Reading]) -> Iterator[tuple[list[str], list[Part]]]:
+        """Groups of inputs, with the parts of the table that they share."""
+        sizes = {part: len(self._rows(part, readings)) for part in {each.part for each in readings}}
+        for inputs, _ in _linked(readings):
+            left = {name: min(sizes[each.part] for each in readings if each.input == name) for name in inputs}
+            while left:
+                most = min(left.values()) + _SPARE_ROWS
+                yield from _linked([each for each in readings if each.input in left and left[each.input] <= most])
+                left = {name: size for name, size in left.items() if size > most}
+
+    def _joined(self, name: str, parts: list[Part], readings: list[Reading]) -> Array:
         pieces, column = [], 0
         for part in parts:
-            pieces.append(self._stored[part.table][part.first : self._end(part, readings) : part.step])
-            self.first_columns[part], column = column, column + pieces[-1].shape[1]
+            pieces.append(self._rows(part, readings))
+            self._first_columns[name, part], column = column, column + pieces[-1].shape[1]
         rows = min(map(len, pieces))
         table = np.concatenate([each[:rows] for each in pieces], axis=1) if len(pieces) > 1 else pieces[0]
         return np.ascontiguousarray(table, FLOAT)

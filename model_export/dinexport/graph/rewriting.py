@@ -69,10 +69,8 @@ def _placed(program: Program, features: Features) -> Sides:
         # Where an id isn't numbered these are part of its vector, and only reach a cast that nothing reads them from.
         sides.replace(given, columns[name][-cells.size :])
     for block, readings in program.cut.readings.items():
-        width, first = block.cells.size // len(readings), program.cut.first_columns
-        sides.replace(
-            block, np.stack([vectors[each.input][each.element, first[each.part] :][:width] for each in readings])
-        )
+        width, first = block.cells.size // len(readings), program.cut.first_column
+        sides.replace(block, np.stack([vectors[each.input][each.element, first(each) :][:width] for each in readings]))
     return sides
 
 

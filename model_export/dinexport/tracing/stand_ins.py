@@ -234,6 +234,8 @@ def traceable_functions(model: nn.Module) -> Iterator[None]:
         each for kind in {type(it) for it in model.modules()} for base in kind.__mro__ for each in vars(base).values()
     )
     functions = [inspect.unwrap(each) for each in methods if inspect.isfunction(each)]
+    named = (each for one in functions if is_the_users(one.__code__.co_filename) for each in one.__globals__.values())
+    functions += [each for each in named if inspect.isfunction(each)]  # Those imported from another file
     namespaces = {
         id(each.__globals__): each.__globals__ for each in functions if is_the_users(each.__code__.co_filename)
     }

@@ -50,6 +50,16 @@ def test_the_tables_that_a_feature_reads_become_one_which_sharers_keep_sharing()
     assert rewritten.program.unused == ["label"]
 
 
+@pytest.mark.parametrize(("rows", "tables"), [(12, {"item": 12, "user": ROWS}), (ROWS - 1, {"item": ROWS - 1})])
+def test_a_feature_keeps_its_ids_if_one_that_shares_its_table_has_fewer(rows, tables):
+    graph = Graph()
+    item, user, shared = graph.input("item"), graph.input("user", user=True), graph.table(WIDTH)
+    parts = graph.Gather(graph.weights(rows, 1), item), graph.Gather(shared, item), graph.Gather(shared, user)
+    rewritten = Rewritten(graph, graph.layer(graph.Concat(*parts, axis=1), 2 * WIDTH + 1, 1))
+    assert {name: len(each) for name, each in rewritten.program.tables.items()} == tables
+    np.testing.assert_allclose(*rewritten.both([3], user=np.full(3, ROWS - 2)), atol=1e-5)
+
+
 def test_a_table_that_features_divide_by_offsets_is_divided():
     graph = Graph()
     ids = graph.Concat(*(graph.Unsqueeze(graph.input(name), [1]) for name in "abc"), axis=1)
