@@ -13,7 +13,8 @@ from dinserve.bundle.padding import Padding
 
 _STEPS = ("Add", "Cast", "Clip", "Identity", "Max", "Min", "Mul", "Sub")
 """Those that may stand between an id and its look-up."""
-_ELEMENTWISE = (*_STEPS, "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_ELEMENTWISE = (*_STEPS, *_COMPARISONS)
 _MOVES = ("Concat", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -72,7 +73,8 @@ class _Editor:
                     pending.append((result, of_padding))
 
     def _chosen(self, entries: ir.Value, value: ir.Value, padding: ir.Value) -> ir.Value:
-        if value.dtype == ir.DataType.BOOL:  # ONNX Runtime's Where takes none.
+        # ONNX Runtime's Where takes no booleans, and a traced comparison may not state its type.
+        if value.dtype == ir.DataType.BOOL or getattr(value.producer(), "op_type", None) in _COMPARISONS:
             return self._add(
                 "Or", self._add("And", entries, value), self._add("And", self._add("Not", entries), padding)
             )
