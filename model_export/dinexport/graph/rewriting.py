@@ -104,13 +104,16 @@ def _guarded(program: Program, logits: Cells) -> Cells:
     )
 
 
-def _history_of(program: Program, features: Features, unit: Unit) -> str | None:
-    inputs = {each.name for each in needed(program.blocks, unit.entries) if isinstance(each, Input)}
+def _history_of(features: Features, sides: Sides, unit: Unit) -> str | None:
+    """Entries are computed from inputs, or are columns of the user's row as they stand."""
+    inputs = {each.name for each in needed(sides.blocks, unit.entries) if isinstance(each, Input)}
+    spans = Layout.of(features).user.items()
+    inputs |= {name for name, span in spans if np.isin(sides.user_row[span], unit.entries).any()}
     read = [each for each in features.histories if not inputs.isdisjoint(each.list_names)]
     return read[0].name if len(read) == 1 and read[0].max_length == len(unit.entries) else None
 
 
-def _fuse(program: Program, features: Features, sides: Sides, units: list[Unit]) -> tuple[Cells, list[FusedUnit]]:
+def _fuse(features: Features, sides: Sides, units: list[Unit]) -> tuple[Cells, list[FusedUnit]]:
     """Gives the units their columns. Returns the cells of queries that need computing, which come first there."""
     blocks, queries, fused = sides.blocks, np.unique(np.concatenate([each.query for each in units])), list[FusedUnit]()
     columns, computed = dict[int, int](), list[int]()
@@ -124,7 +127,7 @@ def _fuse(program: Program, features: Features, sides: Sides, units: list[Unit])
         if unit.when_empty:
             interest = blocks.map("Where", *unit.when_empty, interest)
         sides.replace(unit.block, interest)
-        history = _history_of(program, features, unit)
+        history = _history_of(features, sides, unit)
         earlier = sum(each.history == history for each in fused)
         fused.append(
             FusedUnit(
@@ -182,7 +185,7 @@ def rewrite(program: Program, features: Features, logits: bool, fuse: bool = Tru
     first_free = sides.input_width
     with room_to_recurse(blocks):
         units = units_in(sides, program.outputs) if fuse else []
-        queries, fused = _fuse(program, features, sides, units) if units else (np.empty(0, np.int64), [])
+        queries, fused = _fuse(features, sides, units) if units else (np.empty(0, np.int64), [])
         heads = _Heads(sides, _guarded(program, np.concatenate(results)).squeeze(), program.opsets)
         files, before = dict(heads.files), [Lowering(sides), Lowering(sides)]
         if len(queries):

@@ -235,7 +235,7 @@ class PaddedWithTheLastRow(Base):
         self.tables["item"] = nn.Embedding(71, D, padding_idx=70)
 
     def interest(self, x, query, keys):
-        return (self.scores(query, keys).masked_fill(x["hist"] == 70, -1e9).softmax(1).unsqueeze(2) * keys).sum(1)
+        return (self.scores(query, keys).masked_fill(~(x["hist"] != 70), -1e9).softmax(1).unsqueeze(2) * keys).sum(1)
 
 
 @case
@@ -440,6 +440,7 @@ def test_it_serves_its_own_scores(tmp_path, name):
         tmp_path, traffic, lambda rows: model.served(model(model.inputs(rows))), model.shortest, **model.padding
     )
     assert model.units in (None, len(features.graph.units))
+    assert all(each.history for each in features.graph.units) or not features.histories  # For /explain
     assert not model.sent or set(model.sent.split()) == features.by_name.keys() - features.lengths_of.keys()
 
 
