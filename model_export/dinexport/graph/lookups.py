@@ -70,6 +70,7 @@ class Cut:
                 self.readings[block] = list(filter(None, readings))
         self.packed = set(self._packed_inputs())
         self._leave_in(self.packed)
+        self._leave_in_short_tables()
         uses = self._other_uses(outputs)
         clamped = {each.input for own in self.readings.values() for each in own if each.clamped_to is not None}
         self._leave_in({name for name in clamped if uses.get(name)})  # The server would give only the clamped number.
@@ -102,6 +103,17 @@ class Cut:
     def _leave_in(self, inputs: set[str]) -> None:
         self.readings = {
             block: own for block, own in self.readings.items() if inputs.isdisjoint(each.input for each in own)
+        }
+
+    def _leave_in_short_tables(self) -> None:
+        """Those to which an input is clamped, if it also reads a longer one. Joining them would cut that short."""
+        longest = defaultdict[str, int](int)
+        for each in (each for own in self.readings.values() for each in own):
+            longest[each.input] = max(longest[each.input], len(self._stored[each.part.table]))
+        self.readings = {
+            block: own
+            for block, own in self.readings.items()
+            if not any(each.clamped_to and each.clamped_to + 1 < longest[each.input] for each in own)
         }
 
     def _reading(self, table: str, cell: Cells) -> Reading | None:

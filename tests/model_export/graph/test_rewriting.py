@@ -60,6 +60,15 @@ def test_a_feature_keeps_its_ids_if_one_that_shares_its_table_has_fewer(rows, ta
     np.testing.assert_allclose(*rewritten.both([3], user=np.full(3, ROWS - 2)), atol=1e-5)
 
 
+def test_a_clamp_to_a_short_table_leaves_a_longer_one_whole():
+    graph = Graph()
+    item = graph.input("item")
+    parts = graph.Gather(graph.weights(12, 1), graph.Clip(item, 0, 11)), graph.Gather(graph.table(WIDTH), item)
+    rewritten = Rewritten(graph, graph.layer(graph.Concat(*parts, axis=1), WIDTH + 1, 1))
+    assert rewritten.program.tables["item"].shape == (ROWS, WIDTH)
+    np.testing.assert_allclose(*rewritten.both([3], item=np.array([4, 12, ROWS - 1])), atol=1e-5)
+
+
 def test_a_table_that_features_divide_by_offsets_is_divided():
     graph = Graph()
     ids = graph.Concat(*(graph.Unsqueeze(graph.input(name), [1]) for name in "abc"), axis=1)
