@@ -17,6 +17,7 @@ from dinserve.errors import ExportError
 
 Histories = Sequence[str] | Sequence[Sequence[str]]
 _MASK_NAME, _LENGTH_NAME = re.compile("mask|pad|valid", re.IGNORECASE), re.compile("len", re.IGNORECASE)
+_LENGTH_WORDS = "sequence history behaviours behaviors valid lengths lens"
 _SEVERAL = 3
 
 
@@ -84,6 +85,12 @@ class _Group:
     @property
     def entries(self) -> NDArray[np.bool_]:
         return entries_of(self.lengths, self.max_length, self.side)
+
+    def is_meant_by(self, name: str) -> bool:
+        """Whether a length's name has no word but the usual ones and those in the lists' names."""
+        words = re.findall("[a-z]+", name.lower())
+        known = " ".join([*self.names, _LENGTH_WORDS]).lower()
+        return all(word in known for word in words)
 
     def likeness(self, name: str) -> tuple[bool, float, bool]:
         return (
@@ -169,6 +176,8 @@ class _Reading:
         equal = [each for each in fitting if (each.lengths == values).all()]
         if not is_named and (len(np.unique(values)) < _SEVERAL or not equal):
             return []
+        if len(np.unique(values)) == 1:  # One number may be equal by chance, as a title's length is.
+            equal = [each for each in equal if each.is_meant_by(name) or self._hides(name, each)]
         if len(equal) == 1:
             return equal
         # A batch may hold anything past a length. But one that counts an empty list as 1 is the caller's to send.

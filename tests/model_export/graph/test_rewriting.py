@@ -212,3 +212,11 @@ def test_a_unit_with_an_activation_that_the_kernels_lack_stays_in_the_graph():
     rewritten = din(lambda graph, x, units: graph.Softsign(x), WEIGHTINGS["filled"])
     assert not rewritten.described.units
     rewritten.check()
+
+
+def test_a_fused_softmax_gives_no_score_for_an_offset_that_could_underflow():
+    def decayed(graph, scores, real, ones):
+        return graph.Softmax(graph.Sub(scores, graph.Mul(graph.Sub(1.0, ones), 200.0)), axis=1)
+
+    expected, got = din(ACTIVATIONS["relu"], decayed).both([1, 1, 1])
+    assert np.isfinite(expected).all() and np.isnan(got).all()

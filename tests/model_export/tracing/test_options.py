@@ -173,7 +173,7 @@ SHORT, FULL = [[5, 6, 0, 0], [7, 0, 0, 0], [1, 2, 3, 0]], [[5, 6, 7, 8], [4, 3, 
 
 def test_a_length_is_known_by_its_values_and_its_name():
     assert read(hist=SHORT, n=[2, 1, 3], rank=[1, 2, 3]).lengths == {"n": ["hist"]}
-    assert read(hist=SHORT[:1], n=[2], seq_len=[2]).lengths == {"seq_len": ["hist"]}
+    assert read(hist=SHORT[:1], n=[2], seq_len=[2], title_len=[2]).lengths == {"seq_len": ["hist"]}
     assert read(["hist", "n"], hist=FULL, n=[2, 1]).lengths == {"n": ["hist"]}
     both = read(hist=FULL, tags=FULL, tags_len=[4, 4], hist_len=[4, 4])
     assert both.lengths == {"tags_len": ["tags"], "hist_len": ["hist"]}

@@ -19,6 +19,7 @@ from dinexport.graph.sides import Side, Sides
 from dinserve.bundle.fused_weights import FoldedLayer, FoldedUnit
 
 _MASKING = -1e4  # A score that is filled with this or less has no weight beside any other.
+_SMALL_OFFSET = 10
 _ABSORBING = -1e8  # In float32, adding a score to less than this leaves no trace of it.
 _FILLING = -1e30  # Stands for any such filling, so that it is absorbing too
 
@@ -94,6 +95,21 @@ def _without_guards(sides: Sides, weights: Cells) -> tuple[Cells, Cells | None]:
     return (inner, for_nan) if is_guarded else (weights, None)
 
 
+def _as_offsets(sides: Sides, cells: Cells) -> Cells:
+    """The kernels take an offset as a factor, which could underflow where a high score would have made up for it.
+
+    So it must be a small constant, or a mask. Any other gives NaN, which fails the proof, and the unit stays unfused.
+    """
+    blocks, values = sides.blocks, sides.blocks.values(cells)
+    if values is not None and np.abs(values).max() <= _SMALL_OFFSET:
+        return cells
+    size = blocks.map("Abs", cells)
+    is_mask = blocks.map(
+        "Or", blocks.map("Equal", size, 0, dtype=BOOL), blocks.map("GreaterOrEqual", size, -_MASKING, dtype=BOOL)
+    )
+    return blocks.map("Where", is_mask, cells, np.nan)
+
+
 def _unmasked(sides: Sides, scores: Cells, offsets: Cells) -> tuple[Cells, Cells]:
     """Moves the mask of `scores * mask + offsets` into the offsets, which are NaN wherever it proves to be no mask."""
     blocks = sides.blocks
@@ -122,7 +138,7 @@ def _before_softmax(sides: Sides, cells: Cells) -> tuple[Cells, float, Cells]:
             inner, other = other, inner
         scores, factor, offsets = _before_softmax(sides, inner)
         if block.op in ("Add", "Sub") and sides.highest(other) < Side.CANDIDATE:
-            scores, offsets = _unmasked(sides, scores, blocks.map(block.op, offsets, other))
+            scores, offsets = _unmasked(sides, scores, blocks.map(block.op, offsets, _as_offsets(sides, other)))
             return scores, factor, offsets
         if (values := blocks.values(other)) is not None and values[0] > 0 and not varies(values, 0):
             factor *= float(values[0]) ** (1 if block.op == "Mul" else -1)
