@@ -14,13 +14,15 @@ from tests.servers import DINSERVE, free_port
 
 
 def test_the_rehearsal_passes(needs_redis, prepared, tmp_path):
-    arguments = f"ARGS=--rehearse --folder {prepared} --report {tmp_path}/report"
+    cases = [each for each in SYNTHETIC_CASES if each.endswith("_bn")]  # The interpreter takes 20 s over each.
+    assert len(cases) > 2
+    arguments = f"ARGS=--rehearse --cases '*_bn' --folder {prepared} --report {tmp_path}/report"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     env = {name: each for name, each in os.environ.items() if name not in ("DINSERVE_WORKERS", "TRITON_INTERPRET")}
     ended = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     report = (tmp_path / "report").read_text()
-    assert [each for each in SYNTHETIC_CASES if f"{each.replace('/', '-')} (fused): 2" not in report] == []
+    assert [each for each in cases if f"{each.replace('/', '-')} (fused): 2" not in report] == []
     for step in ("`train`, din in bf16", "`train`, gla", "`export_model`", "after an `update`", "| tiny | bf16 |"):
         assert step in report
     assert "own graph with two outputs (fused)" in report

@@ -66,10 +66,10 @@ def shop_jobs(model, *shapes):
     return [job for shape in shapes for job in jobs_of(model, json.dumps(sampler.request(*shape)).encode())]
 
 
-# The rehearsal serves every case through the fused kernel.
+# The rehearsal's test serves more through the fused kernel, and its command serves all.
 @pytest.mark.parametrize(
     ("case", "attention"),
-    [*((each, "onnx") for each in CASES), (DICE, "fused"), ("fuxictr/softmax_two_units_bn", "fused")],
+    [*((each, "onnx") for each in CASES), (DICE, "fused"), ("deepctr/prelu_weights_only", "fused")],
 )
 def test_matches_the_cpu_engine_and_the_framework_on_every_reference_case(case_bundle, case, attention):
     bundle = Bundle.open(case_bundle(case))
