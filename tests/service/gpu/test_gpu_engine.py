@@ -223,7 +223,9 @@ def test_a_retired_version_gives_its_memory_back(case_bundle, hardware, tmp_path
             async with asyncio.timeout(120):
                 while first():
                     await asyncio.sleep(0.05)
-            assert card().held_bytes() == pytest.approx(held, abs=4096)  # The interpreter keeps its last buffers.
+            unreleased = hardware.cached
+            gc.collect()  # The interpreter leaves each launch's buffers in a cycle, and keeps the last one's.
+            assert hardware.in_use + unreleased == pytest.approx(held, abs=4096)
 
     asyncio.run(scenario())
     gc.unfreeze()
