@@ -5,25 +5,17 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from dinexport.tables.columns import plain
+from dinexport.training.architecture import Architecture, ModelKind
+from dinexport.training.schedule import Training
 from dinserve.bundle.features import Frozen
 from dinserve.bundle.reader import ModelName
 from dinserve.errors import TrainingError, first_problem
 
 CLICKED, NOT_CLICKED = "clicked", "not_clicked"
 Moment = int | float | str | datetime | date
-Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class File(Frozen):
@@ -100,41 +92,12 @@ class Neighbours(Frozen):
     visit_minutes: PositiveFloat = 30
 
 
-class Architecture(Frozen):
-    width: PositiveInt = 16
-    attention: tuple[PositiveInt, ...] = (80, 40)
-    head: tuple[PositiveInt, ...] = (200, 80)
-    activation: Literal["dice", "prelu", "relu"] = "dice"
-    softmax: bool = False
-    category_loss: str | None = None
-    transformer_heads: PositiveInt = 2
-    convolutions: tuple[PositiveInt, ...] = Field((1, 3), min_length=1)
-
-
-class Training(Frozen):
-    epochs: PositiveInt = 8
-    patience: PositiveInt = 2
-    batch_size: Annotated[int, Field(ge=2)] = 256
-    learning_rate: PositiveFloat = 0.001
-    embedding_learning_rate: PositiveFloat = 0.004
-    warmup_steps: NonNegativeInt = 100
-    decay: Share = 0.7
-    averaging: NonNegativeFloat = 0.4
-    regularisation: NonNegativeFloat = 0.05
-    unknown_rate: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    for_new_users: bool | None = None
-    negative_rate: Share = 1.0
-    threads: PositiveInt = 1
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-
-
 def _kind_alone(given: Any) -> Any:
     return {"kind": given} if isinstance(given, str) else given
 
 
 class Config(Frozen):
-    model: Literal["din", "palm", "fb-palm", "gla"] = "din"
+    model: ModelKind = "din"
     name: ModelName | None = None
     description: str | None = None
     log: Log

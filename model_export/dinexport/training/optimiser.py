@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dinexport.nn.model import Din
-from dinexport.training.config import Training
 from dinexport.training.data.dataset import MANY_ROWS
+from dinexport.training.schedule import Training
 from dinserve.arrays import Floats
 
 _BETAS, _EPS = (0.9, 0.999), 1e-8

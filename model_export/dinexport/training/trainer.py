@@ -18,10 +18,11 @@ from tqdm import tqdm
 from dinexport.evaluation import evaluate
 from dinexport.nn.model import Din
 from dinexport.training.architectures import Objective, build_model
-from dinexport.training.config import Config, Training
+from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.optimiser import Optimiser
 from dinexport.training.resuming import Checkpoint
+from dinexport.training.schedule import Training
 from dinserve import cuda
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError, first_line

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dinexport.export.folding import fold
-from dinexport.training.config import Training
+from dinexport.training.schedule import Training
 from dinexport.training.trainer import _card
 from dinserve import cuda
 from dinserve.api.app import App
