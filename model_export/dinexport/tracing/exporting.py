@@ -20,6 +20,7 @@ from dinexport.nn.model import Batch
 from dinexport.tracing.derived import with_lengths_only
 from dinexport.tracing.describing import features_of
 from dinexport.tracing.examples import entries_of, matrix, telling_rows
+from dinexport.tracing.padding_side import padding_side
 from dinexport.tracing.probe_bodies import probe_bodies
 from dinexport.tracing.ranker import Ranker, Rows
 from dinserve.bundle.features import Features
@@ -36,7 +37,7 @@ def export_ranker(ranker: Ranker, out: Path, options: Options) -> Bundle:
         raise ExportError("--onnx (onnx=) is for a DIN that dinserve rebuilds. This model keeps its own graph")
     options.check_user(ranker.example)
     ranker = ranker._replace(example=telling_rows(ranker.example, ranker.lists, ranker.score))
-    ranker = with_lengths_only(ranker, {name: _padding(ranker, name) for name in ranker.example})
+    ranker = with_lengths_only(ranker, {name: padding_side(ranker, name) for name in ranker.example})
     try:
         program = lift(ranker.graph, ranker.example)
     except ExportError as error:
@@ -54,12 +55,6 @@ def needs_columns(name: str) -> ExportError:
         f"the input {name} holds several features, with ids among them. Say in the config which has which columns, "
         f'as in "columns": {{"{name}": {{"user_id": 1, "item_id": 1, "hist_item_id": 50}}}}'
     )
-
-
-def _padding(ranker: Ranker, name: str) -> Padding:
-    aligned = next((each for each in ranker.lists.histories if name in each), [name])
-    side: Padding = ranker.lists.sides.get(name, {}).get("padding") or ranker.config.side("padding", aligned) or "right"
-    return side
 
 
 def _export(ranker: Ranker, program: Program, out: Path, options: Options) -> Bundle:
@@ -161,7 +156,7 @@ def _facts(ranker: Ranker, listed: IdList) -> ListFacts:
         )
         return not (differences(one, other) <= TOLERANCE / 10).all()
 
-    # Nearly all code pads on the right, so only the other side needs proof.
+    # Nearly all code pads on the right, so the user's word is enough for that side.
     side_matters = (
         listed.padding == "left" and _is_open(ranker, "padding", name) and changes("right", listed.max_length)
     )

@@ -161,7 +161,12 @@ def rechub_case(name, draw):
         return result[0] if name == "DIEN" else result
 
     # Only a check could confirm the padded length of a history.
-    return model, Traffic(user, item, history), score, {"maxlen": LONGEST, "unverified": has_history}
+    return (
+        model,
+        Traffic(user, item, history),
+        score,
+        {"maxlen": LONGEST, "padding": "right", "unverified": has_history},
+    )
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")

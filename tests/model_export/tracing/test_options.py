@@ -13,8 +13,10 @@ from torch_rechub.models.ranking import DeepFM
 from dinexport import ExportError, export_model
 from dinexport.importers.interface import Config
 from dinexport.tracing.examples import histories_in, lists_in
+from dinexport.tracing.padding_side import padding_side
 from dinexport.tracing.ranker import Lists, Mask
 from dinexport.tracing.running import PaddingIds
+from dinexport.tracing.torch_ranker import Given, ranker_of
 from dinserve.bundle.reader import Bundle
 from dinserve.scoring.model import Model
 from tests.model_export.tracing.test_every_class import randomize, rechub_case
@@ -41,7 +43,7 @@ def batch(**changes):
 
 
 def export(model, out, **options):
-    export_model(model, out, **{"example": batch(), "history": ["hist", "hist_cat"]} | options)
+    export_model(model, out, **{"example": batch(), "history": ["hist", "hist_cat"], "padding": "right"} | options)
     return Model(Bundle.open(out))
 
 
@@ -70,6 +72,35 @@ def test_raw_values_a_check_a_catalogue_and_a_negative_rate(tmp_path):
     assert_close(reply["outputs"]["buy"], scores[:, 1])
     assert served.manifest.name == "shop"
     assert "the check's dataframe" in served.manifest.verified_against
+
+
+PLACES = torch.arange(3)
+READINGS = {
+    "by ids": (lambda x: x["hist"] != 0, True),
+    "by a mask": (lambda x: x["hist_mask"], True),
+    "the last entries": (lambda x: 3 - x["hist_len"][:, None] <= PLACES, True),
+    "everything": (lambda x: torch.ones_like(x["hist"]), True),
+    "the first entries": (lambda x: x["hist_len"][:, None] > PLACES, False),
+}
+
+
+@pytest.mark.parametrize("reading", READINGS)
+def test_full_lists_leave_the_padding_side_to_the_user_where_it_matters(reading):
+    attended, is_open = READINGS[reading]
+
+    class Positional(Small):
+        def forward(self, x):
+            return (self.items(x["hist"]) * self.by_position * attended(x)[..., None]).sum((1, 2)).sigmoid()
+
+    def side(model):
+        given = Given(batch(hist_len=[3, 3], hist_mask=[[1, 1, 1]] * 2), ["hist", "hist_len"])
+        return padding_side(ranker_of(model.eval(), given, Config(), False, False), "hist")
+
+    if is_open:
+        with pytest.raises(ExportError, match=r'which side hist is padded.*give padding="right"'):
+            side(Positional())
+    else:
+        assert side(Positional()) == "right"
 
 
 def test_scores_that_are_all_alike_prove_nothing(tmp_path):
