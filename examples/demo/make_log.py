@@ -2,6 +2,7 @@
 
 Each user favours a few categories, which change over time, so only their recent clicks reveal them. A click is likelier
 in a favoured category, for a better ad, for a category that suits the user's gender, and at a lower price.
+Some clicks lead to a purchase: more in a favoured category, at a lower price, and in some categories than in others.
 """
 
 import sys
@@ -32,10 +33,19 @@ def write_log(folder: Path, rows: int = 80_000) -> None:
     logits = 3.0 * (favoured == categories[:, None]).any(1) - 2.6
     logits += quality[items] + eagerness[users] + appeal[gender[users], categories] - 0.8 * price[items]
     clicks = random.random(rows) < 1 / (1 + np.exp(-logits))
+    sells = random.normal(0, 0.8, CATEGORIES)
+    logits = 1.0 * (favoured == categories[:, None]).any(1) - 0.8 + sells[categories] - 1.5 * price[items]
+    purchases = clicks & (random.random(rows) < 1 / (1 + np.exp(-logits)))
 
     item_ids = np.arange(item_count)
     tables = {
-        "log": {"time": FIRST_DAY + 60 * minutes, "user_id": users + 1, "item_id": items + 1, "click": clicks * 1},
+        "log": {
+            "time": FIRST_DAY + 60 * minutes,
+            "user_id": users + 1,
+            "item_id": items + 1,
+            "click": clicks * 1,
+            "purchase": purchases * 1,
+        },
         "items": {"item_id": item_ids + 1, "cate_id": item_ids % CATEGORIES + 1, "price": price},
         "users": {"user_id": np.arange(user_count) + 1, "gender": gender},
     }

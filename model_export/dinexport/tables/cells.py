@@ -108,7 +108,23 @@ def as_flags(cells: pl.Series) -> pl.Series:
     return text.replace_strict(words, default=None, return_dtype=pl.Boolean)
 
 
-def as_labels(cells: pl.Series, positive_from: float | None = None) -> pl.Series:
+def is_blank(cells: pl.Series) -> pl.Series:
+    """Empty, or a word such as NULL or NaN."""
+    if cells.dtype.is_nested():
+        raise TableError(f"{cells.name} holds lists: expected one value in each row")
+    return without_null_words(cells.cast(pl.String).str.strip_chars().replace("", None)).is_null()
+
+
+def as_labels(cells: pl.Series, positive_from: float | None = None, *, may_be_blank: bool = False) -> pl.Series:
     labels = as_flags(cells) if positive_from is None else as_numbers(cells) >= positive_from
-    refuse(cells, labels.is_null(), "a number" if positive_from is not None else "0 or 1, or else set positive_from")
+    unread = labels.is_null() & ~is_blank(cells) if may_be_blank else labels.is_null()
+    refuse(cells, unread, "a number" if positive_from is not None else "0 or 1, or else set positive_from")
     return labels
+
+
+def as_weights(cells: pl.Series) -> pl.Series:
+    weights = as_numbers(cells)
+    refuse(cells, weights.is_null(), "a weight in every row")
+    refuse(cells, weights < 0, "a weight of 0 or more")
+    refuse(cells, weights.cast(pl.Float32).is_infinite(), "a weight that float32 can hold")
+    return weights

@@ -5,10 +5,11 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from dinexport.tables.columns import plain
 from dinexport.training.architecture import Architecture, ModelKind
+from dinexport.training.model_checks import check_model
 from dinexport.training.schedule import Training
 from dinserve.bundle.features import Frozen
 from dinserve.bundle.reader import ModelName
@@ -31,6 +32,17 @@ class Log(File):
     label: str
     positive_from: float | None = None
     time_format: str | None = None
+    weight: str | None = None
+    """The column that says how many rows each stands for."""
+
+
+class Label(Frozen):
+    """An outcome besides the log's label. Where its cell is blank, it is unknown."""
+
+    column: str | None = None
+    positive_from: float | None = None
+    loss_weight: Annotated[FiniteFloat, Field(gt=0)] = 1.0
+    """What its loss is multiplied by. That of the log's label is multiplied by 1."""
 
 
 class SideTable(File):
@@ -101,6 +113,7 @@ class Config(Frozen):
     name: ModelName | None = None
     description: str | None = None
     log: Log
+    labels: dict[str, Label] = Field(default_factory=dict)
     items: SideTable | None = None
     users: SideTable | None = None
     events: tuple[EarlierEvents, ...] = ()
@@ -118,6 +131,26 @@ class Config(Frozen):
         """The features, of which the item's id is always one."""
         return {self.log.item: Column()} | self.features
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.log.label, *self.labels
+
+    @property
+    def loss_weights(self) -> tuple[float, ...]:
+        """In the order of `label_names`."""
+        return 1.0, *(each.loss_weight for each in self.labels.values())
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        if self.log.label in self.labels:
+            raise ValueError(f"labels.{self.log.label} has the name of log.label: [labels] is for the other labels")
+        outcomes = {plain(each.column or name): f"the label {name}" for name, each in self.labels.items()}
+        outcomes[plain(self.log.label)] = "the label"
+        for name, each in self.columns.items():
+            if (outcome := outcomes.get(plain(each.column or name))) and not each.history_only:
+                raise ValueError(f"features.{name} is {outcome}, which isn't known when a row is scored")
+        return self
+
     @model_validator(mode="after")
     def _check_references(self) -> Self:
         columns = self.columns
@@ -127,21 +160,17 @@ class Config(Frozen):
         if self.log.item not in ids or columns[self.log.item].column not in (None, self.log.item):
             raise ValueError(f"features.{self.log.item} is the log's item, so it must be that column as an id")
         for name, each in columns.items():
-            if plain(each.column or name) == plain(self.log.label) and not each.history_only:
-                raise ValueError(f"features.{name} is the label, which isn't known when a row is scored")
-            if each.history_only and (name not in singles or self.model not in ("fb-palm", "gla")):
-                raise ValueError(f"features.{name}: history_only is for an id or buckets, in fb-palm or gla")
+            if each.history_only and name not in singles:
+                raise ValueError(f"features.{name}: history_only is for an id or buckets")
         named = [("history.attributes", name, singles & of_candidate) for name in self.history.attributes or ()]
         named += [(f"hits.{name}.key", hit.key, ids) for name, hit in self.hits.items()]
-        named += [("network.category_loss", name, ids) for name in filter(None, [self.network.category_loss])]
         for setting, name, allowed in named:
             if name not in allowed:
                 raise ValueError(f"{setting} is {name!r}: expected one of {', '.join(sorted(allowed))}")
         actions = {CLICKED, NOT_CLICKED, *(each.action for each in self.events)}
         if odd := {hit.action for hit in self.hits.values()} - actions:
             raise ValueError(f"hits: no event has the action {min(odd)!r}: expected {', '.join(sorted(actions))}")
-        if self.model == "palm" and (self.history.time_aware or self.network.category_loss):
-            raise ValueError("palm has no histories, and so no time_aware or category_loss")
+        check_model(self)
         return self
 
 

@@ -1,6 +1,7 @@
 """Events as rows of the model's tables, from which batches are cut. No history is stored twice."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,20 @@ class Dataset:
     events: Events
     splits: Splits
     coded: Coded
+
+    def targets(self, rows: Ints) -> Floats:
+        """[rows, labels], in the order of the config's `label_names`. NaN where a label is unknown."""
+        labels = np.column_stack([each[rows] for each in (self.events.labels, *self.events.other_labels.values())])
+        return np.where(labels < 0, np.nan, labels).astype(np.float32)
+
+    def weights(self, rows: Ints) -> Floats | None:
+        """None if the log has none. Those of the training rows have a mean of 1, so that their unit doesn't matter."""
+        return None if self.events.weights is None else self.events.weights[rows] / self._mean_weight
+
+    @cached_property
+    def _mean_weight(self) -> np.float32:
+        assert self.events.weights is not None
+        return np.float32(self.events.weights[self.splits.train].mean(dtype=np.float64))
 
     def user_features(self) -> list[str]:
         """The inputs that never change from one of a user's events to the next."""

@@ -1,7 +1,7 @@
 """The config's files as one sequence of events, in which each user's are together and in order of time."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,6 +14,7 @@ from dinexport.tables.cells import (
     as_labels,
     as_lists,
     as_numbers,
+    as_weights,
     flattened,
     read_listed,
     refuse,
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 
 NULL, PADDING = -1, -2
 # No feature's name can be one of these.
-_USER, _ITEM, _TIME, _LABEL, _ACTION = (f"\0{name}" for name in ("user", "item", "time", "label", "action"))
+_USER, _ITEM, _TIME, _LABEL, _ACTION, _WEIGHT = (
+    f"\0{name}" for name in ("user", "item", "time", "label", "action", "weight")
+)
 
 
 class Ids(NamedTuple):
@@ -72,6 +75,10 @@ class Events:
     """By feature. Null numbers are NaN."""
     item_table: dict[str, pl.Series]
     """The item's id and the features that the table of items has, as requests would hold them."""
+    other_labels: dict[str, NDArray[np.int8]] = field(default_factory=dict)
+    """By name, in the config's order. -1 where one is unknown."""
+    weights: Floats | None = None
+    """As the log has them."""
 
     def with_action(self, action: str) -> NDArray[np.bool_]:
         return np.equal(self.actions.codes, self.actions.code(action))
@@ -116,13 +123,25 @@ class _Reader:
     def log(self) -> pl.DataFrame:
         given = self._config.log
         with about(path := self._folder / given.file):
-            required = (given.user, given.item, given.time, given.label)
+            others = {name: each.column or name for name, each in self._config.labels.items()}
+            required = (
+                given.user,
+                given.item,
+                given.time,
+                given.label,
+                *others.values(),
+                *filter(None, [given.weight]),
+            )
             table = read_table(path, required, self._file_columns.values(), header=given.header)
             if table.is_empty():
                 raise TrainingError(f"{path} has no rows")
             labels = as_labels(table[given.label], given.positive_from)
             own = {_USER: _user_ids(table[given.user]), _TIME: as_times(table[given.time], given.time_format)}
             own |= {_LABEL: labels.cast(pl.Int8), _ACTION: labels.replace_strict({True: CLICKED, False: NOT_CLICKED})}
+            for name, each in self._config.labels.items():
+                own[_LABEL + name] = as_labels(table[others[name]], each.positive_from, may_be_blank=True).cast(pl.Int8)
+            if given.weight:
+                own[_WEIGHT] = as_weights(table[given.weight]).cast(pl.Float32)
             return pl.DataFrame(own | self._features(table, list(self._file_columns)))
 
     def earlier(self, given: EarlierEvents) -> pl.DataFrame:
@@ -208,6 +227,8 @@ def read_events(config: Config, folder: Path) -> Events:
         Ids(actions.codes[order], actions.texts),
         columns,
         items.rename({_ITEM: item}).to_dict() if items.width > 1 else {},
+        {name: frame[_LABEL + name].fill_null(-1).to_numpy()[order] for name in config.labels},
+        frame[_WEIGHT].fill_null(0).to_numpy()[order] if config.log.weight else None,
     )
 
 
