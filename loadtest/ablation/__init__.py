@@ -1,0 +1,1 @@
+"""The models compared on real data. See docs/results.md."""
