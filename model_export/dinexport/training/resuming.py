@@ -14,26 +14,50 @@ from dinserve.errors import TrainingError
 from dinserve.outputs import replacing
 
 FORMAT_VERSION = 1
-_IN_A_FEATURE = {"coding": {"null_id"}, "numbered": True, "whole": True}
-_IN_A_LIST = {"padding": True, "keeps": True}
-_ONLY_FOR_SERVING: Any = {
-    **dict.fromkeys(["separators", "seen", "user", "outputs", "graph"], True),
-    "inputs": {"__all__": _IN_A_LIST | _IN_A_FEATURE},
-    "histories": {
-        "__all__": {**_IN_A_LIST, "numbers": True, "times": {"ties"}, "features": {"__all__": _IN_A_FEATURE}}
-    },
-}
-"""A field that the features gain must be listed here, or an earlier release's checkpoints can't be resumed."""
 
 
-def fingerprint(config: Config, dataset: Dataset, seed: int) -> str:
-    """Of all that decides the model."""
-    settings = config.model_dump(mode="json", include={"model", "network", "training", "item_vectors"})
-    features = dataset.features.model_dump(mode="json", exclude=_ONLY_FOR_SERVING)
-    digest = xxhash.xxh3_128(json.dumps([settings, seed, features]).encode())
+def _fields(names: str, **inner: Any) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), True) | inner
+
+
+# The fields that release 0.1.0 had, so that its checkpoints resume. These lists never change.
+_FEATURE = _fields(
+    "kind name table attribute max_length pooling pools length_name weighted_by softmax_weights width fill scaling",
+    coding=_fields("kind through_float32 name examples reserve_padding rows boundaries"),
+)
+_HISTORY = _fields(
+    "name max_length length_name attends length_from masked_by encoder_outputs",
+    features={"__all__": _FEATURE},
+    times=_fields("name scaling"),
+)
+_FEATURES = _fields(
+    "tables attention same_length lengths_of copies hits catalogue",
+    inputs={"__all__": _FEATURE},
+    histories={"__all__": _HISTORY},
+)
+_SETTINGS = _fields(
+    "model",
+    item_vectors=_fields("file header key trainable"),
+    network=_fields("width attention head activation softmax category_loss transformer_heads convolutions"),
+    training=_fields(
+        "epochs patience batch_size learning_rate embedding_learning_rate warmup_steps decay averaging regularisation "
+        "unknown_rate for_new_users negative_rate threads device precision"
+    ),
+)
+
+
+def fingerprint(config: Config, dataset: Dataset, seed: int, *others: str) -> str:
+    """Of all that decides the model. Newer fields of the features follow from the config and the data."""
+    settings = config.model_dump(mode="json", include=_SETTINGS)
+    features = dataset.features.model_dump(mode="json", include=_FEATURES)
+    sections = {*_SETTINGS, "labels"}
+    newer = config.model_dump(mode="json", include=sections, exclude=_SETTINGS, exclude_defaults=True)
+    newer = {name: each for name, each in newer.items() if each}
+    digest = xxhash.xxh3_128(json.dumps([settings, seed, features, *filter(None, [newer]), *others]).encode())
     events, coded = dataset.events, dataset.coded
     digest.update(json.dumps(list(coded.counts)).encode())
-    arrays = (events.labels, events.times, events.users.codes, events.actions.codes, *dataset.splits)
+    arrays: list[Any] = [events.labels, events.times, events.users.codes, events.actions.codes, *dataset.splits]
+    arrays += (*events.other_labels.values(), *([] if events.weights is None else [events.weights]))
     for array in (*arrays, *coded.values.values(), *coded.pretrained.values()):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

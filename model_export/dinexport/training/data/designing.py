@@ -12,23 +12,13 @@ from dinexport.tables.times import SECOND
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, HitColumn
 from dinexport.training.data.dataset import MANY_ROWS, Coded, Dataset
 from dinexport.training.data.events import PADDING, Events, Ids, places_in, read_events, read_vectors
-from dinexport.training.data.fitting import (
-    FittedTable,
-    dense_column,
-    fit_buckets,
-    fit_dense,
-    fit_scaling,
-    fit_table,
-    fit_vocabulary,
-    occurrences,
-)
+from dinexport.training.data.fitting import FittedTable, Fitter, dense_column
 from dinexport.training.data.neighbours import neighbours_of
 from dinexport.training.data.past import Window, earlier_alike
 from dinexport.training.data.recording import seen_in, seen_map
-from dinexport.training.data.splits import split
+from dinexport.training.data.splits import Splits, split
 from dinserve.bundle.features import (
     Attention,
-    Buckets,
     Catalogue,
     DenseFeature,
     Feature,
@@ -67,16 +57,21 @@ class _Reading(NamedTuple):
 
 def prepare(config: Config, folder: Path) -> Dataset:
     events = read_events(config, folder)
+    return design(config, events, split(events, config), folder, Fitter())
+
+
+def design(config: Config, events: Events, splits: Splits, folder: Path, fitter: Fitter) -> Dataset:
+    """Whatever depends on the training rows' values comes from `fitter`, so that a later run can keep it."""
     try:
-        return _Designer(config, events).dataset(folder)
+        return _Designer(config, events, splits, fitter).dataset(folder)
     except ValidationError as error:
         raise TrainingError(f"the features don't make a model: {first_problem(error)}") from None
 
 
 class _Designer:
-    def __init__(self, config: Config, events: Events) -> None:
+    def __init__(self, config: Config, events: Events, splits: Splits, fitter: Fitter) -> None:
         self._config, self._events, self._item = config, events, config.log.item
-        self._splits, self._coded = split(events, config), Coded()
+        self._splits, self._fitter, self._coded = splits, fitter, Coded()
         self._columns = dict(config.columns)
         self._tables: dict[str, Table] = {}
         self._fitted: dict[str, FittedTable] = {}
@@ -156,13 +151,14 @@ class _Designer:
             column, values = self._columns[own[0].column], self._events.columns[own[0].column]
             uses = np.sum([uses_by[each.history] for each in own], axis=0)
             width = column.width or (_SMALL_WIDTH if column.history_only else config.network.width)
-            fitted = self._add_table(name, fit_table(name, column, values, uses, width))
+            fitted = self._add_table(name, self._fitter.table(name, column, values, uses, width))
             rows = fitted.rows_of(values)
             coded.values |= {each.feature: rows for each in own}
             coded.history_columns |= {each.feature: each.column for each in own if each.history}
+            counts = self._fitter.counts(name, rows, uses, fitted.table.rows)
             by_default = config.model == "din" or fitted.table.rows > MANY_ROWS or own[0].column == self._item
             if by_default if column.regularise is None else column.regularise:
-                coded.counts[name] = occurrences(rows, uses, fitted.table.rows).astype(np.float32)
+                coded.counts[name] = counts
 
     def _add_table(self, name: str, fitted: FittedTable) -> FittedTable:
         self._fitted[name], self._tables[name] = fitted, fitted.table
@@ -181,7 +177,7 @@ class _Designer:
             return MultiIdFeature(**ids, max_length=column.max_length, keeps="first", pooling=column.pooling)
         if isinstance(values, Ids) or column.kind == "buckets":
             return IdFeature(**self._ids(name, name))
-        feature = fit_dense(name, values[self._splits.train], column.log)
+        feature = self._fitter.dense(name, values[self._splits.train], column.log)
         self._coded.values[name] = dense_column(feature, values)
         return feature
 
@@ -195,8 +191,7 @@ class _Designer:
             self._inputs.append(feature := DenseFeature(name=name, scaling=Scaling(log="signed_log1p")))
             self._coded.values[name] = dense_column(feature, hit_inputs(hit, counts).astype(float))
         else:
-            buckets = fit_buckets(name, train[train > 0].astype(float), _HIT_BUCKETS, _SMALL_WIDTH).coding
-            assert isinstance(buckets, Buckets)
+            buckets = self._fitter.buckets(name, train[train > 0].astype(float), _HIT_BUCKETS)
             hit = Hit(map=map_name, key=given.key, buckets=buckets)
             self._tables[name] = Table(rows=len(buckets.boundaries) + 2, width=_SMALL_WIDTH)
             self._inputs.append(IdFeature(name=name, table=name))
@@ -209,10 +204,8 @@ class _Designer:
         assert given
         (ids, vectors), items = read_vectors(given, self._item, folder), self._events.ids(self._item)
         places_in(ids, pl.Series(items.texts), folder / given.file)
-        fitted = self._add_table(
-            VECTORS, fit_vocabulary(VECTORS, ids.to_list(), np.ones(len(ids)), 1, vectors.shape[1])
-        )
-        self._coded.pretrained[VECTORS] = np.pad(vectors, [(1, 1), (0, 0)])
+        fitted, self._coded.pretrained[VECTORS] = self._fitter.vectors(VECTORS, ids.to_list(), vectors)
+        self._add_table(VECTORS, fitted)
         self._coded.values[VECTORS] = fitted.rows_of(items)
         self._inputs.append(IdFeature(**self._ids(VECTORS, VECTORS)))
         self._derived["copies"][VECTORS] = self._item
@@ -224,14 +217,15 @@ class _Designer:
         entries: dict[int | str, list[Any]] = {item: values for item, *values in rows}
         if settings := self._config.neighbours:
             items = self._events.ids(self._item)
-            by_item = neighbours_of(self._events, items, self._splits.train, settings)
+            learnt = self._splits.learnt(self._events)
+            by_item = neighbours_of(self._events, items, learnt, settings)
             codes = by_item[items.codes]
             self._coded.values[NEIGHBOURS] = self._fitted[self._item].rows_of(Ids(codes, items.texts))
             self._coded.lengths[NEIGHBOURS] = (codes != PADDING).sum(1, dtype=np.int32)
             self._inputs.append(MultiIdFeature(**self._ids(NEIGHBOURS, self._item), max_length=settings.count))
             lists = {
                 items.texts[code]: [items.texts[each] for each in by_item[code] if each != PADDING]
-                for code in np.unique(items.codes[self._splits.train]).clip(min=0)
+                for code in np.unique(items.codes[learnt]).clip(min=0)
             }
             entries = {item: [None] * len(names) for item in lists} | entries
             entries = {item: [*values, lists.get(str(item), [])] for item, values in entries.items()}
@@ -255,21 +249,23 @@ class _Designer:
         )
         max_length = config.history.cross_max_length if name == CROSS else config.history.max_length
         if config.model != "din":  # Additive attention has no sure way to count.
-            length = fit_dense(f"{name}_length_input", window.lengths[self._splits.train].astype(float), log=True)
+            length = self._fitter.dense(
+                f"{name}_length_input", window.lengths[self._splits.train].astype(float), log=True
+            )
             self._inputs.append(length)
             self._coded.values[length.name] = dense_column(length, window.lengths.astype(float))
             self._derived["lengths_of"][length.name] = features[0].name
         outputs = (len(config.network.convolutions) if name == CROSS else 1) * (config.model == "gla")
         times = None
         if config.history.time_aware:  # Its callers may send entries in any order, so the files' can't settle ties.
-            times = Times(name=f"{name}_time", scaling=self._age_scaling(window), ties="by_value")
+            times = Times(name=f"{name}_time", scaling=self._age_scaling(name, window), ties="by_value")
             columns = [self._events.columns[self._coded.history_columns[each.name]] for each in features]
             self._coded.windows[name] = window.with_ties_by_value(self._events, columns)
         return History(name=name, features=features, max_length=max_length, times=times, encoder_outputs=outputs)
 
-    def _age_scaling(self, window: Window) -> Scaling:
+    def _age_scaling(self, name: str, window: Window) -> Scaling:
         rows = self._splits.train[window.lengths[self._splits.train] > 0]
         rows = rows[:: len(rows) // _AGES_FROM_ROWS + 1]
         entries, lengths = window.padded(rows)
         ages = (self._events.times[rows, None] - self._events.times[entries]) / SECOND
-        return fit_scaling(ages[np.arange(ages.shape[1]) < lengths[:, None]], log=True)
+        return self._fitter.scaling(name, ages[np.arange(ages.shape[1]) < lengths[:, None]], log=True)

@@ -20,6 +20,10 @@ class Splits(NamedTuple):
     validation: Ints
     test: Ints
 
+    def learnt(self, events: Events) -> Ints:
+        """The training rows, and those that earlier runs trained on."""
+        return np.flatnonzero((events.labels >= 0) & (events.times <= events.times[self.train].max()))
+
 
 def moment_text(time: int) -> str:
     return f"{datetime.fromtimestamp(time // SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"
