@@ -10,7 +10,7 @@ from dinserve.bundle.padding import Padding
 from dinserve.request.parsing import Request
 from dinserve.rows.tables import Tables
 from dinserve.rows.vocabulary import Id
-from dinserve.scoring.dense import ages, dense_values
+from dinserve.scoring.dense import dense_values, sent_time_inputs
 from dinserve.scoring.derived_inputs import derive
 from dinserve.scoring.reply_notes import Notes
 
@@ -25,8 +25,10 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
     batch = Batch({}, {})
     derive(features, request)
 
-    def add_padded(name: str, lists: list[list[Any]], max_length: int, dtype: torch.dtype) -> None:
-        rows = torch.tensor(padded(lists, max_length, features.padding_of.get(name, "right")), dtype=dtype)
+    def add_padded(
+        name: str, lists: list[list[Any]], max_length: int, dtype: torch.dtype, side: Padding = "right"
+    ) -> None:
+        rows = torch.tensor(padded(lists, max_length, features.padding_of.get(name, side)), dtype=dtype)
         batch.values[name] = rows.expand(request.count, -1)
 
     def add_lists(feature: IdFeature, lists: list[list[Id]], max_length: int) -> None:
@@ -52,6 +54,6 @@ def padded_batch(features: Features, tables: Tables, request: Request) -> Batch:
             entries = dense_values(numeric, request.columns[numeric.name], Notes(features, request))
             add_padded(numeric.name, [entries[:, 0].tolist()], history.max_length, torch.float32)
         if history.times:
-            known = ages(history.times, request)[:, 0].tolist()
-            add_padded(history.times.name, [known], history.max_length, torch.float32)
+            for name, values in sent_time_inputs(history.times, request).items():
+                add_padded(name, [values.tolist()], history.max_length, torch.float32, history.padding)
     return batch

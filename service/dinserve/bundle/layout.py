@@ -13,7 +13,7 @@ class Layout(NamedTuple):
     candidate: dict[str, slice]
     """The inputs that aren't the user's, then the interest of each unit in `Features.attention`."""
     user: dict[str, slice]
-    """The user's inputs and then, for a model's own graph, each list of each history."""
+    """The user's inputs and then, for a model's own graph, each list of each history, and what its times give."""
     input_width: int
     """Of a candidate's row. That of an own graph ends in the queries and interests of its units."""
     user_width: int
@@ -26,6 +26,7 @@ class Layout(NamedTuple):
         if graph := features.graph:
             for history in features.histories:
                 user |= {each.name: history.max_length * features.span(each) for each in history.lists}
+                user |= dict.fromkeys(history.times.input_names if history.times else (), history.max_length)
             ends += [end for _, end in filter(None, (graph.queries, *(unit.interest for unit in graph.units)))]
         return cls(in_a_row(candidate), in_a_row(user), max(ends), sum(user.values()))
 

@@ -12,6 +12,7 @@ from dinserve.request.parsing import Request
 from dinserve.scoring.reply_notes import Notes
 
 _LOGARITHMS = (-10, 40)  # Whose raw values stay above -1, and within float32
+_DECIMALS_OF_A_TIME = 6  # Those after them are float64's rounding, which mustn't make a gap longer than a pause.
 
 
 def scaled(scaling: Scaling, raw: Any, library: Any = np) -> Any:
@@ -61,13 +62,31 @@ def dense_values(feature: DenseFeature, values: list[Any], notes: Notes) -> Floa
 
 
 def scaled_ages(times: Times, seconds: NDArray[np.float64]) -> Floats:
+    """An entry whose time is null, which is NaN here, is of the usual age."""
     result: Floats = scaled(times.scaling, np.maximum(seconds, 0)).astype(np.float32)
-    return result
-
-
-def ages(times: Times, request: Request) -> Floats:
-    """[entries, 1]. An entry whose time is null is of the usual age."""
-    seconds = (request.now or 0) - np.array(request.columns[times.name], np.float64)[:, None]
-    result = scaled_ages(times, seconds)
     result[np.isnan(result)] = 0
     return result
+
+
+def _session_starts(pause: float, moments: NDArray[np.float64]) -> Floats:
+    """Entries with no time come first, and are one session."""
+    is_known, starts = ~np.isnan(moments), np.ones(moments.shape, np.float32)
+    gaps = np.diff(moments).round(_DECIMALS_OF_A_TIME)
+    starts[..., 1:] = (gaps > pause) | (is_known[..., 1:] != is_known[..., :-1])
+    return starts
+
+
+def time_inputs(times: Times, moments: NDArray[np.float64], now: NDArray[np.float64] | float) -> dict[str, Floats]:
+    """By each of `times.input_names`, for the trainer and the server alike.
+
+    `moments` is [..., entries] in seconds, oldest first. Sessions are cut here, since a model's float32 can't tell a
+    gap of 1,800 seconds from one of 1,801 in an old history.
+    """
+    inputs = {times.name: scaled_ages(times, now - moments)}
+    if sessions := times.sessions:
+        inputs[sessions.name] = _session_starts(sessions.pause, moments)
+    return inputs
+
+
+def sent_time_inputs(times: Times, request: Request) -> dict[str, Floats]:
+    return time_inputs(times, np.array(request.columns[times.name], np.float64), request.now or 0)

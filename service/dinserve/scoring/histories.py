@@ -14,7 +14,7 @@ from dinserve.errors import InvalidRequest
 from dinserve.request.parsing import Request
 from dinserve.request.sent_padding import NO_ID, SentPadding
 from dinserve.rows.tables import Rows
-from dinserve.scoring.dense import ages, dense_values
+from dinserve.scoring.dense import dense_values, sent_time_inputs
 from dinserve.scoring.reply_notes import Notes
 
 
@@ -53,7 +53,7 @@ class PaddedHistory:
     """For a model's own graph, which has the history in its user row."""
 
     def __init__(self, history: History, layout: Layout, padding: Mapping[str, Floats]) -> None:
-        self._history, self._starts = history, {name: layout.user[name].start for name in history.list_names}
+        self._history, self._starts = history, {name: span.start for name, span in layout.user.items()}
         self._padding = [padding[feature.table] for feature in history.features]
 
     def pad(self, row: Floats) -> None:
@@ -72,6 +72,9 @@ class PaddedHistory:
                 _put(row, start + history.max_length * found.vectors.shape[1], first, found.numbers[:, None])
         for each in history.numbers:
             _put(row, self._starts[each.name], first, dense_values(each, request.columns[each.name], notes))
+        if history.times:
+            for name, values in sent_time_inputs(history.times, request).items():
+                _put(row, self._starts[name], first, values[:, None])
 
 
 def _put(row: Floats, start: int, position: int, entries: NDArray[Any]) -> None:
@@ -100,7 +103,7 @@ class AttendedHistory:
         parts = [rows[name].vectors for name in self._names]
         sent = len(parts[0])
         if history.times:
-            parts.append(ages(history.times, request))
+            parts.append(sent_time_inputs(history.times, request)[history.times.name][:, None])
         first = 0 if self._attends_what_was_sent else history.first_position(sent)
         entries = everything = np.concatenate((*parts, self._extras[first : first + sent]), axis=1)
         if not self._attends_what_was_sent:

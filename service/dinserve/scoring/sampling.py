@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dinserve.bundle.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature, WeightsFeature
+from dinserve.arrays import Ints
+from dinserve.bundle.features import DenseFeature, Feature, Features, IdFeature, MultiIdFeature, Times, WeightsFeature
 from dinserve.scoring.dense import raw_values
 
 _LIST_LENGTH = 5
@@ -48,7 +49,7 @@ class RequestSampler:
             for numbers in one.numbers:
                 body["history"][numbers.name] = self._values(numbers, lengths[one.features[0].name], None)
             if one.times:
-                ages = np.sort(self._random.integers(_MONTH, size=lengths[one.features[0].name]))[::-1]
+                ages = self._ages(one.times, lengths[one.features[0].name])
                 body["history"][one.times.name], body["now"] = (_NOW - ages).tolist(), _NOW
         for each in self._features.sent_inputs:
             if each.name in self._user_side:
@@ -56,6 +57,12 @@ class RequestSampler:
             else:
                 body["candidates"][each.name] = self._values(each, candidates, lengths.get(each.name))
         return body
+
+    def _ages(self, times: Times, count: int) -> Ints:
+        """In seconds, oldest first. Where there are sessions, about every fourth entry begins one."""
+        if times.sessions:
+            return self._random.integers(int(times.sessions.pause * 4 / 3) + 1, size=count).cumsum()[::-1]
+        return np.sort(self._random.integers(_MONTH, size=count))[::-1]
 
     def _values(self, feature: Feature, count: int, length: int | None) -> list[Any]:
         if isinstance(feature, DenseFeature) and feature.whole:  # Such as a flag or a mask, which 0 and 1 always suit
