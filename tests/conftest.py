@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import subprocess
@@ -24,6 +25,8 @@ os.environ["DINSERVE_WORKERS"] = "1"  # Unless a test asks for more.
 
 # torch reads the source of all its 500 translations again for each graph, which is half of an export's time.
 ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+# pytest listens to each logger that doesn't propagate, and with a listener torch describes every tensor that it traces.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
