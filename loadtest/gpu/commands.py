@@ -23,6 +23,7 @@ from dinserve.cli.demo import DEMO_BUNDLE
 from dinserve.engines.probes import TOLERANCE
 from dinserve.scoring.model import Model
 from loadtest.benchmarks.model import benchmark_din
+from loadtest.gpu import stand_in_card
 from loadtest.gpu.cases import reference_folders
 from loadtest.gpu.hand_written import two_tasks
 from loadtest.traffic.workloads import Workload, request_bodies
@@ -113,7 +114,10 @@ def reference_cases(index: int, pattern: str, scratch: Path) -> Iterator[str]:
         yield f"- That was one server of {_gauge(server, 'workers'):.0f} workers, and {len(names) - 1} swaps."
 
 
-def _train(config: Path, out: Path) -> str:
+def _train(out: Path, settings: str) -> str:
+    """The demo's config with these `settings`."""
+    config = out.with_suffix(".toml")
+    config.write_text(f"extends = {json.dumps(str(_DEMO / 'din.toml'))}\n{settings}")
     _dinserve("train", config, "--data", _DEMO, "--out", out)
     report = json.loads((out / "report.json").read_bytes())
     _require(report["device"] == "cuda", "training didn't use the card")
@@ -133,8 +137,10 @@ def _live_export(index: int, out: Path) -> str:
 
 
 def _traffic(bundle: Path) -> list[bytes]:
-    features = Bundle.open(bundle).manifest.features
-    return [body for shape in [(1, 1), (7, 5), (20, 20)] for body in request_bodies(features, Workload(*shape), 4, 0)]
+    features, each = Bundle.open(bundle).manifest.features, 1 if stand_in_card.is_installed() else 4
+    return [
+        body for shape in [(1, 1), (7, 5), (20, 20)] for body in request_bodies(features, Workload(*shape), each, 0)
+    ]
 
 
 def _own_graph(index: int, server: Server, out: Path) -> str:
@@ -152,19 +158,19 @@ def _own_graph(index: int, server: Server, out: Path) -> str:
 
 def own_models(index: int, scratch: Path) -> Iterator[str]:
     """Models that were trained or held on the card, on servers that find the card themselves."""
-    din, gla, versions, config = scratch / "din", scratch / "gla", scratch / "own", scratch / "gla.toml"
-    yield _train(_DEMO / "din.toml", din)
+    din, gla, versions = scratch / "din", scratch / "gla", scratch / "own"
+    rehearses = stand_in_card.is_installed()  # Many CPUs take minutes over an epoch of GLA in bfloat16.
+    yield _train(din, "training.epochs = 1" * rehearses)
     with running([*DINSERVE, "serve", din / "bundle"], seconds=_PATIENCE_SECONDS) as server:
         _wait_until_on_the_card(server, din / "bundle")
-        samples = read_expected(din / "test_sample.jsonl")[::10]
+        samples = read_expected(din / "test_sample.jsonl")[:: 100 if rehearses else 10]
         yield f"- `serve` with no flags, against the trainer's scores: {_difference(server, samples)}"
     brief = "model = 'gla'\ntraining.epochs = 1\nhistory = {max_length = 8, cross_max_length = 8}\n"
-    config.write_text(f"extends = {json.dumps(str(_DEMO / 'din.toml'))}\n{brief}")
-    yield _train(config, gla)
+    yield _train(gla, brief + "training.precision = 'fp32'" * rehearses)
     shutil.copytree(gla / "bundle", versions / "1")
     with running([*DINSERVE, "serve", versions, *_SHORT_WARM_UP], seconds=_PATIENCE_SECONDS) as server:
         _wait_until_on_the_card(server, versions / "1")
-        samples = read_expected(gla / "test_sample.jsonl")[::50]
+        samples = read_expected(gla / "test_sample.jsonl")[:: 100 if rehearses else 10]
         yield f"- Served, against the trainer's scores: {_difference(server, samples)}"
         yield _live_export(index, versions / "2")
         expected = _scored_on_the_cpu(versions / "2", _traffic(versions / "2"))

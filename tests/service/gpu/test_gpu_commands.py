@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from fnmatch import fnmatch
 
 from dinserve import cuda
 from loadtest.gpu import stand_in_card
@@ -14,11 +15,12 @@ from tests.servers import DINSERVE, free_port
 
 
 def test_the_rehearsal_passes(needs_redis, prepared, tmp_path):
-    cases = [each for each in SYNTHETIC_CASES if each.endswith("_bn")]  # The interpreter takes 20 s over each.
-    assert len(cases) > 2
-    arguments = f"ARGS=--rehearse --cases '*_bn' --folder {prepared} --report {tmp_path}/report"
+    cases = [each for each in SYNTHETIC_CASES if fnmatch(each, "deepctr*_bn")]  # The interpreter takes 20 s over each.
+    assert len(cases) > 1
+    arguments = f"ARGS=--rehearse --cases 'deepctr*_bn' --folder {prepared} --report {tmp_path}/report"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
     env = {name: each for name, each in os.environ.items() if name not in ("DINSERVE_WORKERS", "TRITON_INTERPRET")}
+    env["DINSERVE_MAX_CANDIDATES"] = "40"  # Each worker's warm-up would take the interpreter a minute.
     ended = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     report = (tmp_path / "report").read_text()
