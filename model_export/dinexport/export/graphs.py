@@ -11,7 +11,7 @@ from onnx import ModelProto
 from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from dinexport.nn.layers import AttentionUnit, Head
+from dinexport.nn.layers import AttentionUnit
 from dinexport.nn.sequence_encoders import OneHistory, SequenceEncoder
 from dinserve.bundle.job import ENTRY_EXTRAS
 
@@ -54,7 +54,7 @@ def traced(module: nn.Module, arguments: Any, shapes: Any, inputs: list[str], ou
     return program.model_proto
 
 
-def head_graph(head: Head, input_width: int) -> bytes:
+def head_graph(head: nn.Module, input_width: int) -> bytes:
     return export_graph(head, {"inputs": torch.zeros(2, input_width)}, ["logits"])
 
 

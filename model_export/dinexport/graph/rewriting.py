@@ -207,7 +207,15 @@ def rewrite(program: Program, features: Features, logits: bool, fuse: bool = Tru
 def split_head(head: bytes, features: Features) -> dict[str, bytes]:
     """The files for a DIN's head, which takes `features.columns`, once `features.user` have a row of their own."""
     example = np.random.default_rng(0).random((FEW, features.input_width))
-    program = lift(ir.from_proto(onnx.load_from_string(head)), {"inputs": example})
+    model = onnx.load_from_string(head)
+    if len(names := features.output_names) > 1:  # Lifting takes an output for each number of a row.
+        columns_apart = [f"output {name}" for name in names]
+        model.graph.node.append(
+            onnx.helper.make_node("Split", ["logits"], columns_apart, axis=1, num_outputs=len(names))
+        )
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in columns_apart)
+    program = lift(ir.from_proto(model), {"inputs": example})
     sides, columns = _columns(program.blocks, features)
     sides.replace(program.inputs["inputs"], np.concatenate([columns[name] for name in features.columns]))
     return _Heads(sides, program.outputs.squeeze(), program.opsets).files

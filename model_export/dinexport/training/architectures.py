@@ -12,7 +12,7 @@ from dinexport.nn.model import Batch, Din
 from dinexport.nn.sequence_encoders import Convolutions, SequenceEncoder, Transformer
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
-from dinexport.training.data.designing import CROSS
+from dinexport.training.models.form import CROSS
 
 _ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {"dice": Dice, "prelu": nn.PReLU, "relu": lambda _: nn.ReLU()}
 _BATCH_NORM_EPS = 1e-3
@@ -56,6 +56,7 @@ def build_model(config: Config, dataset: Dataset) -> Din:
         head = Head(layers, norm=BatchNorm(features.input_width, eps=_BATCH_NORM_EPS))
 
     model = Din(features, tables, {unit.name: by_history[unit.history] for unit in features.attention}, head, encoders)
+    vars(model).update(network=sizes, needs=config.needs)
     for name in dataset.coded.pretrained:
         model.tables[name].requires_grad_(bool(config.item_vectors and config.item_vectors.trainable))
     for module in model.modules():

@@ -8,8 +8,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from dinexport.tables.columns import plain
-from dinexport.training.architecture import Architecture, ModelKind
+from dinexport.training.architecture import Architecture
 from dinexport.training.model_checks import check_model
+from dinexport.training.models import MODELS
+from dinexport.training.models.form import Needs
+from dinexport.training.models.multi_task import Labels
 from dinexport.training.schedule import Training
 from dinserve.bundle.features import Frozen
 from dinserve.bundle.reader import ModelName
@@ -109,7 +112,7 @@ def _kind_alone(given: Any) -> Any:
 
 
 class Config(Frozen):
-    model: ModelKind = "din"
+    model: str = "din"
     name: ModelName | None = None
     description: str | None = None
     log: Log
@@ -139,6 +142,14 @@ class Config(Frozen):
     def loss_weights(self) -> tuple[float, ...]:
         """In the order of `label_names`."""
         return 1.0, *(each.loss_weight for each in self.labels.values())
+
+    @property
+    def needs(self) -> Needs:
+        return MODELS[self.model].needs
+
+    @property
+    def tasks(self) -> Labels:
+        return Labels(self.label_names, self.network.multi_task == "esmm", self.training.negative_rate)
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:

@@ -1,4 +1,4 @@
-"""Adam with warm-up and decay, which touches only the embedding rows that a batch used."""
+"""Adam with warm-up and decay, or FTRL-Proximal. Both touch only the tables' rows that a batch used."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dinexport.nn.model import Din
 from dinexport.training.data.dataset import MANY_ROWS
+from dinexport.training.ftrl import DenseFtrl, proximal_step
+from dinexport.training.models.form import Model
 from dinexport.training.schedule import Training
 from dinserve.arrays import Floats
 
@@ -26,7 +27,7 @@ class Optimiser:
     def __init__(
         self,
         objective: nn.Module,
-        model: Din,
+        model: Model,
         counts: Mapping[str, Floats],
         settings: Training,
         history_share: float = 1,
@@ -43,22 +44,27 @@ class Optimiser:
             pulls[model.features.tables[name].unknown_row] = 0  # It is trained on hidden ids, which its count lacks.
             self._pulls[name] = pulls[:, None]
         others = [each for each in objective.parameters() if all(each is not table for table in model.tables.values())]
-        self._adam = torch.optim.Adam(others, betas=_BETAS, eps=_EPS, fused=True)
+        self._ftrl, has_embeddings = model.network.ftrl, model.needs.embeddings
+        self._by_adam = set(model.features.tables if has_embeddings else ())
+        self._dense = (
+            torch.optim.Adam(others, betas=_BETAS, eps=_EPS, fused=True)
+            if has_embeddings
+            else DenseFtrl(others, self._ftrl, settings.batch_size)
+        )
 
     @torch.no_grad()
     def step(self, steps: int, epochs: float) -> None:
         """Applies the gradients and clears them. The arguments say how much has been trained before."""
         share = min((steps + 1) / (self._settings.warmup_steps + 1), 1) * self._settings.decay**epochs
-        self._adam.param_groups[0]["lr"] = share * self._settings.learning_rate
-        self._adam.step()
-        self._adam.zero_grad()
+        self._dense.param_groups[0]["lr"] = share * self._settings.learning_rate
+        self._dense.step()
+        self._dense.zero_grad()
         unbiased = (1 - _BETAS[1] ** (steps + 1)) ** 0.5 / (1 - _BETAS[0] ** (steps + 1))
         for name in self._tables:
             self._step_rows(name, share * unbiased * self._settings.embedding_learning_rate)
         self._looked_up.clear()
 
     def _step_rows(self, name: str, rate: float) -> None:
-        """As torch's SparseAdam, at a third of its cost, and with the regulariser."""
         table = self._tables[name]
         used = [
             (
@@ -73,19 +79,27 @@ class Optimiser:
         numbers, gradients = map(torch.cat, zip(*used, strict=True))
         rows, places = _distinct(numbers.long(), self._on_cpu)
         gradient = table.new_zeros(len(rows), table.shape[1]).index_add_(0, places, gradients)
-        if name in self._pulls:  # The gradient of lambda |w|^2 / n, once for each distinct id
-            gradient.addcmul_(table.index_select(0, rows), self._pulls[name].index_select(0, rows))
         moments = self._moments[name].index_select(0, rows)
-        first = moments[:, 0].lerp_(gradient, 1 - _BETAS[0])
-        second = moments[:, 1].lerp_(gradient * gradient, 1 - _BETAS[1])
+        if name in self._by_adam:
+            table.index_add_(0, rows, self._adams_change(name, rows, gradient, moments, rate))
+        else:
+            weights, summed = table.index_select(0, rows), gradient * self._settings.batch_size
+            table.index_copy_(0, rows, proximal_step(weights, summed, moments[:, 0], moments[:, 1], self._ftrl))
         self._moments[name].index_copy_(0, rows, moments)
-        table.index_add_(0, rows, -rate * first / (second.sqrt() + _EPS))
         table[0] = 0  # The padding
 
+    def _adams_change(self, name: str, rows: Tensor, gradient: Tensor, moments: Tensor, rate: float) -> Tensor:
+        """As torch's SparseAdam, at a third of its cost, and with the regulariser."""
+        if name in self._pulls:  # The gradient of lambda |w|^2 / n, once for each distinct id
+            gradient.addcmul_(self._tables[name].index_select(0, rows), self._pulls[name].index_select(0, rows))
+        first = moments[:, 0].lerp_(gradient, 1 - _BETAS[0])
+        second = moments[:, 1].lerp_(gradient * gradient, 1 - _BETAS[1])
+        return -rate * first / (second.sqrt() + _EPS)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"adam": self._adam.state_dict(), "moments": self._moments}
+        return {"adam": self._dense.state_dict(), "moments": self._moments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._adam.load_state_dict(state["adam"])
+        self._dense.load_state_dict(state["adam"])
         for name, each in self._moments.items():
             each.copy_(state["moments"][name])

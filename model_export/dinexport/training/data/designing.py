@@ -1,5 +1,6 @@
-"""Which features each model has, and the events coded as those features."""
+"""The features that a model needs, and the events coded as those features."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from dinexport.tables.items import Items
 from dinexport.tables.times import SECOND
-from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, HitColumn
+from dinexport.training.config import Column, Config, HitColumn
 from dinexport.training.data.dataset import MANY_ROWS, Coded, Dataset
 from dinexport.training.data.events import PADDING, Events, Ids, places_in, read_events, read_vectors
 from dinexport.training.data.fitting import FittedTable, Fitter, dense_column
@@ -17,6 +18,8 @@ from dinexport.training.data.neighbours import neighbours_of
 from dinexport.training.data.past import Window, earlier_alike
 from dinexport.training.data.recording import seen_in, seen_map
 from dinexport.training.data.splits import Splits, split
+from dinexport.training.model_checks import ignored_settings
+from dinexport.training.models.form import HistoryNeed
 from dinserve.bundle.features import (
     Attention,
     Catalogue,
@@ -30,17 +33,17 @@ from dinserve.bundle.features import (
     MultiIdFeature,
     Scaling,
     SeenMap,
+    Sessions,
     Table,
     Times,
 )
 from dinserve.errors import TrainingError, first_problem
 from dinserve.scoring.derived_inputs import hit_inputs
 
-CLICKS, SKIPS, CROSS = "hist", "skipped", "cross"
-"""The histories, whose names start their features' names."""
+log = logging.getLogger(__name__)
+
 ACTION, NEIGHBOURS, VECTORS = "action", "neighbours", "item_vector"
 
-_HISTORIES = {"din": [CLICKS], "palm": [], "fb-palm": [CLICKS, SKIPS], "gla": [CLICKS, SKIPS, CROSS]}
 _SMALL_WIDTH = 4
 _HIT_BUCKETS = 10
 _AGES_FROM_ROWS = 20_000
@@ -62,6 +65,8 @@ def prepare(config: Config, folder: Path) -> Dataset:
 
 def design(config: Config, events: Events, splits: Splits, folder: Path, fitter: Fitter) -> Dataset:
     """Whatever depends on the training rows' values comes from `fitter`, so that a later run can keep it."""
+    if ignored := list(ignored_settings(config)):
+        log.warning("As it is configured, %s doesn't use %s", config.model, ", ".join(ignored))
     try:
         return _Designer(config, events, splits, fitter).dataset(folder)
     except ValidationError as error:
@@ -86,8 +91,8 @@ class _Designer:
         config, coded = self._config, self._coded
         candidate = {name: each for name, each in self._columns.items() if not each.history_only}
         readings = [_Reading(name, name, name) for name, each in candidate.items() if each.kind != "number"]
-        for name in _HISTORIES[config.model]:
-            readings += self._open_history(name)
+        for need in config.needs.histories:
+            readings += self._open_history(need)
         self._fit_tables(readings)
         self._inputs += [self._input(name, column) for name, column in candidate.items()]
         for name, hit in config.hits.items():
@@ -95,17 +100,17 @@ class _Designer:
         if config.item_vectors:
             self._add_vectors(folder)
         self._add_catalogue()
-        histories = [self._history(name, readings) for name in coded.windows]
+        histories = [self._history(need, readings) for need in config.needs.histories]
         attention = [
             Attention(
-                name=f"attention to {each.name}" + f" by {config.network.convolutions[stream]}" * (each.streams > 1),
+                name=f"attention to {each.name}" + f" by {output}" * (each.streams > 1),
                 history=each.name,
                 stream=stream,
                 query=(self._item, *self._attributes),
                 softmax=config.network.softmax,
             )
-            for each in histories
-            for stream in range(each.streams)
+            for each, need in zip(histories, config.needs.histories, strict=True)
+            for stream, output in enumerate(need.encoded(config.network) or [None])
         ]
         features = Features(
             tables=self._tables,
@@ -119,28 +124,33 @@ class _Designer:
         dataset.features = features.model_copy(update={"seen": seen_in(dataset, self._seen_maps)})
         return dataset
 
-    def _open_history(self, name: str) -> list[_Reading]:
-        config, events = self._config, self._events
-        shown = self._attributes + [each for each, column in config.columns.items() if column.history_only]
-        if name == CROSS:
+    def _open_history(self, need: HistoryNeed) -> list[_Reading]:
+        config, events, name = self._config, self._events, need.name
+        outcomes = [each for each, column in config.columns.items() if column.history_only and need.outcomes]
+        tables = {} if need.items == "none" else {self._item: f"{name}_" * (need.items == "own") + self._item}
+        tables |= {each: each for each in self._attributes + outcomes}
+        if need.of == "everything":
             if ACTION in config.columns:
                 raise TrainingError(
-                    f"gla has a feature {ACTION} of its own: give yours another name, and set its column"
+                    f"{config.model} has a feature {ACTION} of its own: give yours another name, and set its column"
                 )
             events.columns[ACTION], self._columns[ACTION] = events.actions, Column(width=_SMALL_WIDTH)
-            window = Window.over(events, np.ones(len(events.times), bool), config.history.cross_max_length)
-            tables = {each: each for each in (*shown, ACTION)}
+            members, tables[ACTION] = np.ones(len(events.times), bool), ACTION
         else:
-            members = events.with_action(CLICKED if name == CLICKS else NOT_CLICKED)
-            window = Window.over(events, members, config.history.max_length)
-            tables = {self._item: self._item if config.model == "din" else f"{name}_{self._item}"}
-            tables |= {each: each for each in shown}
+            members = events.with_action(need.of)
+        window = Window.over(events, members, self._max_length(need))
         if not window.lengths[self._splits.train].any():
             raise TrainingError(
                 f"no training row has an earlier event of its user for the history {name}: check log.user, or use palm"
             )
         self._coded.windows[name] = window
         return [_Reading(f"{name}_{column}", column, table, name) for column, table in tables.items()]
+
+    def _max_length(self, need: HistoryNeed) -> int:
+        return self._config.history.cross_max_length if need.of == "everything" else self._config.history.max_length
+
+    def _table_width(self, embedding: int) -> int:
+        return self._config.needs.table_width(embedding, len(self._config.label_names))
 
     def _fit_tables(self, readings: list[_Reading]) -> None:
         config, coded, train = self._config, self._coded, self._splits.train
@@ -150,13 +160,13 @@ class _Designer:
             own = [each for each in readings if each.table == name]
             column, values = self._columns[own[0].column], self._events.columns[own[0].column]
             uses = np.sum([uses_by[each.history] for each in own], axis=0)
-            width = column.width or (_SMALL_WIDTH if column.history_only else config.network.width)
+            width = self._table_width(column.width or (_SMALL_WIDTH if column.history_only else config.network.width))
             fitted = self._add_table(name, self._fitter.table(name, column, values, uses, width))
             rows = fitted.rows_of(values)
             coded.values |= {each.feature: rows for each in own}
             coded.history_columns |= {each.feature: each.column for each in own if each.history}
             counts = self._fitter.counts(name, rows, uses, fitted.table.rows)
-            by_default = config.model == "din" or fitted.table.rows > MANY_ROWS or own[0].column == self._item
+            by_default = config.needs.regularises_all or fitted.table.rows > MANY_ROWS or own[0].column == self._item
             if by_default if column.regularise is None else column.regularise:
                 coded.counts[name] = counts
 
@@ -193,7 +203,7 @@ class _Designer:
         else:
             buckets = self._fitter.buckets(name, train[train > 0].astype(float), _HIT_BUCKETS)
             hit = Hit(map=map_name, key=given.key, buckets=buckets)
-            self._tables[name] = Table(rows=len(buckets.boundaries) + 2, width=_SMALL_WIDTH)
+            self._tables[name] = Table(rows=len(buckets.boundaries) + 2, width=self._table_width(_SMALL_WIDTH))
             self._inputs.append(IdFeature(name=name, table=name))
             self._coded.values[name] = hit_inputs(hit, counts).astype(np.int32)
         self._derived["hits"][name] = hit
@@ -237,8 +247,8 @@ class _Designer:
                 catalogue, {item: [values[at] for at in kept] for item, values in entries.items()}
             )
 
-    def _history(self, name: str, readings: list[_Reading]) -> History:
-        config, window = self._config, self._coded.windows[name]
+    def _history(self, need: HistoryNeed, readings: list[_Reading]) -> History:
+        config, name, window = self._config, need.name, self._coded.windows[need.name]
         features = tuple(
             IdFeature(
                 **self._ids(each.feature, each.table),
@@ -247,18 +257,21 @@ class _Designer:
             for each in readings
             if each.history == name
         )
-        max_length = config.history.cross_max_length if name == CROSS else config.history.max_length
-        if config.model != "din":  # Additive attention has no sure way to count.
+        if need.counted:
             length = self._fitter.dense(
                 f"{name}_length_input", window.lengths[self._splits.train].astype(float), log=True
             )
             self._inputs.append(length)
             self._coded.values[length.name] = dense_column(length, window.lengths.astype(float))
             self._derived["lengths_of"][length.name] = features[0].name
-        outputs = (len(config.network.convolutions) if name == CROSS else 1) * (config.model == "gla")
-        times = None
-        if config.history.time_aware:  # Its callers may send entries in any order, so the files' can't settle ties.
-            times = Times(name=f"{name}_time", scaling=self._age_scaling(name, window), ties="by_value")
+        max_length, outputs, times = self._max_length(need), len(need.encoded(config.network)), None
+        if config.history.time_aware or need.sessions:
+            # Its callers may send entries in any order, so the files' can't settle ties.
+            sessions = Sessions(name=f"{name}_session", pause=60 * config.network.session_minutes)
+            scaling = self._age_scaling(name, window)
+            times = Times(
+                name=f"{name}_time", scaling=scaling, ties="by_value", sessions=sessions if need.sessions else None
+            )
             columns = [self._events.columns[self._coded.history_columns[each.name]] for each in features]
             self._coded.windows[name] = window.with_ties_by_value(self._events, columns)
         return History(name=name, features=features, max_length=max_length, times=times, encoder_outputs=outputs)
