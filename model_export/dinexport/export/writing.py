@@ -21,6 +21,7 @@ from dinexport.tables.items import Items
 from dinserve.arrays import Floats
 from dinserve.bundle.features import Features
 from dinserve.bundle.reader import Bundle
+from dinserve.bundle.summary import Summary
 from dinserve.bundle.writer import BundleWriter
 from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.engines.probes import TOLERANCE
@@ -129,6 +130,7 @@ def write_contents(
     purpose: str | None = None,
     assurance: Assurance | None = None,
     standalone: tuple[Standalone, Path] | None = None,
+    summary: Summary | None = None,
 ) -> Bundle:
     """The features describe the `items` already. Only stored scores can confirm what is in doubt."""
     features, (doubts, may_stay_in_doubt, read_from) = contents.features, assurance or Assurance()
@@ -160,6 +162,8 @@ def write_contents(
             writer.add("catalogue_index", index)
         for role, data in contents.files.items():
             writer.add(role, data)
+        if summary:
+            writer.add("summary", summary.to_bytes())
         unproven = writer.seal(features, description, None)
         writer.add("probes", probes.to_bytes(own, Preparer(unproven, Source(unproven))))
 

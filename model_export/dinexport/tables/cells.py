@@ -122,9 +122,9 @@ def as_labels(cells: pl.Series, positive_from: float | None = None, *, may_be_bl
     return labels
 
 
-def as_weights(cells: pl.Series) -> pl.Series:
+def as_weights(cells: pl.Series, needed: pl.Series) -> pl.Series:
     weights = as_numbers(cells)
-    refuse(cells, weights.is_null(), "a weight in every row")
+    refuse(cells, weights.is_null() & needed, "a weight in every row that is trained on")
     refuse(cells, weights < 0, "a weight of 0 or more")
     refuse(cells, weights.cast(pl.Float32).is_infinite(), "a weight that float32 can hold")
     return weights

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from dinexport.tables.columns import plain
+from dinexport.tables.row_filter import Filter
 from dinexport.training.architecture import Architecture
 from dinexport.training.model_checks import check_model
 from dinexport.training.models import MODELS
@@ -37,6 +38,10 @@ class Log(File):
     time_format: str | None = None
     weight: str | None = None
     """The column that says how many rows each stands for."""
+    drop: Filter = ()
+    """Rows that are treated as if the log didn't have them."""
+    train_on: Filter = ()
+    """The rows that are trained on and judged. The others still go into histories and hits."""
 
 
 class Label(Frozen):
@@ -48,9 +53,21 @@ class Label(Frozen):
     """What its loss is multiplied by. That of the log's label is multiplied by 1."""
 
 
-class SideTable(File):
+class KeyedFile(File):
     key: str | None = None
     """By default, as in the log."""
+
+
+class SideTable(KeyedFile):
+    time: str | None = None
+    """The column that says from when each row holds."""
+    time_format: str | None = None
+
+    @model_validator(mode="after")
+    def _check_time(self) -> Self:
+        if self.time_format and not self.time:
+            raise ValueError("time_format needs a time, which is the column that dates the rows")
+        return self
 
 
 class EarlierEvents(File):
@@ -64,7 +81,7 @@ class EarlierEvents(File):
     time_format: str | None = None
 
 
-class Vectors(SideTable):
+class Vectors(KeyedFile):
     trainable: bool = False
 
 
@@ -87,6 +104,8 @@ class Column(Frozen):
     log: bool | None = None
     regularise: bool | None = None
     history_only: bool = False
+    log_only: bool = False
+    """The items' column of the same name is something else, and stays out of the catalogue."""
 
 
 class HitColumn(Frozen):

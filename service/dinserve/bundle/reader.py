@@ -20,6 +20,7 @@ from dinserve.bundle.features import Attention, Features, Frozen, FusedUnit, Own
 from dinserve.bundle.fused_weights import FoldedUnit
 from dinserve.bundle.layout import Layout
 from dinserve.bundle.network import Encoder, Network, Unit
+from dinserve.bundle.summary import Summary
 from dinserve.bundle.tiled_head import TiledHead
 from dinserve.errors import BundleError, first_problem
 
@@ -45,6 +46,7 @@ SUFFIXES = {
     "folded": ".npz",  # See fused_weights.py. A unit that the fused kernels don't cover has none.
     "calibration": ".json",  # See calibration.py.
     "probes": ".npz",  # See probes.py.
+    "summary": ".json",  # See summary.py.
 }
 
 
@@ -78,7 +80,7 @@ def _contents(files: Mapping[str, File], but: Collection[str]) -> dict[str, Any]
 
 def model_version(features: Any, files: Mapping[str, File], name: str | None) -> str:
     """A digest of all that decides a score. The name does, by choosing the live updates."""
-    return _digest(features, _contents(files, but=["probes"]), *filter(None, [name]))
+    return _digest(features, _contents(files, but=["probes", "summary"]), *filter(None, [name]))
 
 
 class Identity(Frozen):
@@ -123,7 +125,8 @@ class Manifest(Identity):
     def weights_digest(self) -> str:
         """The same for every calibration and catalogue of one set of weights, and so for all that can share a row."""
         tables = {each.name: each.table for each in self.features.id_features}
-        return _digest(tables, _contents(self.files, but=["probes", "calibration", "catalogue", "catalogue_index"]))
+        others = ["probes", "summary", "calibration", "catalogue", "catalogue_index"]
+        return _digest(tables, _contents(self.files, but=others))
 
     @property
     def verification(self) -> str:
@@ -287,6 +290,11 @@ class Bundle:
         """By the output's place."""
         roles = enumerate(calibration_roles(self.manifest.features.output_names))
         return {place: Calibration.from_bytes(self.read(role)) for place, role in roles if role in self.manifest.files}
+
+    def summary(self) -> Summary | None:
+        """With scores as they are served. Only a bundle that `train` wrote has one."""
+        summary = Summary.from_bytes(self.read("summary")) if "summary" in self.manifest.files else None
+        return summary and summary.calibrated(self.calibrations())
 
     def special_rows(self, table: str) -> Floats:
         return np.frombuffer(bytearray(self.read(f"special_rows/{table}")), np.float32).reshape(2, -1)

@@ -1,9 +1,11 @@
 """What `dinserve inspect` prints."""
 
 import json
+from datetime import UTC, datetime
 
 from dinserve.bundle.features import Attention, DenseFeature, Feature, FusedUnit, History, MultiIdFeature
 from dinserve.bundle.reader import Bundle, Manifest
+from dinserve.bundle.summary import Distribution, Histogram, Period
 from dinserve.scoring.sampling import example_request
 
 _USER = "Under user, where they are computed once for a request, or under candidates"
@@ -56,6 +58,32 @@ def _attention(manifest: Manifest) -> dict[str, str]:
     }
 
 
+def _spread(histogram: Histogram) -> str:
+    return " / ".join(f"{histogram.quantile(share):.4g}" for share in (0.05, 0.5, 0.95))
+
+
+def _distribution(training: Distribution, test: Distribution | None) -> str:
+    parts = [f"length {_spread(training.lengths)}"] if training.lengths else []
+    parts += [_spread(training.numbers)] if training.numbers else []
+    if commonest := list(training.ids.items())[:3]:
+        parts.append("commonest " + ", ".join(f"{id_!r:.40} {share:.1%}" for id_, share in commonest))
+    for name, share, later in (
+        ("null", training.null, test and test.null),
+        ("unknown", training.unknown, test and test.unknown),
+    ):
+        if share or later:
+            parts.append(f"{share or 0:.1%} {name}" + (f" ({later:.1%} in the test)" if later is not None else ""))
+    return "; ".join(parts) or "no nulls or unknown ids"
+
+
+def _training_rows(training: Period, test: Period | None, outputs: tuple[str, ...]) -> dict[str, dict[str, str]]:
+    first, last = (f"{datetime.fromtimestamp(each, UTC):%Y-%m-%d}" for each in (training.first, training.last))
+    title = f"In its {training.rows:,} training rows, from {first} to {last} (numbers at 5% / 50% / 95%)"
+    rows = {name: _distribution(each, test and test.features[name]) for name, each in training.features.items()}
+    names = [f"scores of {name}" for name in outputs] or ["its scores"]
+    return {title: rows | {name: _spread(each) for name, each in zip(names, training.scores, strict=True)}}
+
+
 def describe(bundle: Bundle) -> str:
     """Also checks every file."""
     manifest, features = bundle.manifest, bundle.manifest.features
@@ -92,6 +120,8 @@ def describe(bundle: Bundle) -> str:
     }
     if calibrated and not features.outputs:
         lines.append(f"Its scores are {calibrated[0]}.")
+    if summary := bundle.summary():
+        sections |= _training_rows(summary.training, summary.test, features.output_names)
     for title, rows in sections.items():
         if rows:
             width = max(map(len, rows))

@@ -2,21 +2,24 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dinexport.export.writing import with_catalogue
 from dinexport.nn.model import Batch
 from dinexport.tables.items import Items
 from dinexport.tables.times import SECOND
-from dinexport.training.data.events import Events
+from dinexport.training.data.events import Events, Ids, Values, values_at
+from dinexport.training.data.fitting import FittedTable
 from dinexport.training.data.past import Window
+from dinexport.training.data.side_tables import Timeline
 from dinexport.training.data.splits import Splits
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle.features import Features
-from dinserve.scoring.dense import scaled_ages
+from dinserve.scoring.dense import time_inputs
 
 MANY_ROWS = 500  # A table with more has ids that are rare or new all the time.
 _RARELY = 0.01
@@ -41,6 +44,18 @@ class Coded:
     items: Items | None = None
 
 
+class _Following(NamedTuple):
+    """An attribute of a history's items, which is as it was at the time of the row that is scored."""
+
+    items: Ids
+    timeline: Timeline
+    values: Values
+    table_rows: NDArray[np.int32]
+
+    def places(self, entries: Ints, times: Ints) -> Ints:
+        return self.timeline.places(self.items.codes[entries], times[:, None])
+
+
 @dataclass
 class Dataset:
     features: Features
@@ -63,11 +78,46 @@ class Dataset:
         return np.float32(self.events.weights[self.splits.train].mean(dtype=np.float64))
 
     def user_features(self) -> list[str]:
-        """The inputs that never change from one of a user's events to the next."""
+        """The inputs from the table of users, and those that never change from one of a user's events to the next."""
         users, values = self.events.users.codes, self.coded.values
         later = np.flatnonzero(users[1:] == users[:-1])[:_EVENTS_COMPARED] + 1
         names = [each.name for each in self.features.inputs if each.name in values and len(later)]
-        return [name for name in names if np.array_equal(values[name][later], values[name][later - 1])]
+        return [
+            name
+            for name in names
+            if name in self.events.of_users or np.array_equal(values[name][later], values[name][later - 1])
+        ]
+
+    @cached_property
+    def from_catalogue(self) -> dict[str, str]:
+        """The features that a server's catalogue will supply, and from which attribute."""
+        by_key = with_catalogue(self.features, self.coded.items).from_catalogue
+        return {name: attribute for each in by_key.values() for name, attribute in each.items()}
+
+    @cached_property
+    def _following(self) -> dict[str, _Following]:
+        """By history feature. A server fills these in from its catalogue as that is now, and not as it was then."""
+        features, coded, found = self.features, self.coded, {}
+        for each in features.history_features if self.events.item_changes else ():
+            if changes := self.events.item_changes.get(self.from_catalogue.get(each.name, "")):
+                assert coded.items and each.coding.kind != "rows"
+                table = FittedTable(features.tables[each.table], each.coding, coded.vocabularies.get(each.table, {}))
+                found[each.name] = _Following(
+                    self.events.ids(coded.items.catalogue.key), *changes, table.rows_of(changes[1])
+                )
+        return found
+
+    def entry_values(self, name: str, rows: Ints, entries: Ints) -> Values:
+        """The raw values of a history feature, for each row's entries."""
+        if each := self._following.get(name):
+            return values_at(each.values, each.places(entries, self.events.times[rows]))
+        return values_at(self.events.columns[self.coded.history_columns[name]], entries)
+
+    def entry_rows(self, name: str, rows: Ints, entries: Ints) -> NDArray[Any]:
+        """As `entry_values`, as rows of the feature's table."""
+        if each := self._following.get(name):
+            return each.table_rows[each.places(entries, self.events.times[rows])]
+        return self.coded.values[name][entries]
 
     def batch(self, rows: Ints, device: torch.device, hiding: tuple[np.random.Generator, float] | None = None) -> Batch:
         """With `hiding`, that share of the ids is made unknown, so that the model learns what such an id is worth."""
@@ -77,10 +127,10 @@ class Dataset:
         for history in features.histories:
             entries, sizes = coded.windows[history.name].padded(rows)
             for each in history.features:
-                values[each.name], lengths[each.name] = coded.values[each.name][entries], sizes
+                values[each.name], lengths[each.name] = self.entry_rows(each.name, rows, entries), sizes
             if history.times:
-                ages = self.events.times[rows, None] / SECOND - self.events.times[entries] / SECOND
-                values[history.times.name] = scaled_ages(history.times, ages)
+                moments = self.events.times
+                values |= time_inputs(history.times, moments[entries] / SECOND, moments[rows, None] / SECOND)
         if hiding:
             random, share = hiding
             for each in features.id_features:

@@ -2,8 +2,10 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from time import time_ns
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -16,14 +18,19 @@ from dinexport.tables.cells import (
     as_numbers,
     as_weights,
     flattened,
+    is_blank,
     read_listed,
     refuse,
     taken_from_rows,
     without_null_words,
 )
+from dinexport.tables.columns import plain
+from dinexport.tables.row_filter import columns_of, matching
 from dinexport.tables.table_file import about, read_table
 from dinexport.tables.times import as_times
-from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, SideTable
+from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, KeyedFile, Log, SideTable
+from dinexport.training.data.side_tables import KEY, SINCE, Changes, SideRows, Timeline
+from dinexport.training.data.side_tables import places_in as places_in
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import TableError, TrainingError
 from dinserve.request.schema import MAX_ID_LENGTH
@@ -32,9 +39,7 @@ log = logging.getLogger(__name__)
 
 NULL, PADDING = -1, -2
 # No feature's name can be one of these.
-_USER, _ITEM, _TIME, _LABEL, _ACTION, _WEIGHT = (
-    f"\0{name}" for name in ("user", "item", "time", "label", "action", "weight")
-)
+_USER, _TIME, _LABEL, _ACTION, _WEIGHT = (f"\0{name}" for name in ("user", "time", "label", "action", "weight"))
 
 
 class Ids(NamedTuple):
@@ -63,22 +68,39 @@ class Ids(NamedTuple):
 Values = Ids | NDArray[np.float64]
 
 
+def _values_of(cells: pl.Series) -> Values:
+    return cells.to_numpy() if cells.dtype == pl.Float64 else Ids.of(cells)
+
+
+def values_at(values: Values, places: NDArray[Any]) -> Values:
+    return Ids(values.codes[places], values.texts) if isinstance(values, Ids) else values[places]
+
+
 @dataclass
 class Events:
     users: Ids
     """A row with no user has a code of its own, past the texts."""
     times: Ints
     labels: NDArray[np.int8]
-    """-1 for an event that isn't a row of the log."""
+    """-1 for an event that only goes into histories and hits."""
     actions: Ids
     columns: dict[str, Values]
     """By feature. Null numbers are NaN."""
     item_table: dict[str, pl.Series]
-    """The item's id and the features that the table of items has, as requests would hold them."""
+    """The item's id, and then the latest of the features that the table of items has, as requests would hold them."""
     other_labels: dict[str, NDArray[np.int8]] = field(default_factory=dict)
     """By name, in the config's order. -1 where one is unknown."""
     weights: Floats | None = None
     """As the log has them."""
+    item_changes: dict[str, tuple[Timeline, Values]] = field(default_factory=dict)
+    """For the items' ids and buckets that change: what the catalogue would have held over time, by the item's code."""
+    of_users: tuple[str, ...] = ()
+    """The features that the table of users has."""
+
+    @cached_property
+    def item_places(self) -> dict[str, int]:
+        """In `item_table`, by the item's id."""
+        return {item: at for at, item in enumerate(next(iter(self.item_table.values()), ()))}
 
     def with_action(self, action: str) -> NDArray[np.bool_]:
         return np.equal(self.actions.codes, self.actions.code(action))
@@ -111,6 +133,21 @@ def _parsed(feature: Column, cells: pl.Series) -> pl.Series:
     return ids
 
 
+def _chosen(table: pl.DataFrame, given: Log) -> tuple[pl.Series, pl.Series]:
+    """Which of the log's rows are events, and which are trained on."""
+    kept = trained = pl.repeat(True, len(table), eager=True)
+    if given.drop:
+        kept = trained = ~matching(table, given.drop, "log.drop")
+        log.info("log.drop leaves out %s of %s rows", f"{(~kept).sum():,}", f"{len(table):,}")
+    if given.train_on:
+        trained = kept & matching(table, given.train_on, "log.train_on")
+        log.info("log.train_on chooses %s of %s rows", f"{trained.sum():,}", f"{kept.sum():,}")
+        kept &= trained | ~is_blank(table[given.label])  # Without a label, there is no telling which history it is of.
+    if not trained.any():
+        raise TableError("log.drop leaves no row to train on")
+    return kept, trained
+
+
 class _Reader:
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
@@ -122,27 +159,29 @@ class _Reader:
 
     def log(self) -> pl.DataFrame:
         given = self._config.log
+        others = {name: each.column or name for name, each in self._config.labels.items()}
+        required = [given.user, given.item, given.time, given.label, *others.values(), *filter(None, [given.weight])]
+        required += columns_of((*given.drop, *given.train_on))
         with about(path := self._folder / given.file):
-            others = {name: each.column or name for name, each in self._config.labels.items()}
-            required = (
-                given.user,
-                given.item,
-                given.time,
-                given.label,
-                *others.values(),
-                *filter(None, [given.weight]),
-            )
             table = read_table(path, required, self._file_columns.values(), header=given.header)
             if table.is_empty():
                 raise TrainingError(f"{path} has no rows")
-            labels = as_labels(table[given.label], given.positive_from)
-            own = {_USER: _user_ids(table[given.user]), _TIME: as_times(table[given.time], given.time_format)}
-            own |= {_LABEL: labels.cast(pl.Int8), _ACTION: labels.replace_strict({True: CLICKED, False: NOT_CLICKED})}
-            for name, each in self._config.labels.items():
-                own[_LABEL + name] = as_labels(table[others[name]], each.positive_from, may_be_blank=True).cast(pl.Int8)
-            if given.weight:
-                own[_WEIGHT] = as_weights(table[given.weight]).cast(pl.Float32)
-            return pl.DataFrame(own | self._features(table, list(self._file_columns)))
+            kept, trained = _chosen(table, given)
+            table, trained = table.filter(kept), trained.filter(kept)
+            with taken_from_rows(kept.cast(pl.UInt32)):
+                labels = as_labels(table[given.label], given.positive_from)
+                own = {
+                    _USER: _user_ids(table[given.user]),
+                    _TIME: as_times(table[given.time], given.time_format),
+                    _LABEL: labels.cast(pl.Int8).set(~trained, -1),
+                    _ACTION: labels.replace_strict({True: CLICKED, False: NOT_CLICKED}),
+                }
+                for name, each in self._config.labels.items():
+                    outcomes = as_labels(table[others[name]], each.positive_from, may_be_blank=True)
+                    own[_LABEL + name] = outcomes.cast(pl.Int8).set(~trained, -1)
+                if given.weight:
+                    own[_WEIGHT] = as_weights(table[given.weight].set(~trained, None), trained).cast(pl.Float32)
+                return pl.DataFrame(own | self._features(table, list(self._file_columns)))
 
     def earlier(self, given: EarlierEvents) -> pl.DataFrame:
         names = self._config.log
@@ -161,42 +200,59 @@ class _Reader:
                 frame = pl.DataFrame(own | self._features(table, list(self._file_columns)))
             return frame.with_columns(pl.lit(-1, pl.Int8).alias(_LABEL), pl.lit(given.action).alias(_ACTION))
 
-    def side_table(self, given: SideTable | None, key: str, names: list[str]) -> pl.DataFrame:
-        """The ids, under `_ITEM` whatever they are of, and those of these features that it has."""
+    def side_table(self, given: SideTable | None, key: str, names: list[str], now: int) -> SideRows | None:
+        """With those of these features that it has. None if it has none."""
         if not given:
-            return pl.DataFrame(schema={_ITEM: pl.String})
-        key = given.key or key
+            return None
+        key, optional = given.key or key, [self._file_columns[name] for name in names]
         with about(path := self._folder / given.file):
-            table = read_table(path, [key], [self._file_columns[name] for name in names], header=given.header)
-            frame = pl.DataFrame({_ITEM: as_ids(table[key])} | self._features(table, names))
-        if nameless := frame[_ITEM].null_count():
-            log.warning("%s: skipped %d rows with no %s", path, nameless, key)
-        frame = frame.drop_nulls(_ITEM).unique(maintain_order=True)
-        if len(repeated := frame.filter(frame[_ITEM].is_duplicated())):
-            raise TrainingError(f"{path} has different rows for {key} {repeated[_ITEM][0]}")
-        return frame
+            table = read_table(path, [key, *filter(None, [given.time])], optional, header=given.header)
+            if table.is_empty():
+                raise TrainingError(f"{path} has no rows")
+            own = {KEY: as_ids(table[key])}
+            if given.time:
+                own[SINCE] = as_times(table[given.time], given.time_format)
+            rows = SideRows.checked(path, pl.DataFrame(own | self._features(table, names)), key, now)
+        return rows if rows.names else None
 
 
-def places_in(keys: pl.Series, ids: pl.Series, path: Path) -> pl.Series:
-    """Where each of `ids` stands among a table's `keys`, or null."""
-    places = ids.replace_strict(keys, pl.int_range(len(keys), dtype=pl.UInt32, eager=True), default=None)
-    if len(lost := ids.filter(places.is_null()).drop_nulls()) == ids.count():
-        raise TrainingError(f"{path} has none of the log's ids, such as {ids.drop_nulls().head(3).to_list()}")
-    if len(lost):
-        log.warning("%s lacks the ids of %d of %d rows, such as %r", path, len(lost), len(ids), lost[0])
-    return places
+def _may_be_of_items(config: Config, name: str) -> bool:
+    """Of a feature that the log has. Among items, a column named as the log's user is an owner or an author."""
+    feature, own = config.columns[name], (config.log.user, config.log.item, config.log.time)
+    return not (feature.log_only or feature.history_only or plain(feature.column or name) in map(plain, own))
+
+
+def _item_changes(items: SideRows, name: str, logged: pl.DataFrame | None, ids: list[str]) -> Changes:
+    """The catalogue's past. A file without dates has only its present, so what the log showed stands for the rest."""
+    if logged is None:
+        return Changes.of(items.rows, name, ids)
+    last = logged.group_by(KEY).agg(pl.col(name).get(pl.col(SINCE).arg_max()))
+    both = last.join(items.latest().select(KEY, name).drop_nulls(), KEY)
+    same = both[name] == both[f"{name}_right"]
+    if 2 * same.sum() < len(same):
+        log.warning(
+            "%s: %s is as the log last showed it for only %d of %d items. Training takes the log's value and the "
+            "catalogue the file's, so they need one unit. If they are different things, set log_only = true",
+            *(items.path, name, same.sum(), len(same)),
+        )
+    return Changes.of(items.rows if items.is_dated else pl.concat([items.rows[logged.columns], logged]), name, ids)
 
 
 def read_events(config: Config, folder: Path) -> Events:
     reader, item = _Reader(config, folder), config.log.item
     rows = reader.log()
-    elsewhere = [name for name in config.columns if name not in rows]
-    items = reader.side_table(config.items, item, elsewhere)
-    users = reader.side_table(config.users, config.log.user, [name for name in elsewhere if name not in items])
+    logged, now = set(rows.columns), max(time_ns() // 1000, rows[_TIME].to_numpy().max())
+    elsewhere = [name for name in config.columns if name not in logged]
+    if refused := [name for name in elsewhere if config.columns[name].log_only]:
+        raise TrainingError(f"features.{refused[0]} is log_only, and {config.log.file} has no such column")
+    of_items = [name for name in config.columns if name not in logged or _may_be_of_items(config, name)]
+    items = reader.side_table(config.items, item, of_items, now)
+    elsewhere = [name for name in elsewhere if not (items and name in items.names)]
+    users = reader.side_table(config.users, config.log.user, elsewhere, now)
     frame = pl.concat([*map(reader.earlier, config.events), rows], how="diagonal")
     del rows
     for name in elsewhere:
-        if name not in items and name not in users and not (name in frame and config.columns[name].history_only):
+        if not (users and name in users.names) and not (name in frame and config.columns[name].history_only):
             files = ", ".join(str(each.file) for each in (config.log, config.items, config.users) if each)
             raise TrainingError(f"there is no column {config.columns[name].column or name} in {files}")
 
@@ -206,18 +262,25 @@ def read_events(config: Config, folder: Path) -> Events:
     order = np.lexsort((frame[_TIME].to_numpy(), codes))  # It is stable, so ties stay in the files' order.
 
     def in_order(values: pl.Series) -> Values:
-        if values.dtype == pl.Float64:
-            return values.to_numpy()[order]
-        ids = Ids.of(values)
-        return Ids(ids.codes[order], ids.texts)
+        return values_at(_values_of(values), order)
 
-    columns = {}
-    for given, table, key in ((config.items, items, item), (config.users, users, _USER)):
-        if given and table.width > 1:
-            places = places_in(table[_ITEM], frame[key], folder / given.file)
-            for name in table.columns[1:]:
-                values = table[name].gather(places)
-                columns[name] = in_order(frame[name].fill_null(values) if name in frame else values)
+    columns, item_changes, times = {}, {}, frame[_TIME].to_numpy()
+    for table, key in ((items, item), (users, _USER)):
+        if not table:
+            continue
+        table.check_covers(frame[key], frame[_TIME])
+        keys = users_ids if table is users else Ids.of(frame[key])
+        for name in table.names:
+            shown = (
+                frame.select(pl.col(key).alias(KEY), pl.col(_TIME).alias(SINCE), name).drop_nulls()
+                if name in logged
+                else None
+            )
+            changes = _item_changes(table, name, shown, keys.texts)
+            values = changes.at(keys.codes, times)
+            columns[name] = in_order(frame[name].fill_null(values) if name in frame else values)
+            if table is items and (table.is_dated or name in logged) and config.columns[name].kind in ("id", "buckets"):
+                item_changes[name] = changes.timeline, _values_of(changes.values)
     columns = {name: columns[name] if name in columns else in_order(frame[name]) for name in config.columns}
     actions = Ids.of(frame[_ACTION])
     return Events(
@@ -226,13 +289,15 @@ def read_events(config: Config, folder: Path) -> Events:
         frame[_LABEL].to_numpy()[order],
         Ids(actions.codes[order], actions.texts),
         columns,
-        items.rename({_ITEM: item}).to_dict() if items.width > 1 else {},
+        items.latest().rename({KEY: item}).to_dict() if items else {},
         {name: frame[_LABEL + name].fill_null(-1).to_numpy()[order] for name in config.labels},
         frame[_WEIGHT].fill_null(0).to_numpy()[order] if config.log.weight else None,
+        item_changes,
+        tuple(users.names if users else ()),
     )
 
 
-def read_vectors(given: SideTable, key: str, folder: Path) -> tuple[pl.Series, Floats]:
+def read_vectors(given: KeyedFile, key: str, folder: Path) -> tuple[pl.Series, Floats]:
     """Ids, and their vectors: one column of lists, or a column for each component."""
     with about(path := folder / given.file):
         table = read_table(path, [key := given.key or key], header=given.header, others=True)

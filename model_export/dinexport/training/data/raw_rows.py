@@ -1,7 +1,8 @@
-"""A row of the log as the request that a caller would have sent."""
+"""Rows of the log as the requests that a caller would have sent."""
 
 import math
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,15 @@ import numpy as np
 from dinexport.tables.times import SECOND
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
-from dinexport.training.data.events import NULL, PADDING, Ids, Values
+from dinexport.training.data.events import NULL, PADDING, Events, Ids, Values, values_at
+from dinserve.arrays import Ints
+from dinserve.errors import TrainingError
+
+_TRIES = 5
+
+
+class UnsendableRow(TrainingError):
+    """No request says that an attribute is null once the catalogue has it, since the server fills nulls in."""
 
 
 def _raw(values: Values, event: int) -> Any:
@@ -19,16 +28,28 @@ def _raw(values: Values, event: int) -> Any:
     return [values.text(code) for code in codes if code != PADDING] if codes.ndim else values.text(codes)
 
 
+def _unless_stored(config: Config, events: Events, attribute: str, event: int, value: Any) -> Any:
+    """None if the catalogue has this value for the event's item."""
+    at = events.item_places.get(_raw(events.columns[config.log.item], event))
+    stored = None if at is None else events.item_table[attribute].slice(at, 1).to_list()[0]
+    if value is None and stored is not None:
+        raise UnsendableRow(f"{attribute} was null at that time, and the catalogue now has {stored!r}")
+    return None if value == stored or (value == [] and not stored) else value
+
+
 def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
-    """It leaves the candidate's attributes to the catalogue."""
-    features, events, coded = dataset.features, dataset.events, dataset.coded
-    stored = coded.items.catalogue.attributes if coded.items else ()
-    sent = [each.name for each in features.sent_inputs if each.kind != "map" and each.name not in stored]
-    request: dict[str, Any] = {
-        "user": {},
-        "history": {},
-        "candidates": {name: [_raw(events.columns[name], row)] for name in sent},
-    }
+    """It leaves to the catalogue what that has right for the row's time, and sends what has changed since.
+
+    Entries' attributes that can't change are sent too.
+    """
+    features, events, supplied = dataset.features, dataset.events, dataset.from_catalogue
+    request: dict[str, Any] = {"user": {}, "history": {}, "candidates": {}}
+    for name in (each.name for each in features.sent_inputs if each.kind != "map"):
+        if name not in supplied:
+            request["candidates"][name] = [_raw(events.columns[name], row)]
+        elif name in events.item_table:
+            value = _unless_stored(config, events, name, row, _raw(events.columns[name], row))
+            request["candidates"] |= {} if value is None else {name: [value]}
 
     own = np.arange(np.searchsorted(events.users.codes, events.users.codes[row]), row)
     past = own[events.times[own] < events.times[row]]
@@ -37,11 +58,26 @@ def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
         request["user"][name] = Counter(ids.texts[code] for code in ids.codes[past[is_counted]] if code != NULL)
 
     for history in features.histories:
-        entries, (length,) = coded.windows[history.name].padded(np.array([row]))
+        padded, (length,) = dataset.coded.windows[history.name].padded(rows := np.array([row]))
+        entries = padded[0, :length]
         for each in history.features:
-            values = events.columns[coded.history_columns[each.name]]
-            request["history"][each.name] = [_raw(values, event) for event in entries[0, :length]]
+            values = values_at(dataset.entry_values(each.name, rows, padded), np.array(0))
+            sent = [_raw(values, at) for at in range(length)]
+            if (source := supplied.get(each.name)) in events.item_changes:
+                sent = [_unless_stored(config, events, source, *pair) for pair in zip(entries, sent, strict=True)]
+            request["history"][each.name] = sent
         if history.times:
-            request["history"][history.times.name] = (events.times[entries[0, :length]] / SECOND).tolist()
+            request["history"][history.times.name] = (events.times[entries] / SECOND).tolist()
             request["now"] = int(events.times[row]) / SECOND
     return request
+
+
+def raw_requests(config: Config, dataset: Dataset, rows: Ints, most: int) -> dict[int, dict[str, Any]]:
+    """By row, for some that are evenly spread. Where one can't be sent, a row soon after it stands in."""
+    requests = {}
+    for start in np.unique(np.linspace(0, len(rows) - 1, most).astype(int)):
+        for row in rows[start : start + _TRIES].tolist():
+            with suppress(UnsendableRow):
+                requests[row] = raw_request(config, dataset, row)
+                break
+    return requests

@@ -22,9 +22,9 @@ def seen_map(keys: Ids, counts: NDArray[np.int32]) -> SeenMap:
 
 
 def seen_in(dataset: Dataset, maps: dict[str, SeenMap]) -> Seen:
-    """Over all three periods and the catalogue, since none of the user's own data should look odd."""
+    """Over all the log's rows and the catalogue, since none of the user's own data should look odd."""
     features, events, coded = dataset.features, dataset.events, dataset.coded
-    rows, runs = np.concatenate(dataset.splits), {}
+    rows, runs = np.flatnonzero(events.labels >= 0), {}
     readings = {each.name: (each.name, rows) for each in features.sent_inputs if each.name in events.columns}
     for history in features.histories:
         window = coded.windows[history.name]
