@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def logging_to_the_terminal() -> Iterator[None]:
+def logging_to_the_terminal(quiet: bool = False) -> Iterator[None]:
     loggers = [logging.getLogger("dinexport"), logging.getLogger("dinserve.json_lines")]
-    handler = logging.StreamHandler(sys.stderr)
+    handler = logging.NullHandler() if quiet else logging.StreamHandler(sys.stderr)
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

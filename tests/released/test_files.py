@@ -52,4 +52,4 @@ def test_a_training_checkpoint_is_resumed_and_the_report_keeps_its_fields(stored
     assert_scores_its_sample(stored / "bundle", "din")
     before, now = (json.loads((each / "report.json").read_text()) for each in (SAMPLES, stored))
     assert before.keys() <= now.keys()
-    assert now["test"] == pytest.approx(before["test"], abs=1e-4)
+    assert {key: now["test"][key] for key in before["test"]} == pytest.approx(before["test"], abs=1e-4)

@@ -14,6 +14,8 @@ from dinserve.errors import TrainingError
 from dinserve.outputs import replacing
 
 FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoint.pt", "checkpoint-newest.pt"
+"""Of the model that is evaluated, and of its training through the newest row."""
 
 
 def _fields(names: str, **inner: Any) -> dict[str, Any]:
@@ -63,6 +65,20 @@ def fingerprint(config: Config, dataset: Dataset, seed: int, *others: str) -> st
     return digest.hexdigest()
 
 
+def load_tensors(path: Path, format_version: int, remedy: str) -> dict[str, Any]:
+    """Torch refuses a file that holds anything but tensors and plain values."""
+    try:
+        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        version = saved["format_version"]
+    except (PermissionError, MemoryError):
+        raise
+    except Exception:  # A damaged file fails with nearly any kind of error.
+        raise TrainingError(f"{path} is damaged: {remedy}") from None
+    if version != format_version:
+        raise TrainingError(f"{path} has format version {version}, and this release reads {format_version}")
+    return saved
+
+
 class Checkpoint:
     def __init__(self, path: Path, run: str) -> None:
         """`run` is the fingerprint."""
@@ -71,16 +87,11 @@ class Checkpoint:
     def load(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
-        try:
-            saved: dict[str, Any] = torch.load(self.path, map_location="cpu", weights_only=True)
-            version, run = saved["format_version"], saved["run"]
-        except Exception:  # A damaged file fails with nearly any kind of error.
-            raise TrainingError(f"{self.path} is damaged: delete it to start again") from None
-        if version != FORMAT_VERSION:
-            raise TrainingError(f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}")
-        if run != self._run:
+        saved = load_tensors(self.path, FORMAT_VERSION, "delete it to start again")
+        if saved.get("run") != self._run:
             raise TrainingError(
-                f"{self.path} is from an unfinished run with other data, settings or seed: delete it, or change --out"
+                f"{self.path} is from an unfinished run with other data, settings or seed, or with another --from or "
+                "number of processes: delete it, or change --out"
             )
         return saved
 

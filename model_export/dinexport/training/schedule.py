@@ -17,6 +17,8 @@ class Training(Frozen):
     embedding_learning_rate: PositiveFloat = 0.004
     warmup_steps: NonNegativeInt = 100
     decay: Share = 0.7
+    warm_epochs: PositiveInt = 1
+    warm_rate: Share = 0.5
     averaging: NonNegativeFloat = 0.4
     regularisation: NonNegativeFloat = 0.05
     unknown_rate: Annotated[float, Field(ge=0, lt=1)] = 0.05

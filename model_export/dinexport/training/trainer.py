@@ -12,17 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
+from torch import Tensor
 from tqdm import tqdm
 
-from dinexport.evaluation import evaluate
-from dinexport.nn.model import Din
-from dinexport.training.architectures import Objective, build_model
+from dinexport.evaluation import evaluate, weights_or_ones
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
+from dinexport.training.models.form import Model
+from dinexport.training.objective import Objective, build_model
 from dinexport.training.optimiser import Optimiser
+from dinexport.training.processes import Exchange, Processes, RowGradients
 from dinexport.training.resuming import Checkpoint
 from dinexport.training.schedule import Training
+from dinexport.training.warm_start.learnt import Learnt, grown_weights
 from dinserve import cuda
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError, first_line
@@ -35,6 +39,8 @@ _AVERAGINGS_PER_EPOCH = 40
 _ROWS_SCORED_AT_ONCE = 512
 _OLDEST_WITH_BF16 = (8, 0)
 _USER_OFFSET_RATE, _HISTORY_SHARE_FOR_NEW_USERS = 0.03, 0.3
+_OFFSETS = "\0offsets"  # No table has this name.
+_ALONE = Processes()
 
 
 @dataclass
@@ -49,17 +55,23 @@ class Progress:
 
     @property
     def best_epoch(self) -> int:
-        """Counted from 1."""
-        return int(min(self.epochs, key=lambda each: each["validation"]["logloss"])["epoch"])
+        """Counted from 1. With no validation, it is the last."""
+        if not self.epochs[-1]["validation"]:
+            return len(self.epochs)
+        return int(
+            min(self.epochs, key=lambda each: each.get("summed_logloss", each["validation"]["logloss"]))["epoch"]
+        )
 
 
-def _card(settings: Training) -> cuda.Card | None:
+def _card(settings: Training, number: int) -> cuda.Card | None:
     if settings.device == "cuda" and not cuda.torch_has_a_card():
         raise TrainingError(f"training.device is cuda, and torch {torch.__version__} finds no card that it can use")
     if settings.device == "cpu" or not cuda.torch_has_a_card():
         return None
+    if number >= (count := torch.cuda.device_count()) > 0:
+        raise TrainingError(f"each process needs a card, and there are {count}: start fewer, or set training.device")
     try:
-        card = cuda.Card(0)
+        card = cuda.Card(number)
         card.empty(1).zero_()  # Torch also lists a card that is full, or too old for its kernels.
     except RuntimeError as error:
         problem = f"torch can't compute on the card: {first_line(error)}"
@@ -73,7 +85,7 @@ def _card(settings: Training) -> cuda.Card | None:
     return card
 
 
-def is_for_new_users(config: Config, dataset: Dataset) -> bool:
+def is_for_new_users(config: Config, dataset: Dataset, start: Learnt | None = None) -> bool:
     """A DIN learns each user's click rate by recognising their history. For other users, that is noise.
 
     So if most users will be new, an offset for each user takes that rate up in training and is then dropped, and
@@ -81,8 +93,25 @@ def is_for_new_users(config: Config, dataset: Dataset) -> bool:
     """
     if config.training.for_new_users is not None:
         return config.training.for_new_users
+    if start:
+        return start.for_new_users
     users, splits = dataset.events.users.codes, dataset.splits
-    return config.model == "din" and bool(np.isin(users[splits.validation], users[splits.train]).mean() < 0.5)
+    return config.needs.learns_users and bool(np.isin(users[splits.validation], users[splits.train]).mean() < 0.5)
+
+
+def _in_effect(settings: Training, is_warm: bool, processes: int) -> Training:
+    """A warm start's rates begin anew each day, so that they never decay to nothing.
+
+    Several processes make one large batch, and Adam's rates grow with the root of that.
+    """
+    share = (settings.warm_rate if is_warm else 1) * math.sqrt(processes)
+    changes = {
+        "epochs": settings.warm_epochs if is_warm else settings.epochs,
+        "batch_size": settings.batch_size * processes,
+        "learning_rate": settings.learning_rate * share,
+        "embedding_learning_rate": settings.embedding_learning_rate * share,
+    }
+    return settings.model_copy(update=changes)
 
 
 @contextmanager
@@ -96,22 +125,34 @@ def threads(count: int) -> Iterator[None]:
 
 
 @torch.no_grad()
-def predict(model: Din, dataset: Dataset, rows: Ints, shift: float = 0) -> NDArray[np.float64]:
-    """In float32, on the model's device. `shift` is added to the logits."""
+def predict(model: Model, dataset: Dataset, rows: Ints) -> NDArray[np.float64]:
+    """Probabilities, [rows, labels]. They are computed in float32, on the model's device."""
     device = next(model.eval().parameters()).device
-    scores = np.empty(len(rows))
+    scores = np.empty((len(rows), len(model.labels.names)))
     for start in range(0, len(rows), _ROWS_SCORED_AT_ONCE):
         part = slice(start, start + _ROWS_SCORED_AT_ONCE)
-        scores[part] = (model(dataset.batch(rows[part], device), ragged=True).double() + shift).sigmoid().cpu().numpy()
+        scores[part] = model(dataset.batch(rows[part], device)).double().sigmoid().cpu().numpy()
     return scores
 
 
 class Trainer:
     """All randomness after the first weights comes from the seed and the step, so a resumed run is the same run."""
 
-    def __init__(self, config: Config, dataset: Dataset, seed: int, checkpoint: Checkpoint | None = None) -> None:
-        self._settings, self._dataset, self._seed, self._checkpoint = config.training, dataset, seed, checkpoint
-        self.card = card = _card(config.training)
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        seed: int,
+        checkpoint: Checkpoint | None = None,
+        start: Learnt | None = None,
+        processes: Processes = _ALONE,
+    ) -> None:
+        """With a `start`, it goes on from that. The dataset's tables must then have grown from the ones it had."""
+        self._dataset, self._seed, self._checkpoint, self._processes = dataset, seed, checkpoint, processes
+        self._settings = _in_effect(config.training, start is not None, processes.size)
+        self._loss_weights = config.loss_weights
+        self._validates = not np.isin(dataset.splits.validation[0], dataset.splits.train)
+        self.card = card = _card(config.training, processes.card)
         self.device = card.device if card else torch.device("cpu")
         keep_freed_memory(2**28)
         by_default = card is not None and card.capability >= _OLDEST_WITH_BF16
@@ -119,25 +160,55 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self._model = build_model(config, dataset)
-            self._objective = Objective(self._model, config.network.category_loss).to(self.device)
-        self._averaged = copy.deepcopy(self._model)
-        self.for_new_users = is_for_new_users(config, dataset)
+            self._objective = Objective(self._model, config, dataset).to(self.device)
+        self.for_new_users = is_for_new_users(config, dataset, start)
         self._user_offsets = torch.zeros(int(dataset.events.users.codes.max()) + 1, device=self.device)
         history_share = _HISTORY_SHARE_FOR_NEW_USERS if self.for_new_users else 1
         self._optimiser = Optimiser(
-            self._objective, self._model, dataset.coded.counts, config.training, history_share, on_cpu=not card
+            self._objective, self._model, dataset.coded.counts, self._settings, history_share, on_cpu=not card
         )
-        self.progress, self._best = Progress(), dict[str, Any]()
+        self.progress, self._best, self._beside_best = Progress(), dict[str, Any](), dict[str, Any]()
+        if start:
+            self._go_on_from(start)
+        self._averaged = copy.deepcopy(self._model)
         if checkpoint and (saved := checkpoint.load()):
-            self._objective.load_state_dict(saved["objective"])
-            self._averaged.load_state_dict(saved["averaged"])
-            self._user_offsets.copy_(saved["user_offsets"])
-            self._optimiser.load_state_dict(saved["optimiser"])
-            self.progress, self._best = Progress(**saved["progress"]), saved["best"]
-            log.info("Resuming from step %d, in epoch %d", self.progress.steps, len(self.progress.epochs) + 1)
+            self._resume(saved)
+        self._exchange = None
+        if processes.size > 1:
+            processes.require_same(
+                (self.device.type, self.mixed),
+                "the processes differ in their device or precision: set both in [training]",
+            )
+            processes.require_same(self.progress.steps, "the processes found different checkpoints: share --out")
+            widths = {name: each.shape[1] for name, each in self._model.tables.items()} | {_OFFSETS: 1}
+            self._exchange = Exchange(processes, self._objective, self._optimiser.dense_parameters, widths)
 
-    def fit(self) -> Din:
-        """The model of the epoch with the lowest validation log loss, on the CPU."""
+    @torch.no_grad()
+    def _go_on_from(self, start: Learnt) -> None:
+        self._objective.load_state_dict(grown_weights(start.weights, self._objective.state_dict()))
+        for name, vectors in self._dataset.coded.pretrained.items():
+            table, known = self._model.tables[name], len(start.optimiser["moments"].get(name, [0])) - 1
+            table[known:-1] = torch.from_numpy(vectors[known:-1])  # The file's, except for rows that were trained
+        self._optimiser.load_state_dict(start.optimiser)
+        self.progress.steps = start.steps
+        if self.for_new_users:
+            offsets = [start.user_offsets.get(each, 0.0) for each in self._dataset.events.users.texts]
+            self._user_offsets[: len(offsets)] = torch.tensor(offsets)
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self._objective.load_state_dict(saved["objective"])
+        self._averaged.load_state_dict(saved["averaged"])
+        self._user_offsets.copy_(saved["user_offsets"])
+        self._optimiser.load_state_dict(saved["optimiser"])
+        self.progress, self._best = Progress(**saved["progress"]), saved["best"]
+        self._beside_best = saved.get("beside_best") or self._all_but_the_model()  # Release 0.1.0 had none.
+        log.info("Resuming from step %d, in epoch %d", self.progress.steps, len(self.progress.epochs) + 1)
+
+    def fit(self) -> Model:
+        """The model of the epoch with the lowest validation log loss, on the CPU.
+
+        If the validation rows are trained on too, it is the last epoch's.
+        """
         settings, epochs = self._settings, self.progress.epochs
         with threads(settings.threads):
             while len(epochs) < settings.epochs and (
@@ -146,9 +217,19 @@ class Trainer:
                 self._run_epoch(len(epochs))
                 self._save()
         self._model.load_state_dict(self._best)
-        with torch.no_grad():  # Keeping a share of the negatives multiplied the odds by its inverse.
-            self._model.head.layers[-1].linear.bias.add_(math.log(settings.negative_rate))
         return self._model.cpu().eval()
+
+    def learnt(self) -> Learnt:
+        """After `fit`."""
+        beside, users = self._beside_best, self._dataset.events.users.texts
+        weights = {f"model.{name}": each for name, each in self._best.items()} | beside["heads"]
+        offsets = {user: each for user, each in zip(users, beside["user_offsets"].tolist(), strict=False) if each}
+        return Learnt(weights, beside["optimiser"], beside["steps"], self.for_new_users, offsets)
+
+    def _all_but_the_model(self) -> dict[str, Any]:
+        heads = {name: each for name, each in self._objective.state_dict().items() if not name.startswith("model.")}
+        state = {"heads": heads, "optimiser": self._optimiser.state_dict(), "user_offsets": self._user_offsets}
+        return copy.deepcopy(state | {"steps": self.progress.steps})
 
     def _rows_of(self, epoch: int) -> Ints:
         random, rows = np.random.default_rng([self._seed, 0, epoch]), self._dataset.splits.train
@@ -156,10 +237,12 @@ class Trainer:
             rows = rows[
                 (self._dataset.events.labels[rows] == 1) | (random.random(len(rows)) < self._settings.negative_rate)
             ]
+        if len(rows) < self._processes.size:
+            raise TrainingError(f"an epoch has {len(rows)} rows, which is fewer than there are processes")
         return random.permutation(rows)
 
     def _run_epoch(self, epoch: int) -> None:
-        progress, dataset, rows = self.progress, self._dataset, self._rows_of(epoch)
+        progress, rows = self.progress, self._rows_of(epoch)
         batches = np.array_split(rows, -(-len(rows) // self._settings.batch_size))
         self._objective.train()
         done, saved_at = sum(map(len, batches[: progress.batches])), time.monotonic()
@@ -170,11 +253,12 @@ class Trainer:
             unit=" rows",
             unit_scale=True,
             leave=False,
-            disable=None,
+            disable=None if self._processes.is_first else True,
         ) as bar:
             for members in batches[progress.batches :]:
                 started = time.monotonic()
-                progress.summed_loss += self._step(members, epoch + progress.batches / len(batches)) * len(members)
+                loss = self._step(self._processes.share(members), epoch + progress.batches / len(batches))
+                progress.summed_loss += loss * len(members)
                 progress.steps, progress.batches = progress.steps + 1, progress.batches + 1
                 if (len(batches) - progress.batches) % (interval := -(-len(batches) // _AVERAGINGS_PER_EPOCH)) == 0:
                     self._average(interval / len(batches), epoch + progress.batches / len(batches))
@@ -183,32 +267,56 @@ class Trainer:
                 if started > saved_at + SECONDS_BETWEEN_CHECKPOINTS:
                     self._save()
                     saved_at = time.monotonic()
+        self._check_replicas()
+        self._end_epoch(epoch + 1, len(rows))
 
-        members = dataset.splits.validation
-        scores = predict(self._averaged, dataset, members, math.log(self._settings.negative_rate))
-        validation = evaluate(dataset.events.labels[members], scores, dataset.events.users.codes[members])
-        figures = {"train_logloss": progress.summed_loss / len(rows), "rows_per_second": len(rows) / progress.seconds}
-        progress.epochs.append({"epoch": epoch + 1, "validation": validation} | figures)
+    def _end_epoch(self, number: int, rows: int) -> None:
+        progress, figures = self.progress, self._validation() if self._validates else {"validation": None}
+        validation = figures["validation"]
+        loss, speed = progress.summed_loss / rows, rows / progress.seconds
+        progress.epochs.append({"epoch": number, **figures, "train_logloss": loss, "rows_per_second": speed})
         progress.batches, progress.summed_loss, progress.seconds = 0, 0.0, 0.0
-        if progress.best_epoch == epoch + 1:
-            self._best = copy.deepcopy(self._averaged.state_dict())
-        log.info(
-            "Epoch %d: log loss %.4f in training and %.4f in validation, validation AUC %.4f, %d rows a second",
-            epoch + 1, figures["train_logloss"], validation["logloss"], validation["auc"], figures["rows_per_second"],
-        )  # fmt: skip
+        if progress.best_epoch == number:
+            self._best, self._beside_best = copy.deepcopy(self._averaged.state_dict()), self._all_but_the_model()
+        held_out = (
+            validation and f" and {validation['logloss']:.4f} in validation, validation AUC {validation['auc']:.4f}"
+        )
+        log.info("Epoch %d: log loss %.4f in training%s, %d rows a second", number, loss, held_out or "", speed)
+
+    def _validation(self) -> dict[str, Any]:
+        """The first label's figures. Several labels are judged by the sum of their log losses, as they are trained."""
+        dataset, rows = self._dataset, self._dataset.splits.validation
+        scores = self._processes.joined(predict(self._averaged, dataset, self._processes.share(rows)))
+        weights, users = weights_or_ones(dataset.weights(rows), len(rows)), dataset.events.users.codes[rows]
+        first = evaluate(dataset.events.labels[rows], scores[:, 0], users, weights)
+        if scores.shape[1] == 1:
+            return {"validation": first}
+        summed = first["logloss"]
+        for targets, own, factor in zip(dataset.targets(rows).T[1:], scores.T[1:], self._loss_weights[1:], strict=True):
+            if (known := ~np.isnan(targets) & (weights > 0)).any():
+                loss = evaluate(targets[known].astype(np.int8), own[known], None, weights[known])["logloss"]
+                summed += factor * loss * weights[known].sum() / weights.sum()
+        return {"validation": first, "summed_logloss": float(summed)}
 
     def _step(self, rows: Ints, epochs: float) -> float:
-        hiding = np.random.default_rng([self._seed, 1, self.progress.steps]), self._settings.unknown_rate
-        batch = self._dataset.batch(rows, self.device, hiding)
-        labels = torch.from_numpy(self._dataset.events.labels[rows]).to(self.device, torch.float32)
-        users = torch.from_numpy(self._dataset.events.users.codes[rows]).to(self.device, torch.int64)
+        dataset, device, (rank, size, _) = self._dataset, self.device, self._processes
+        hiding = np.random.default_rng([self._seed, 1, self.progress.steps * size + rank]), self._settings.unknown_rate
+        batch, targets = dataset.batch(rows, device, hiding), torch.from_numpy(dataset.targets(rows)).to(device)
+        weights = None if (given := dataset.weights(rows)) is None else torch.from_numpy(given).to(device)
+        users = torch.from_numpy(dataset.events.users.codes[rows]).to(device, torch.int64)
         offsets = self._user_offsets[users].requires_grad_(self.for_new_users)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
-            loss, log_loss = self._objective(batch, labels, offsets)
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.mixed):
+            loss, log_loss = self._objective(batch, targets, weights, offsets)
         loss.backward()
+        by_row = self._optimiser.row_gradients()
         if offsets.grad is not None:
-            self._user_offsets.index_add_(0, users, offsets.grad, alpha=-_USER_OFFSET_RATE * len(rows))
-        self._optimiser.step(self.progress.steps, epochs)
+            by_row[_OFFSETS] = RowGradients(users, offsets.grad[:, None])
+        if self._exchange:
+            log_loss, by_row = self._exchange(log_loss, by_row)
+        if by_user := by_row.pop(_OFFSETS, None):
+            rate = _USER_OFFSET_RATE * len(by_user.rows) / size
+            self._user_offsets.index_add_(0, by_user.rows, by_user.gradients[:, 0], alpha=-rate)
+        self._optimiser.step(self.progress.steps, epochs, self._optimiser.mean(by_row, size))
         if not math.isfinite(value := log_loss.item()):
             raise TrainingError(f"the loss isn't finite at step {self.progress.steps}: lower training.learning_rate")
         return float(value)
@@ -216,14 +324,24 @@ class Trainer:
     @torch.no_grad()
     def _average(self, interval: float, epochs: float) -> None:
         """A moving average of the weights is what gets validated and kept. Both arguments are in epochs."""
-        memory = min(self._settings.averaging, epochs / 3)
+        memory = min(self._settings.averaging, epochs / 3) if self._model.needs.averaged else 0
         share = min(interval / memory, 1) if memory else 1
         for mean, latest in zip(self._averaged.state_dict().values(), self._model.state_dict().values(), strict=True):
             if mean.is_floating_point():
                 mean.lerp_(latest, share)
 
+    def _check_replicas(self) -> None:
+        if self._exchange:
+            digest = xxhash.xxh3_128()
+            tensors: list[Tensor] = [*self._objective.state_dict().values(), self._user_offsets]
+            for each in filter(Tensor.is_floating_point, tensors):
+                digest.update(each.cpu().contiguous().numpy().data)
+            problem = "the processes' weights have drifted apart: they need one kind of processor, and one torch"
+            self._processes.require_same(digest.digest(), problem)
+
     def _save(self) -> None:
-        if self._checkpoint:
+        if self._checkpoint and self._processes.is_first:
             weights = {"objective": self._objective.state_dict(), "averaged": self._averaged.state_dict()}
             state = {"optimiser": self._optimiser.state_dict(), "user_offsets": self._user_offsets}
-            self._checkpoint.save(weights | state | {"progress": asdict(self.progress), "best": self._best})
+            best = {"best": self._best, "beside_best": self._beside_best}
+            self._checkpoint.save(weights | state | best | {"progress": asdict(self.progress)})

@@ -53,7 +53,10 @@ def _train(arguments: argparse.Namespace) -> None:
     _need_export_extra("training")
     from dinexport.training.run import train
 
-    train(arguments.config, arguments.out, arguments.data, arguments.seed)
+    options = {name: getattr(arguments, name) for name in ("earlier_run", "through_newest", "require_pass")}
+    report = train(arguments.config, arguments.out, arguments.data, arguments.seed, **options)
+    if report and arguments.require_pass and not report["verdict"]["passed"]:
+        sys.exit(3)  # 1 is an error, and 2 is argparse's.
 
 
 def _utf8(argument: str) -> str:
@@ -189,6 +192,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--data", type=Path, metavar="DIR", help="where its files are (default: beside the config)")
     train.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
     train.add_argument("--out", type=Path, required=True, metavar="DIR", help="an interrupted run there is resumed")
+    text = "go on from the run whose --out was RUN, with the rows that came since"
+    train.add_argument("--from", dest="earlier_run", type=Path, metavar="RUN", help=text)
+    text = "once the model has been evaluated, train it on the held-out rows too, and write that one's bundle"
+    train.add_argument("--through-newest", action="store_true", help=text)
+    text = "if the verdict is against the model, write no bundle and exit with status 3"
+    train.add_argument("--require-pass", action="store_true", help=text)
 
     score = command("score", _score, "score a file offline, with metrics if it has labels")
     score.add_argument("bundle", type=Path)

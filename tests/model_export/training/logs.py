@@ -50,4 +50,4 @@ def trained(folder, seed=0, **settings):
     """The model, its test labels and its scores of them."""
     dataset = prepare(config := config_of(**settings), folder)
     model = Trainer(config, dataset, seed).fit()
-    return model, dataset.events.labels[dataset.splits.test], predict(model, dataset, dataset.splits.test)
+    return model, dataset.events.labels[dataset.splits.test], predict(model, dataset, dataset.splits.test)[:, 0]

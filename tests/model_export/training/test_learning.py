@@ -13,8 +13,8 @@ from dinexport.nn.activations import Dice
 from dinexport.nn.cpu_training import Linear
 from dinexport.nn.sequence_encoders import Convolutions, OneHistory, Transformer, encode_ragged
 from dinexport.training import trainer
-from dinexport.training.architectures import Objective, build_model
 from dinexport.training.data.designing import prepare
+from dinexport.training.objective import Objective, build_model
 from dinexport.training.optimiser import Optimiser
 from dinexport.training.resuming import Checkpoint, fingerprint
 from dinserve.errors import TrainingError
@@ -134,13 +134,16 @@ def test_the_regulariser_is_the_papers_and_touches_only_the_batchs_rows(plain_lo
     used = [everything.values["item"], *(ids[:n] for ids, n in zip(*(p["hist_item"] for p in everything), strict=True))]
     assert np.array_equal(torch.cat(used).bincount(minlength=len(counts)), counts)
 
-    optimiser, before = Optimiser(Objective(model, None), model, {"item": counts}, config.training), table.clone()
+    optimiser, before = (
+        Optimiser(Objective(model, config, dataset), model, {"item": counts}, config.training),
+        table.clone(),
+    )
     (model(dataset.batch(rows, torch.device("cpu")), ragged=True).sum() * 0).backward()
     distinct = torch.cat([numbers for numbers, _ in model.looked_up["item"]]).unique().long()
     (expected,) = torch.autograd.grad(
         (0.5 * table[distinct].square().sum(1) / torch.tensor(counts)[distinct]).sum(), table
     )
-    optimiser.step(0, 0)
+    optimiser.step(0, 0, optimiser.row_gradients())
     torch.testing.assert_close(optimiser.state_dict()["moments"]["item"][:, 0], 0.1 * expected, atol=1e-9, rtol=1e-5)
     assert (table != before).any(1).nonzero()[:, 0].tolist() == distinct.tolist()
 
@@ -186,7 +189,7 @@ def test_training_stops_early_and_keeps_the_best_epoch(plain_log):
     running = trainer.Trainer(config, dataset := prepare(config, plain_log), 0)
     model, rows, progress = running.fit(), dataset.splits.validation, running.progress
     assert len(progress.epochs) == progress.best_epoch + 2 < 30
-    kept = evaluate(dataset.events.labels[rows], trainer.predict(model, dataset, rows))["logloss"]
+    kept = evaluate(dataset.events.labels[rows], trainer.predict(model, dataset, rows)[:, 0])["logloss"]
     assert kept == min(each["validation"]["logloss"] for each in progress.epochs)
 
 

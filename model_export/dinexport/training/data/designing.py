@@ -1,6 +1,5 @@
 """The features that a model needs, and the events coded as those features."""
 
-import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from dinexport.training.data.neighbours import neighbours_of
 from dinexport.training.data.past import Window, earlier_alike
 from dinexport.training.data.recording import seen_in, seen_map
 from dinexport.training.data.splits import Splits, split
-from dinexport.training.model_checks import ignored_settings
 from dinexport.training.models.form import HistoryNeed
 from dinserve.bundle.features import (
     Attention,
@@ -39,8 +37,6 @@ from dinserve.bundle.features import (
 )
 from dinserve.errors import TrainingError, first_problem
 from dinserve.scoring.derived_inputs import hit_inputs
-
-log = logging.getLogger(__name__)
 
 ACTION, NEIGHBOURS, VECTORS = "action", "neighbours", "item_vector"
 
@@ -65,8 +61,6 @@ def prepare(config: Config, folder: Path) -> Dataset:
 
 def design(config: Config, events: Events, splits: Splits, folder: Path, fitter: Fitter) -> Dataset:
     """Whatever depends on the training rows' values comes from `fitter`, so that a later run can keep it."""
-    if ignored := list(ignored_settings(config)):
-        log.warning("As it is configured, %s doesn't use %s", config.model, ", ".join(ignored))
     try:
         return _Designer(config, events, splits, fitter).dataset(folder)
     except ValidationError as error:

@@ -112,6 +112,9 @@ class Fits:
     vectors: dict[str, Floats] = field(default_factory=dict)
     """By pretrained table, its rows as the files had them."""
 
+    def new_ids(self, earlier: "Fits") -> dict[str, int]:
+        return {name: len(each) - len(earlier.vocabularies[name]) for name, each in self.vocabularies.items()}
+
 
 class Fitter:
     """Makes `fits`. Given an earlier run's, its vocabularies and counts grow, and everything else stays."""
