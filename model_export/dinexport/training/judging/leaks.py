@@ -20,7 +20,7 @@ from dinexport.training.judging.periods import Labelled, earlier_rows, smoothed_
 log = logging.getLogger(__name__)
 
 # Either is enough. The second catches a feature that settles only some rows, as a purchase settles a click.
-_TOO_HIGH_AUC, _TOO_MUCH_EXPLAINED = 0.95, 0.5
+_TOO_HIGH_AUC, _TOO_MUCH_EXPLAINED = 0.95, 0.4
 _FEWEST_ROWS, _MOST_ROWS = 10, 100_000  # Of each class
 _BINS = 64  # For each class of a number
 _PRIOR_ROWS = 1
