@@ -1,0 +1,131 @@
+"""What a warm start saves and loses, and what a second process gains, for DIN on KuaiRand.
+
+python -m loadtest.retraining warm DATA_FOLDER        # three days of warm starts, beside a full run for each
+python -m loadtest.retraining choose DATA_FOLDER      # the same on earlier days, with other settings
+python -m loadtest.retraining processes DATA_FOLDER   # one process and two; it needs two idle cores
+"""
+
+import json
+import subprocess
+import sys
+import time
+from datetime import datetime, timedelta, timezone
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dinexport.evaluation import evaluate
+from dinexport.tables.times import SECOND
+from dinexport.training.config import Config, merged, read_settings
+from dinexport.training.data.dataset import Dataset
+from dinexport.training.data.designing import design, prepare
+from dinexport.training.data.events import Events, read_events
+from dinexport.training.data.fitting import Fits, Fitter
+from dinexport.training.data.splits import split
+from dinexport.training.models.form import Model
+from dinexport.training.processes import started_together
+from dinexport.training.trainer import Trainer, predict, threads
+from dinexport.training.warm_start.learnt import Learnt
+from dinserve.arrays import Ints
+from loadtest.benchmarks.reporting import heading, row
+
+_CONFIG = Path(__file__).parents[1] / "examples" / "kuairand-pure" / "din.toml"
+_DAY, _BEIJING = timedelta(days=1), timezone(timedelta(hours=8))
+# The first days that are added. The three from each are followed by two more, on which the runs are scored.
+_FOR_CHOOSING, _FOR_REPORTING = datetime(2022, 4, 30, tzinfo=_BEIJING), datetime(2022, 5, 4, tzinfo=_BEIJING)
+_SEEDS = range(3)
+
+
+def _config(**changes: Any) -> Config:
+    return Config.model_validate(merged(merged(read_settings(_CONFIG), {"training": {"device": "cpu"}}), changes))
+
+
+def _auc(model: Model, dataset: Dataset, rows: Ints) -> float:
+    with threads(1):
+        return float(evaluate(dataset.events.labels[rows], predict(model, dataset, rows)[:, 0])["auc"])
+
+
+class _Run(NamedTuple):
+    fits: Fits
+    learnt: Learnt
+    learnt_until: int
+    seconds: float
+    aucs: tuple[float, float]
+    """On the next day, which is its validation period, and on the day after."""
+
+
+def _run(events: Events, folder: Path, day: datetime, seed: int, earlier: _Run | None = None, **training: Any) -> _Run:
+    """It trains up to the end of `day`."""
+    config = _config(split={"validation_from": day + _DAY, "test_from": day + 2 * _DAY}, training=training)
+    splits, fitter = split(events, config, earlier and earlier.learnt_until), Fitter(earlier and earlier.fits)
+    dataset = design(config, events, splits, folder, fitter)
+    started = time.process_time()
+    trainer = Trainer(config, dataset, seed, start=earlier and earlier.learnt)
+    model = trainer.fit()
+    seconds = time.process_time() - started
+    day_after = splits.test[events.times[splits.test] < int((day + 3 * _DAY).timestamp()) * SECOND]
+    aucs = _auc(model, dataset, splits.validation), _auc(model, dataset, day_after)
+    return _Run(fitter.fits, trainer.learnt(), int(events.times[splits.train].max()), seconds, aucs)
+
+
+def warm(folder: Path, first: datetime, seeds: range, choices: list[dict[str, Any]]) -> None:
+    """Each warm start goes on from the day before's, and the first from a full run."""
+    events, days = read_events(_config(), folder), [first + each * _DAY for each in range(3)]
+    columns = "Day added", "Run", "CPU seconds", "Next day's AUC", "Less the full run's", "The day after's"
+    heading(f"Means over {len(seeds)} seeds", *columns, "Less the full run's")
+    starts = [_run(events, folder, first - _DAY, seed) for seed in seeds]
+    latest = [starts] * len(choices)
+    for day in days:
+        runs = {"full": [_run(events, folder, day, seed) for seed in seeds]}
+        for at, choice in enumerate(choices):
+            latest[at] = [_run(events, folder, day, seed, latest[at][seed], **choice) for seed in seeds]
+            runs[f"warm {choice or ''}".strip()] = latest[at]
+        full = np.mean([each.aucs for each in runs["full"]], axis=0)
+        for name, own in runs.items():
+            aucs = np.mean([each.aucs for each in own], axis=0)
+            cells = [(f"{auc:.4f}", f"{auc - of_full:+.4f}") for auc, of_full in zip(aucs, full, strict=True)]
+            row(f"{day:%d %b}", name, f"{np.mean([each.seconds for each in own]):.1f}", *cells[0], *cells[1])
+
+
+def _worker(folder: Path) -> None:
+    """Prints a line for each seed."""
+    with started_together() as processes:
+        dataset = prepare(config := _config(), folder)
+        for seed in _SEEDS:
+            trainer = Trainer(config, dataset, seed, processes=processes)
+            started = time.process_time()
+            model, speeds = trainer.fit(), [each["rows_per_second"] for each in trainer.progress.epochs]
+            cpu = (time.process_time() - started) * processes.size / (len(speeds) * len(dataset.splits.train))
+            if processes.is_first:
+                print(json.dumps({"speeds": speeds, "cpu": cpu, "auc": _auc(model, dataset, dataset.splits.test)}))
+
+
+def processes(folder: Path) -> None:
+    heading(
+        "Three seeds", "Processes", "Rows a second", "Against one", "CPU microseconds a row", "Test AUC of each seed"
+    )
+    speeds = {}
+    for count in (1, 2):
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        command = [*launch, "-m", "loadtest.retraining", "worker", str(folder)]
+        runs = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+        speed = speeds[count] = float(np.median([each for run in runs for each in run["speeds"]]))
+        cpu, aucs = 1e6 * np.mean([run["cpu"] for run in runs]), ", ".join(f"{run['auc']:.4f}" for run in runs)
+        row(count, f"{speed:,.0f}", f"{speed / speeds[1]:.2f}x", f"{cpu:.1f}", aucs)
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["warm", data]:
+            warm(Path(data, "kuairand-pure"), _FOR_REPORTING, _SEEDS, [{}])
+        case ["choose", data]:
+            grid = [{"warm_epochs": epochs, "warm_rate": rate} for epochs, rate in product((1, 2), (0.1, 0.25, 0.5, 1))]
+            warm(Path(data, "kuairand-pure"), _FOR_CHOOSING, range(1), grid)
+        case ["processes", data]:
+            processes(Path(data, "kuairand-pure"))
+        case ["worker", data]:
+            _worker(Path(data))
+        case _:
+            sys.exit(__doc__)
