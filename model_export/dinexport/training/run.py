@@ -180,10 +180,8 @@ class _Run:
         if items := dataset.coded.items:  # Neighbours alone make a catalogue too.
             written = written_at(self._folder / config.items.file) if config.items else self._began
             items = items._replace(time=min(written, self._began))
-        requests, scorer = (
-            raw_requests(config, dataset, test, _SAMPLED_ROWS),
-            partial(predict, shipped.model.cpu(), dataset),
-        )
+        requests = raw_requests(config, dataset, test, _SAMPLED_ROWS)
+        scorer = partial(predict, shipped.model.cpu(), dataset, every_output=True)
         with threads(config.training.threads):
             scores, summary = scorer(np.array(list(requests))), summarise(config, dataset, scorer)
         purpose = checksum(json.dumps([plain(config.log.label), config.log.positive_from, config.description]).encode())

@@ -125,14 +125,17 @@ def threads(count: int) -> Iterator[None]:
 
 
 @torch.no_grad()
-def predict(model: Model, dataset: Dataset, rows: Ints) -> NDArray[np.float64]:
-    """Probabilities, [rows, labels]. They are computed in float32, on the model's device."""
-    device = next(model.eval().parameters()).device
-    scores = np.empty((len(rows), len(model.labels.names)))
+def predict(model: Model, dataset: Dataset, rows: Ints, every_output: bool = False) -> NDArray[np.float64]:
+    """Probabilities, [rows, labels], or with a column for each of the bundle's outputs, of which those are the first.
+
+    They are computed in float32, on the model's device.
+    """
+    device, labels = next(model.eval().parameters()).device, model.labels
+    scores = np.empty((len(rows), len(labels.output_names)))
     for start in range(0, len(rows), _ROWS_SCORED_AT_ONCE):
         part = slice(start, start + _ROWS_SCORED_AT_ONCE)
-        scores[part] = model(dataset.batch(rows[part], device)).double().sigmoid().cpu().numpy()
-    return scores
+        scores[part] = labels.outputs(model.towers(dataset.batch(rows[part], device))).double().sigmoid().cpu().numpy()
+    return scores if every_output else scores[:, : len(labels.names)]
 
 
 class Trainer:
