@@ -1,19 +1,19 @@
-"""Faster forms of the two operations that take most of a training step on one CPU thread."""
+"""Faster forms, for one CPU thread, of the operations that take most of a training step. Elsewhere torch's run.
+
+Rows of several histories stand one after another, and `owners` gives each row the number of its history.
+"""
 
 from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dinserve.arrays import Floats
-from dinserve.kernels.jit import kernel
-from dinserve.kernels.product import product
+from dinexport.nn import kernels
 from dinserve.kernels.simd import TILE
 
 _THINNEST = 8
-_ROWS_IN_CACHE = 1024
-_ONE = np.float32(1)
+_NO_OWNERS = torch.zeros(0, dtype=torch.int64)
 
 
 def applies_to(x: Tensor) -> bool:
@@ -21,43 +21,65 @@ def applies_to(x: Tensor) -> bool:
     return plain and len(x) > 1 and torch.get_num_threads() == 1
 
 
-def _array(tensor: Tensor) -> Floats:
-    return tensor.detach().contiguous().numpy()
+def _arrays(*tensors: Tensor) -> list[NDArray[Any]]:
+    return [each.detach().contiguous().numpy() for each in tensors]
 
 
-def _times(left: Tensor, right: Tensor) -> Tensor:
-    width = right.shape[1]
-    if min(*left.shape, width) < _THINNEST:
-        return left @ right
-    out = torch.empty(len(left), max(width, TILE))
-    strides = left.stride(0), left.stride(1)
-    wide = nn.functional.pad(right, (0, TILE - width)) if width < TILE else right
-    product(_array(left if left.is_contiguous() else left.T), strides, _array(wide), out.numpy())
-    return out[:, :width].contiguous()
+def _widened(x: Tensor) -> Tensor:
+    return nn.functional.pad(x, (0, TILE - x.shape[-1])) if x.shape[-1] < TILE else x
 
 
-class _Product(torch.autograd.Function):
-    """Torch's MKL runs these narrow matrices at a fifth of the kernel's speed on AMD processors."""
+def _affine(x: Tensor, matrix: Tensor, starts: Tensor, owners: Tensor) -> Tensor:
+    out = x.new_empty(len(x), max(matrix.shape[1], TILE))
+    kernels.affine(*_arrays(x, _widened(matrix), _widened(starts), owners, out))
+    return out[:, : matrix.shape[1]].contiguous()
+
+
+def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
+    """left.T @ right, whichever way round wastes fewer lanes."""
+    rows, width = left.shape[1], right.shape[1]
+    if -rows % TILE * width < -width % TILE * rows:
+        return _transposed_product(right, left).T
+    out = left.new_zeros(rows, max(width, TILE))
+    kernels.add_transposed_product(*_arrays(left, _widened(right), out))
+    return out[:, :width]
+
+
+def _sums(values: Tensor, owners: Tensor, count: int) -> Tensor:
+    out = values.new_zeros(count, values.shape[1])
+    kernels.add_rows(*_arrays(values, owners, out))
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    """On some AMD processors torch's MKL runs these narrow matrices at a fifth of the kernel's speed."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        context.save_for_backward(x := x.contiguous(), weight := weight.contiguous())
-        return _times(x, weight.T).add_(bias)
+    def forward(context: Any, x: Tensor, weight: Tensor, starts: Tensor, owners: Tensor) -> Tensor:
+        context.save_for_backward(x := x.contiguous(), weight, starts, owners)
+        return _affine(x, weight.T, starts, owners)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        above, (x, weight) = gradient.contiguous(), context.saved_tensors
-        of_weight = torch.zeros_like(weight)
-        for one, other in zip(torch.split(above, _ROWS_IN_CACHE), torch.split(x, _ROWS_IN_CACHE), strict=True):
-            of_weight += _times(one.T, other)
-        return _times(above, weight), of_weight, above.sum(0)
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        above, (x, weight, starts, owners) = gradient.contiguous(), context.saved_tensors
+        of_x = _affine(above, weight, weight[:0], _NO_OWNERS)
+        return of_x, _transposed_product(above, x), _sums(above, owners, len(starts)), None
+
+
+def ragged_linear(x: Tensor, weight: Tensor, biases: Tensor, owners: Tensor) -> Tensor:
+    """x @ weight.T + biases[owners]"""
+    if not applies_to(x) or min(len(x), *weight.shape) < _THINNEST:
+        return nn.functional.linear(x, weight) + spread(biases, owners)
+    result: Tensor = _Linear.apply(x, weight, biases, owners)
+    return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor, training: bool) -> Tensor:
-    if not (training and applies_to(x)):
+    """Only in `training` does it use the kernel, which an export can't trace."""
+    if not (training and applies_to(x)) or min(weight.shape) < _THINNEST:
         return nn.functional.linear(x, weight, bias)
-    result: Tensor = _Product.apply(x.flatten(0, -2), weight, bias)
-    return result.view(*x.shape[:-1], -1)
+    rows = x.flatten(0, -2)
+    return ragged_linear(rows, weight, bias[None], _NO_OWNERS.new_zeros(len(rows))).view(*x.shape[:-1], len(weight))
 
 
 class Linear(nn.Linear):
@@ -65,75 +87,105 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias, self.training)
 
 
-@kernel
-def _moments(x: Floats) -> tuple[Floats, Floats]:
-    sums, squares = np.zeros(x.shape[1]), np.zeros(x.shape[1])
-    for row in range(len(x)):
-        for unit in range(x.shape[1]):
-            value = np.float64(x[row, unit])
-            sums[unit] += value
-            squares[unit] += value * value
-    mean = sums / len(x)
-    return mean.astype(np.float32), np.maximum(squares / len(x) - mean * mean, 0).astype(np.float32)
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, owners: Tensor, count: int) -> Tensor:
+        context.save_for_backward(owners)
+        return _sums(values, owners, count)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient.contiguous().index_select(0, *context.saved_tensors), None, None
 
 
-@kernel
-def _gated(x: Floats, gates: Floats, alpha: Floats, out: Floats) -> None:
-    for row in range(len(x)):
-        for unit in range(x.shape[1]):
-            out[row, unit] = x[row, unit] * (alpha[unit] + (_ONE - alpha[unit]) * gates[row, unit])
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, owners: Tensor) -> Tensor:
+        context.save_for_backward(values, owners)
+        return values.index_select(0, owners)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, owners = context.saved_tensors
+        return _sums(gradient, owners, len(values)), None
 
 
-@kernel
-def _gradients(
-    above: Floats, x: Floats, gates: Floats, alpha: Floats, mean: Floats, scale: Floats, out: Floats
-) -> Floats:
-    """Writes that of x, and returns that of alpha. `through` is that of the normalised x."""
-    rows, units = x.shape
-    of_alpha, of_mean, of_spread = np.zeros(units, np.float32), np.zeros(units, np.float32), np.zeros(units, np.float32)
-    for row in range(rows):
-        for unit in range(units):
-            closed = above[row, unit] * x[row, unit] * (_ONE - gates[row, unit])
-            through = closed * (_ONE - alpha[unit]) * gates[row, unit]
-            of_alpha[unit] += closed
-            of_mean[unit] += through
-            of_spread[unit] += through * (x[row, unit] - mean[unit])
-    for unit in range(units):
-        of_mean[unit] /= rows
-        of_spread[unit] *= scale[unit] * scale[unit] / rows
-    for row in range(rows):
-        for unit in range(units):
-            opened = (_ONE - alpha[unit]) * gates[row, unit]
-            through = above[row, unit] * x[row, unit] * (_ONE - gates[row, unit]) * opened
-            centred = through - of_mean[unit] - (x[row, unit] - mean[unit]) * of_spread[unit]
-            out[row, unit] = above[row, unit] * (alpha[unit] + opened) + scale[unit] * centred
-    return of_alpha
+def summed(values: Tensor, owners: Tensor, count: int) -> Tensor:
+    """[count, width]: the sum of each owner's rows. `owners` may be in any order, and must be below `count`."""
+    if not applies_to(values):
+        return values.new_zeros(count, values.shape[1]).index_add(0, owners, values)
+    result: Tensor = _Summed.apply(values, owners, count)
+    return result
+
+
+def spread(values: Tensor, owners: Tensor) -> Tensor:
+    """values[owners], of a matrix."""
+    result: Tensor = _Spread.apply(values, owners) if applies_to(values) else values.index_select(0, owners)
+    return result
+
+
+def _by_block(x: Tensor, sums: int) -> Tensor:
+    return x.new_empty(-(-len(x) // kernels.ROWS_IN_CACHE), sums, x.shape[1])
 
 
 class _Dice(torch.autograd.Function):
-    """In a few passes over memory, where autograd makes twenty."""
+    """In three passes over memory, where autograd makes twenty."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, alpha: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-        gates, out = torch.addcmul(-mean * scale, x, scale).sigmoid_(), x.new_empty(x.shape)
-        _gated(*map(_array, (x, gates, alpha, out)))
+        gates, out = x.new_empty(x.shape), x.new_empty(x.shape)
+        kernels.dice_forward(*_arrays(x, alpha, mean, scale, gates, out))
         context.save_for_backward(x, gates, alpha, mean, scale)
         return out
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_x = gradient.new_empty(gradient.shape)
-        of_alpha = _gradients(*map(_array, (gradient, *context.saved_tensors, of_x)))
-        return of_x, torch.from_numpy(of_alpha), None, None
+        above, (x, gates, alpha, mean, scale) = gradient.contiguous(), context.saved_tensors
+        sums, of_x = _by_block(x, 3), x.new_empty(x.shape)
+        kernels.dice_sums(*_arrays(above, x, gates, mean, sums))
+        (of_alpha, of_mean, of_spread), share = sums.sum(0), (1 - alpha) * scale / len(x)
+        by_unit = torch.stack([alpha, mean, scale, of_mean * share, of_spread * share * scale * scale])
+        kernels.dice_backward(*_arrays(above, x, gates, by_unit, of_x))
+        return of_x, of_alpha, None, None
 
 
 def dice(x: Tensor, alpha: Tensor, norm: nn.BatchNorm1d) -> Tensor:
     """By the batch's statistics, which also update those of `norm`. That must not be affine."""
-    mean, variance = map(torch.from_numpy, _moments(_array(x)))
+    units, sums = x.shape[1], _by_block(x := _widened(x).contiguous(), 2)
+    kernels.dice_moments(*_arrays(x, sums))
+    offset, squares = sums.sum(0) / len(x)
+    mean, variance = x.detach()[0] + offset, (squares - offset * offset).clamp(min=0)
     assert norm.running_mean is not None
     assert norm.running_var is not None
     assert norm.momentum is not None
-    norm.running_mean.lerp_(mean, norm.momentum)
-    norm.running_var.lerp_(variance * len(x) / (len(x) - 1), norm.momentum)
-    result: Tensor = _Dice.apply(x, alpha, mean, (variance + norm.eps).rsqrt())
+    norm.running_mean.lerp_(mean[:units], norm.momentum)
+    norm.running_var.lerp_(variance[:units] * (len(x) / (len(x) - 1)), norm.momentum)
+    result: Tensor = _Dice.apply(x, _widened(alpha), mean, (variance + norm.eps).rsqrt())
+    return result if units >= TILE else result[:, :units]
+
+
+def _with_overrun(x: Tensor) -> Tensor:
+    return torch.cat([x, x.new_zeros(kernels.OVERRUN, x.shape[1])])
+
+
+class _SelfAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, projected: Tensor, lengths: Tensor, heads: int) -> Tensor:
+        out, lanes = projected.new_empty(len(projected), projected.shape[1] // 3), int(lengths.max()) + TILE
+        context.heads, room = heads, projected.new_zeros(3, lanes * max(lanes, out.shape[1]))
+        context.save_for_backward(projected := _with_overrun(projected), lengths, room)
+        kernels.attention_forward(projected.numpy(), lengths.numpy(), heads, room.numpy(), out.numpy())
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        projected, lengths, room = _arrays(*context.saved_tensors)
+        above, out = _with_overrun(gradient).numpy(), gradient.new_empty(len(gradient), projected.shape[1])
+        kernels.attention_backward(above, projected, lengths, context.heads, room, out.numpy())
+        return out, None, None
+
+
+def self_attention(projected: Tensor, lengths: Tensor, heads: int) -> Tensor:
+    """[n, inner], from queries, keys and values side by side. The n entries attend within runs of these lengths."""
+    result: Tensor = _SelfAttention.apply(projected, lengths, heads)
     return result

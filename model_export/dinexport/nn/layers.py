@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dinexport.nn.activations import BatchNorm, PositionalPReLU
-from dinexport.nn.cpu_training import Linear, linear
+from dinexport.nn.cpu_training import Linear, linear, ragged_linear, spread, summed
 from dinserve.bundle.job import COUNT, ENTRY_EXTRAS, POSITION
 from dinserve.errors import ExportError
 
@@ -138,19 +138,45 @@ class AttentionUnit(nn.Module):
             weights = scores * counts
         return weights @ keys, weights
 
+    def over_padded(self, query: Tensor, entries: Tensor, real: Tensor) -> Tensor:
+        """The interest of each row of `query`, in the `real` ones of its `entries` [rows, length, entry width]."""
+        if torch.compiler.is_exporting():
+            return self.as_published(query, entries, real)
+        places = real.flatten().nonzero()[:, 0]
+        return self.over_ragged(query, spread(entries.flatten(0, 1), places), places // real.shape[1])
+
+    def as_published(self, query: Tensor, entries: Tensor, real: Tensor) -> Tensor:
+        """As `over_padded`, in DIN's own form, which an export recognises and fuses."""
+        keys, ages = entries[..., : self.key_width], [entries[..., -1:]] * (self.entry_width > self.key_width)
+        queries = query[:, None].expand(-1, real.shape[1], -1)
+        terms = [queries, keys] + ([] if self.additive else [queries - keys, queries * keys])
+        scores = self.mlp.after_first_product(self.mlp.layers[0].linear(torch.cat(terms + ages, 2).flatten(0, 1)))
+        return (self.padded_weights(scores.reshape(real.shape), real)[:, None] @ keys)[:, 0]
+
+    def padded_weights(self, scores: Tensor, real: Tensor) -> Tensor:
+        if self.softmax:
+            scores = torch.where(real, scores, _MASKED_SCORE).softmax(1)
+        return scores * real
+
     def over_ragged(self, query: Tensor, entries: Tensor, owners: Tensor) -> Tensor:
         """The interest of each row of `query`, in the `entries` [n, entry width] that `owners` gives to it.
 
         With no padding, no work is wasted and none enters Dice's statistics. A row that owns nothing gets zeros.
         """
-        keys, repeated = entries[:, : self.key_width], query.index_select(0, owners)
-        inputs = torch.cat([repeated, entries] + ([] if self.additive else [repeated * keys]), dim=1)
-        weight = torch.cat(self.first_layer_terms(), dim=1)
-        x = linear(inputs, weight, self.mlp.layers[0].linear.bias, self.training)
-        scores = self.mlp.after_first_product(x).float()
-        if self.softmax:
-            zeros = scores.new_zeros(len(query))
-            highest = zeros.scatter_reduce(0, owners, scores.detach(), "amax", include_self=False)
-            scores = (scores - highest[owners]).exp()
-            scores = scores / zeros.index_add(0, owners, scores).index_select(0, owners)
-        return scores.new_zeros(len(query), self.key_width).index_add(0, owners, scores[:, None] * keys)
+        keys = entries[:, : self.key_width] if self.entry_width > self.key_width else entries
+        return summed(self.ragged_weights(query, entries, owners)[:, None] * keys, owners, len(query))
+
+    def ragged_weights(self, query: Tensor, entries: Tensor, owners: Tensor) -> Tensor:
+        """[n], in float32."""
+        of_query, weight, of_product = self.first_layer_terms()
+        if not self.additive:
+            entries = torch.cat([entries, spread(query, owners) * entries[:, : self.key_width]], dim=1)
+            weight = torch.cat([weight, of_product], dim=1)
+        by_query = linear(query, of_query, self.mlp.layers[0].linear.bias, self.training)
+        scores = self.mlp.after_first_product(ragged_linear(entries, weight, by_query, owners)).float()
+        if not self.softmax:
+            return scores
+        zeros = scores.new_zeros(len(query))
+        highest = zeros.scatter_reduce(0, owners, scores.detach(), "amax", include_self=False)
+        scores = (scores - highest[owners]).exp()
+        return scores / zeros.index_add(0, owners, scores).index_select(0, owners)

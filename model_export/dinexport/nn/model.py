@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dinexport.nn.layers import AttentionUnit
-from dinexport.nn.sequence_encoders import SequenceEncoder, encode_ragged
+from dinexport.nn.sequence_encoders import SequenceEncoder
 from dinserve.bundle.features import Feature, Features, History, IdFeature, MultiIdFeature
 
 _LOWEST = torch.finfo(torch.float32).min
@@ -124,7 +124,7 @@ class Din(Embedded):
 
     def _ragged_streams(self, history: History, batch: Batch) -> tuple[list[Tensor], Tensor]:
         keys, owners, places = self.ragged_keys(history, batch)
-        outputs = list(encode_ragged(self.encoders[history.name], keys, owners)) if history.encoder_outputs else [keys]
+        outputs = self.encoders[history.name].over_ragged(keys, owners) if history.encoder_outputs else [keys]
         if history.times:
             ages = batch.values[history.times.name].take(places)[:, None]
             outputs = [torch.cat([each, ages], dim=1) for each in outputs]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dinexport.evaluation import evaluate
 from dinexport.nn.activations import Dice
 from dinexport.nn.cpu_training import Linear
-from dinexport.nn.sequence_encoders import Convolutions, OneHistory, Transformer, encode_ragged
+from dinexport.nn.sequence_encoders import Convolutions, OneHistory, Transformer
 from dinexport.training import trainer
 from dinexport.training.data.designing import prepare
 from dinexport.training.objective import Objective, build_model
@@ -202,7 +202,7 @@ def test_the_cpu_forms_give_torchs_own_gradients(rows, inputs, units):
         x, weights = torch.randn(rows, inputs, requires_grad=True), torch.randn(rows, units) / rows**0.5
         with trainer.threads(threads):
             ((out := layer(x)) * weights).sum().backward()
-        assert ("_Dice" in out.grad_fn.name()) == (threads == 1)
+        assert ("Mul" in out.grad_fn.name()) == (threads == 2)
         return (
             out,
             x.grad,
@@ -220,6 +220,8 @@ def test_the_cpu_forms_give_torchs_own_gradients(rows, inputs, units):
 def test_no_padding_and_no_other_history_leaks_through_an_encoder(lengths, convolves):
     encoder = randomized(Convolutions(5, [1, 2, 5]) if convolves else Transformer(5, 2, 40))
     keys, owners = torch.randn(sum(lengths), 5), torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    for together, own in zip(encode_ragged(encoder, keys, owners).split(lengths, 1), keys.split(lengths), strict=True):
+    for together, own in zip(
+        torch.stack(encoder.over_ragged(keys, owners)).split(lengths, 1), keys.split(lengths), strict=True
+    ):
         if len(own):
             torch.testing.assert_close(together, OneHistory(encoder)(own), atol=1e-4, rtol=1e-4)
