@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from dinexport.nn.cpu_training import linear, summed
 from dinexport.nn.layers import AttentionUnit
+from dinexport.nn.recurrence import Steps, gru_states
 
 type Kind = Literal["GRU", "AIGRU", "AGRU", "AUGRU"]
 """Where attention comes in: after the second GRU, at its input, in place of its update gate, or on that gate."""
-
-_MASKED_SCORE = -(2.0**32)
 
 
 class SteeredGru(nn.Module):
@@ -43,6 +43,15 @@ class SteeredGru(nn.Module):
                 state = self._step(*state, *each, *own)
         return state[0]
 
+    def over_steps(self, states: Tensor, weights: Tensor, steps: Steps) -> Tensor:
+        """An AUGRU's state after each of the `states` [n, width], which are in the order of `steps`."""
+        of_input, bias = (
+            torch.cat([each.get_parameter(name) for each in self.of_input]) for name in ("weight", "bias")
+        )
+        of_state = torch.cat([each.get_parameter("weight") for each in self.of_state])
+        state_bias = nn.functional.pad(self.of_state[2].get_parameter("bias"), (2 * states.shape[1], 0))
+        return gru_states(linear(states, of_input, bias, self.training), of_state, state_bias, weights, steps)
+
     def _step(self, state: Tensor, update: Tensor, *terms: Tensor) -> list[Tensor]:
         for_reset, for_update, for_new, of_reset, of_update, of_new, bias = terms
         reset = torch.addmm(for_reset, state, of_reset).sigmoid()
@@ -59,18 +68,23 @@ class InterestEvolution(nn.Module):
         self.extractor = nn.GRU(width, width, batch_first=True)
         self.evolver = nn.GRU(width, width, batch_first=True) if kind == "GRU" else SteeredGru(width, kind)
 
-    def forward(self, query: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
-        """[rows, width], from `query` of that shape, `keys` [rows, length, width] and `lengths` [rows]."""
+    def forward(self, query: Tensor, keys: Tensor, lengths: Tensor, ages: Tensor | None = None) -> Tensor:
+        """[rows, width], from `query` of that shape, `keys` [rows, length, width] and `lengths` [rows].
+
+        `ages`, [rows, length], are for an attention unit that takes them.
+        """
         is_entry = torch.arange(keys.shape[1], device=keys.device) < lengths[:, None]
         states, _ = self.extractor(keys)
         if isinstance(self.evolver, nn.GRU):
-            return self._pooled(query, self.evolver(states)[0], is_entry)
+            return self.attention.as_published(query, _with_ages(self.evolver(states)[0], ages), is_entry)
         steps: Any = (
             lengths.max().clamp(1, keys.shape[1]).item()
         )  # Positions that are padding in every row are skipped.
         torch._check(steps >= 1)
         torch._check(steps <= keys.shape[1])
-        weights = self._weights(self._scores(query, states, steps), is_entry[:, :steps])
+        weights = self.attention.padded_weights(
+            self._scores(query, _with_ages(states, ages), steps), is_entry[:, :steps]
+        )
         interest: Tensor = self.evolver(states, weights, is_entry)
         return interest
 
@@ -79,18 +93,26 @@ class InterestEvolution(nn.Module):
         of_query, of_state, of_product = self.attention.first_layer_terms()
         mlp = self.attention.mlp
         bias = nn.functional.linear(query, of_query, mlp.layers[0].linear.bias)
-        matrix = torch.cat([of_state.T + query[:, :, None] * of_product.T, bias[:, None]], 1)
+        width = self.attention.key_width
+        of_age = [of_state.T[width:].expand(query.shape[0], -1, -1)] if states.shape[2] > width else []
+        matrix = torch.cat([of_state.T[:width] + query[:, :, None] * of_product.T, *of_age, bias[:, None]], 1)
         x = nn.functional.pad(states, (0, 1), value=1)[:, :steps] @ matrix
         return mlp.after_first_product(x.flatten(0, 1)).reshape(x.shape[:2])
 
-    def _pooled(self, query: Tensor, states: Tensor, is_entry: Tensor) -> Tensor:
-        """In DIN's own form, which an export recognises and fuses."""
-        queries, mlp = query[:, None].expand_as(states), self.attention.mlp
-        x = mlp.layers[0].linear(torch.cat([queries, states, queries - states, queries * states], 2).flatten(0, 1))
-        weights = self._weights(mlp.after_first_product(x).reshape(is_entry.shape), is_entry)
-        return (weights[:, None] @ states)[:, 0]
+    def over_steps(self, query: Tensor, keys: Tensor, steps: Steps, ages: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The first GRU's states and the interest, for `keys` [n, width] in the order of `steps`. Only with AUGRU."""
+        evolver = self.evolver
+        assert isinstance(evolver, SteeredGru)
+        assert evolver.kind == "AUGRU"
+        # Torch's update gate says how much of the state to keep, and ours how much to replace.
+        signs = keys.new_tensor([1, -1, 1]).repeat_interleave(keys.shape[1])
+        of_input, of_state, bias, state_bias = self.extractor.parameters()
+        shares = linear(keys, of_input * signs[:, None], bias * signs, self.training)
+        states = gru_states(shares, of_state * signs[:, None], state_bias * signs, keys.new_ones(len(keys)), steps)
+        weights = self.attention.ragged_weights(query, _with_ages(states, ages), steps.owners)
+        last = evolver.over_steps(states, weights, steps)[steps.is_last]
+        return states, summed(last, steps.owners[steps.is_last], len(query))
 
-    def _weights(self, scores: Tensor, is_entry: Tensor) -> Tensor:
-        if self.attention.softmax:
-            scores = torch.where(is_entry, scores, _MASKED_SCORE).softmax(1)
-        return scores * is_entry
+
+def _with_ages(states: Tensor, ages: Tensor | None) -> Tensor:
+    return states if ages is None else torch.cat([states, ages[..., None]], -1)

@@ -8,7 +8,9 @@ from dinexport.training.models.crossing.ftrl import Ftrl
 from dinexport.training.models.crossing.pnn import Pnn
 from dinexport.training.models.crossing.wide_deep import WideDeep
 from dinexport.training.models.crossing.xdeepfm import XDeepFm
+from dinexport.training.models.dien import Dien
 from dinexport.training.models.din import Din
+from dinexport.training.models.dsin import Dsin
 from dinexport.training.models.fb_palm import FbPalm
 from dinexport.training.models.form import Model
 from dinexport.training.models.gla import Gla
@@ -27,4 +29,6 @@ MODELS: dict[str, type[Model]] = {
     "pnn": Pnn,
     "autoint": AutoInt,
     "fgcnn": Fgcnn,
+    "dien": Dien,
+    "dsin": Dsin,
 }
