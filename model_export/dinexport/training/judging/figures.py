@@ -10,7 +10,7 @@ from dinexport.training.data.dataset import Dataset
 from dinexport.training.data.past import Flags, Window
 from dinexport.training.data.splits import moment_text
 from dinexport.training.judging.leaks import Leak
-from dinexport.training.judging.periods import Scorer, earlier_rows, periods_by_label
+from dinexport.training.judging.periods import Scorer, periods_by_label
 from dinexport.training.judging.verdict import verdict
 from dinexport.training.trainer import Progress
 
@@ -19,7 +19,7 @@ _LENGTHS = {"none": (0, 0), "1 to 4": (1, 4), "5 to 19": (5, 19), "20 to 49": (2
 
 def _slices(config: Config, dataset: Dataset) -> dict[str, Flags]:
     """Which events are in each."""
-    events, earlier = dataset.events, earlier_rows(dataset)
+    events, earlier = dataset.events, dataset.splits.learnt(dataset.events)
     user, item = (np.isin(each.codes, each.codes[earlier]) for each in (events.users, events.ids(config.log.item)))
     lengths = Window.over(events, events.with_action(CLICKED), max(high for _, high in _LENGTHS.values())).lengths
     return {"new users": ~user, "known users": user, "new items": ~item, "known items": item} | {

@@ -15,7 +15,7 @@ from dinexport.evaluation import Numbers, auc, log_loss
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.data.events import PADDING, Ids, Values
-from dinexport.training.judging.periods import Labelled, earlier_rows, smoothed_rates
+from dinexport.training.judging.periods import Labelled, smoothed_rates
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def _scored_columns(config: Config, dataset: Dataset) -> dict[str, Values]:
 def find_leaks(config: Config, dataset: Dataset) -> list[Leak]:
     """It warns of each, since nobody need wait for such a model."""
     leaks, columns, (_, validation, test) = list[Leak](), _scored_columns(config, dataset), dataset.splits
-    periods = earlier_rows(dataset), np.r_[validation, test]
+    periods = dataset.splits.learnt(dataset.events), np.r_[validation, test]
     for at, label in enumerate(config.label_names):
         known, held_out = (_sampled(Labelled.among(dataset, rows, at)) for rows in periods)
         if min(np.bincount(each.labels, minlength=2).min() for each in (known, held_out)) < _FEWEST_ROWS:

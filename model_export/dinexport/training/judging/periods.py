@@ -32,12 +32,6 @@ class Labelled(NamedTuple):
         return cls(rows[counts], targets[counts].astype(np.int8), weights[counts])
 
 
-def earlier_rows(dataset: Dataset) -> Ints:
-    """All from before the validation period. A warm start trains on only the newest of them."""
-    events = dataset.events
-    return np.flatnonzero((events.labels >= 0) & (events.times < events.times[dataset.splits.validation].min()))
-
-
 def smoothed_rates(codes: NDArray[Any], known: Labelled, size: int, prior_rows: float) -> Numbers:
     """The label's rate for each code, given the codes of the rows that are known."""
     clicks, shown = np.bincount(codes, known.labels * known.weights, size), np.bincount(codes, known.weights, size)
@@ -56,7 +50,8 @@ class Period:
         places = np.searchsorted(rows, counted.rows)
         self.scores, self._frozen_scores = scores[places, label], frozen_scores[places, label]
         self._users = user_numbers(dataset.events.users.codes[counted.rows], len(places))
-        items, earlier = dataset.events.ids(config.log.item), Labelled.among(dataset, earlier_rows(dataset), label)
+        items = dataset.events.ids(config.log.item)
+        earlier = Labelled.among(dataset, dataset.splits.learnt(dataset.events), label)
         rates = smoothed_rates(items.codes[earlier.rows] + 1, earlier, len(items.texts) + 1, _PRIOR_ROWS)
         self._popularity = rates[items.codes[counted.rows] + 1]
 

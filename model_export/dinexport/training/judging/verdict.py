@@ -13,7 +13,7 @@ _HEADLINES: dict[Outcome, str] = {  # The worst comes first.
     "unproven": "Don't serve this model: the test rows don't show that it beats item popularity.",
     "ahead": "This model beats item popularity.",
 }
-_LEAK_ADVICE = "If it isn't known when a request is scored, remove it, or make it history_only."
+_LEAK_ADVICE = "If it is an outcome of the impression, only histories may have it."
 _JUDGED = ("auc", "frozen_gauc")
 _CHANCE = 0.5
 
@@ -29,9 +29,9 @@ def _lead(key: str, lead: Metrics) -> _Finding:
     low, high = interval
     figures = f"{lead[key]:+.4f} ({low:+.4f} to {high:+.4f})"
     if low > 0:
-        return _Finding("ahead", f"{TITLES[key]} is above popularity's by {figures}")
+        return _Finding("ahead", f"{TITLES[key]} is above popularity's, at {figures}")
     if high < 0:
-        return _Finding("behind", f"{TITLES[key]} is below popularity's by {figures}")
+        return _Finding("behind", f"{TITLES[key]} is below popularity's, at {figures}")
     return _Finding("unproven", f"{TITLES[key]} is within noise of popularity's, at {figures}")
 
 
