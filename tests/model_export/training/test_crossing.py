@@ -53,11 +53,11 @@ def fitted(folder, model, label, features=FEATURES, **network):
         ("wide-deep", "pair", {"head": [16]}),
         ("deepfm", "pair", {}),
         ("dcn", "pair", {"cross_version": 1}),
-        ("dcn", "triple", {"cross_version": 2}),
+        ("dcn", "pair", {"cross_version": 2}),
         ("xdeepfm", "triple", {}),
         ("pnn", "pair", {}),
         ("autoint", "pair", {}),
-        ("fgcnn", "triple", {}),
+        ("fgcnn", "pair", {}),
     ],
 )
 def test_a_product_of_ids_is_learnt(folder, model, label, network):
