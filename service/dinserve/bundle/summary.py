@@ -37,7 +37,7 @@ class Histogram(Frozen):
 
     def quantile(self, share: float) -> float:
         """The lower edge of its bin. That is exact for a multiple of 5% of the numbers that chose the edges."""
-        return self.edges[int(np.searchsorted(np.cumsum(self.shares[1:-1]), share - self.shares[0] + 1e-9))]
+        return self.edges[int(np.searchsorted(np.cumsum(self.shares[1:-1]), share - self.shares[0] - 1e-9))]
 
     def calibrated(self, calibration: Calibration) -> Self:
         """Of probabilities. A calibration keeps their order, so it moves the edges and leaves the shares."""

@@ -8,7 +8,7 @@ import pytest
 
 from dinexport.training.data.designing import prepare
 from dinexport.training.data.events import read_events
-from dinexport.training.data.raw_rows import UnsendableRow, raw_request, raw_requests
+from dinexport.training.data.raw_rows import raw_requests
 from dinserve.errors import DinserveError
 from tests.model_export.training.logs import DAY, FIRST_DAY, clicks, config_of, impressions, write
 
@@ -149,7 +149,13 @@ def test_a_raw_request_leaves_to_the_catalogue_only_what_has_not_changed(tmp_pat
     assert [requests[row]["candidates"].get("shelf") for row in (0, 2, 4, 5)] == [["old"], None, ["sale"], None]
     assert requests[2]["history"] == {"hist_item": ["a"], "hist_shelf": ["old"]}
     assert requests[5]["history"] == {"hist_item": ["a", "c"], "hist_shelf": ["sale", None]}
-    assert (1 in requests) == is_logged
-    if not is_logged:
-        with pytest.raises(UnsendableRow, match="shelf was null at that time"):
-            raw_request(config, dataset, 1)
+    assert requests[1]["candidates"].get("shelf") == (None if is_logged else ["not yet known 0"])
+
+
+def test_a_row_that_no_request_can_express_is_passed_over(tmp_path):
+    log = {"time": FIRST_DAY + DAY // 2 * np.arange(6), "user": [1] * 6, "item": list("aaaaba"), "click": [1, 0] * 3}
+    write(tmp_path, log=log, items={"item": ["a", "b"], "since": [FIRST_DAY, FIRST_DAY + 9 * DAY], "price": [1, 2]})
+    dataset = prepare(config := config_of(model="palm", **DATED | {"features": {"price": "buckets"}}), tmp_path)
+    assert list(raw_requests(config, dataset, dataset.splits.test, 2)) == [5]
+    with pytest.raises(DinserveError, match="no test row can be checked"):
+        raw_requests(config, dataset, np.array([4]), 2)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ import numpy as np
 from dinexport.tables.times import SECOND
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
-from dinexport.training.data.events import NULL, PADDING, Events, Ids, Values, values_at
+from dinexport.training.data.events import NULL, PADDING, Ids, Values, values_at
 from dinserve.arrays import Ints
+from dinserve.bundle.features import DenseFeature, IdFeature, Vocabulary
 from dinserve.errors import TrainingError
 
 _TRIES = 5
 
 
 class UnsendableRow(TrainingError):
-    """No request says that an attribute is null once the catalogue has it, since the server fills nulls in."""
+    """No request can say that a bucketed or hashed attribute is null, once the catalogue has it."""
 
 
 def _raw(values: Values, event: int) -> Any:
@@ -28,13 +30,25 @@ def _raw(values: Values, event: int) -> Any:
     return [values.text(code) for code in codes if code != PADDING] if codes.ndim else values.text(codes)
 
 
-def _unless_stored(config: Config, events: Events, attribute: str, event: int, value: Any) -> Any:
-    """None if the catalogue has this value for the event's item."""
+def _like_null(dataset: Dataset, attribute: str) -> Any:
+    """A value that the model reads as it reads null."""
+    feature = dataset.features.by_name[attribute]
+    if isinstance(feature, DenseFeature):
+        return feature.fill
+    if isinstance(feature, IdFeature) and isinstance(feature.coding, Vocabulary):
+        known = dataset.coded.vocabularies[feature.coding.name]
+        return next(text for number in count() if (text := f"not yet known {number}") not in known)
+    raise UnsendableRow(f"{attribute} was null at that time, and a server would now fill it in from its catalogue")
+
+
+def _unless_stored(config: Config, dataset: Dataset, attribute: str, event: int, value: Any) -> Any:
+    """What a request must say for the model to read this value. None if the catalogue has it for the event's item."""
+    events = dataset.events
     at = events.item_places.get(_raw(events.columns[config.log.item], event))
     stored = None if at is None else events.item_table[attribute].slice(at, 1).to_list()[0]
-    if value is None and stored is not None:
-        raise UnsendableRow(f"{attribute} was null at that time, and the catalogue now has {stored!r}")
-    return None if value == stored or (value == [] and not stored) else value
+    if value == stored or (value == [] and not stored):
+        return None
+    return _like_null(dataset, attribute) if value is None else value
 
 
 def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
@@ -48,7 +62,7 @@ def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
         if name not in supplied:
             request["candidates"][name] = [_raw(events.columns[name], row)]
         elif name in events.item_table:
-            value = _unless_stored(config, events, name, row, _raw(events.columns[name], row))
+            value = _unless_stored(config, dataset, name, row, _raw(events.columns[name], row))
             request["candidates"] |= {} if value is None else {name: [value]}
 
     own = np.arange(np.searchsorted(events.users.codes, events.users.codes[row]), row)
@@ -64,7 +78,7 @@ def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
             values = values_at(dataset.entry_values(each.name, rows, padded), np.array(0))
             sent = [_raw(values, at) for at in range(length)]
             if (source := supplied.get(each.name)) in events.item_changes:
-                sent = [_unless_stored(config, events, source, *pair) for pair in zip(entries, sent, strict=True)]
+                sent = [_unless_stored(config, dataset, source, *pair) for pair in zip(entries, sent, strict=True)]
             request["history"][each.name] = sent
         if history.times:
             request["history"][history.times.name] = (events.times[entries] / SECOND).tolist()
@@ -80,4 +94,9 @@ def raw_requests(config: Config, dataset: Dataset, rows: Ints, most: int) -> dic
             with suppress(UnsendableRow):
                 requests[row] = raw_request(config, dataset, row)
                 break
+    if not requests:
+        raise TrainingError(
+            "no test row can be checked against a server: each has an item with a null in a bucketed or hashed "
+            "attribute that the items file fills in later. Date its rows from when they held"
+        )
     return requests

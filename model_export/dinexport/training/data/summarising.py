@@ -30,7 +30,7 @@ class _Cells(NamedTuple):
 
 
 def summarise(config: Config, dataset: Dataset, score: Callable[[Ints], Floats]) -> Summary:
-    """`score` gives the bundle's probabilities for rows, as [rows, labels]."""
+    """`score` gives the probabilities of all the bundle's outputs, as [rows, outputs]."""
     events = dataset.events
     hits = {
         name: earlier_alike(events, events.with_action(each.action), events.ids(each.key))
