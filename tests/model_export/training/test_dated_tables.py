@@ -102,6 +102,7 @@ def test_a_row_holds_from_its_very_moment_however_that_is_spelt(tmp_path, spell,
         ([NOON, NOON + 1], {"items": {"file": "items.csv"}}, "If they are dated, name that column as time"),
         ([NOON, None], {}, "items.csv: since is None in row 2: expected a time"),
         (["01/02/2025", "03/04/2025"], {}, "whether the day or the month comes first"),
+        ([46022, 46023], {}, "its times are all read as seconds in 1970"),
         ([YEAR_2100, YEAR_2100 + 1], {}, "every row is dated in the future"),
         ([NOON + 2 * DAY, NOON + 3 * DAY], {}, "begins after the log's rows: 'a' is shown at 2026-01-01 11:59:59"),
         ([NOON, NOON + 1], {"items": {"file": "items.csv", "time": "day"}}, "has no column day"),
@@ -115,10 +116,10 @@ def test_dates_in_doubt_are_refused(tmp_path, since, settings, message):
 
 def test_a_column_in_both_is_the_logs_in_training_and_the_files_in_the_catalogue(tmp_path, caplog):
     undated, logged = {"items": {"file": "items.csv"}}, {"price": [None, 2, None]}
-    assert prices(tmp_path, {"item": ["a"], "price": [2]}, logged, **undated) == ([2, 2, 2], [2])
+    assert prices(tmp_path, {"item": ["a"], "price": [3]}, logged, **undated) == ([3, 2, 2], [3])
     assert not caplog.text
     assert prices(tmp_path, {"item": ["a"], "price": [700]}, logged, **undated) == ([700, 2, 2], [700])
-    assert "price is as the log last showed it for only 0 of 1 items" in caplog.text
+    assert "price is like what the log last showed for only 0 of 1 items" in caplog.text
     dated = {"item": ["a", "a"], "since": [NOON, NOON + DAY], "price": [5, 6]}
     assert prices(tmp_path, dated, logged) == ([-1, 2, 6], [6])
     assert prices(tmp_path, dated, logged, features={"price": {"kind": "number", "log_only": True}}) == (

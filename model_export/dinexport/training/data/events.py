@@ -228,10 +228,11 @@ def _item_changes(items: SideRows, name: str, logged: pl.DataFrame | None, ids: 
         return Changes.of(items.rows, name, ids)
     last = logged.group_by(KEY).agg(pl.col(name).get(pl.col(SINCE).arg_max()))
     both = last.join(items.latest().select(KEY, name).drop_nulls(), KEY)
-    same = both[name] == both[f"{name}_right"]
+    shown, listed = both[name], both[f"{name}_right"]
+    same = (shown == listed) | (listed / shown).is_between(0.5, 2) if shown.dtype.is_float() else shown == listed
     if 2 * same.sum() < len(same):
         log.warning(
-            "%s: %s is as the log last showed it for only %d of %d items. Training takes the log's value and the "
+            "%s: %s is like what the log last showed for only %d of %d items. Training takes the log's value and the "
             "catalogue the file's, so they need one unit. If they are different things, set log_only = true",
             *(items.path, name, same.sum(), len(same)),
         )

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.tables.times import SECOND
+from dinexport.tables.times import DAY, SECOND
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError
 
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 KEY, SINCE = "\0key", "\0since"  # No feature's name can be one of these.
 ALWAYS = np.iinfo(np.int64).min
+_YEAR = 365 * DAY
 
 
 def _moment(time: Any) -> str:
@@ -99,6 +100,12 @@ class SideRows:
 
     def check_covers(self, keys: pl.Series, times: pl.Series) -> None:
         """Tells of the log's rows that it says nothing of."""
+        dates = self.rows[SINCE]
+        if dates.n_unique() > 1 and dates.abs().lt(_YEAR).all() and times.gt(_YEAR).all():
+            raise TrainingError(
+                f"{self.path}: its times are all read as seconds in 1970, and the log's aren't. If they are a "
+                "spreadsheet's day numbers, years or versions, write them as dates such as 2026-01-04"
+            )
         starts = self.rows.group_by(KEY).agg(pl.col(SINCE).min())
         since = starts[SINCE].gather(places_in(starts[KEY], keys, self.path))
         if not (early := since > times).any():
