@@ -28,22 +28,29 @@ def _moment(time: Any) -> str:
 class Timeline(NamedTuple):
     """Rows that each hold for one key from their time on, until the key's next."""
 
-    moments: Ints
-    """The distinct times."""
-    stamps: Ints
-    """For each row, one number that rises with its key and then with its time."""
+    starts: Ints
+    """By the key's code, where its rows begin. One more says where the last key's end."""
+    times: Ints
+    most_rows: int
+    """Of one key."""
 
     @classmethod
-    def of(cls, keys: NDArray[Any], times: Ints) -> Self:
-        """The keys are codes from 0 on. The rows must be in order of key and then of time."""
-        moments, ranks = np.unique(times, return_inverse=True)
-        return cls(moments, keys.astype(np.int64) * (len(moments) + 1) + ranks + 1)
+    def of(cls, keys: NDArray[Any], times: Ints, key_count: int) -> Self:
+        """The rows must be in order of key and then of time."""
+        counts = np.bincount(keys, minlength=key_count)
+        return cls(np.r_[0, counts.cumsum()], times, int(counts.max(initial=0)))
 
     def places(self, keys: NDArray[Any], times: Ints) -> Ints:
-        """Each key's last row at or before its time, or -1. The arrays are broadcast."""
-        first = keys.astype(np.int64) * (len(self.moments) + 1)
-        places = np.searchsorted(self.stamps, first + np.searchsorted(self.moments, times, "right"), "right") - 1
-        return np.where(self.stamps[places] > first, places, -1) if len(self.stamps) else places
+        """Each key's last row at or before its time, or -1, as for the key -1. `times` are broadcast.
+
+        It bisects each key's own rows, so that a batch costs no more for a large table.
+        """
+        first, end = self.starts[keys], self.starts[keys + 1]
+        found = first - 1
+        for power in reversed(range(self.most_rows.bit_length())):
+            tried = found + 2**power
+            found += ((tried < end) & (self.times.take(tried, mode="clip") <= times)) * 2**power
+        return np.where(found >= first, found, -1)
 
 
 class Changes(NamedTuple):
@@ -59,7 +66,9 @@ class Changes(NamedTuple):
         codes = pl.col(KEY).cast(pl.Enum(ids), strict=False).to_physical()
         rows = rows.select(codes, SINCE, name).drop_nulls(KEY).sort(KEY, SINCE, maintain_order=True)
         rows = rows.filter(pl.any_horizontal(pl.col(each).ne_missing(pl.col(each).shift()) for each in (KEY, name)))
-        return cls(Timeline.of(rows[KEY].to_numpy(), rows[SINCE].to_numpy()), rows[name].extend_constant(None, 1))
+        return cls(
+            Timeline.of(rows[KEY].to_numpy(), rows[SINCE].to_numpy(), len(ids)), rows[name].extend_constant(None, 1)
+        )
 
     def at(self, keys: NDArray[Any], times: Ints) -> pl.Series:
         return self.values.gather(self.timeline.places(keys, times))
