@@ -13,7 +13,6 @@ from dinexport.nn import kernels
 from dinserve.kernels.simd import TILE
 
 _THINNEST = 8
-_NO_OWNERS = torch.zeros(0, dtype=torch.int64)
 
 
 def applies_to(x: Tensor) -> bool:
@@ -22,17 +21,26 @@ def applies_to(x: Tensor) -> bool:
 
 
 def _arrays(*tensors: Tensor) -> list[NDArray[Any]]:
-    return [each.detach().contiguous().numpy() for each in tensors]
+    """Inside an autograd function, where torch hands over any tensor's memory."""
+    return [each.contiguous().numpy() for each in tensors]
 
 
 def _widened(x: Tensor) -> Tensor:
     return nn.functional.pad(x, (0, TILE - x.shape[-1])) if x.shape[-1] < TILE else x
 
 
+def _narrowed(x: Tensor, width: int) -> Tensor:
+    return x[:, :width].contiguous() if width < TILE else x
+
+
+def _one_owner(x: Tensor) -> Tensor:
+    return torch.zeros(len(x), dtype=torch.int64)
+
+
 def _affine(x: Tensor, matrix: Tensor, starts: Tensor, owners: Tensor) -> Tensor:
     out = x.new_empty(len(x), max(matrix.shape[1], TILE))
     kernels.affine(*_arrays(x, _widened(matrix), _widened(starts), owners, out))
-    return out[:, : matrix.shape[1]].contiguous()
+    return _narrowed(out, matrix.shape[1])
 
 
 def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
@@ -42,7 +50,7 @@ def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
         return _transposed_product(right, left).T
     out = left.new_zeros(rows, max(width, TILE))
     kernels.add_transposed_product(*_arrays(left, _widened(right), out))
-    return out[:, :width]
+    return _narrowed(out, width)
 
 
 def _sums(values: Tensor, owners: Tensor, count: int) -> Tensor:
@@ -62,7 +70,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         above, (x, weight, starts, owners) = gradient.contiguous(), context.saved_tensors
-        of_x = _affine(above, weight, weight[:0], _NO_OWNERS)
+        of_x = _affine(above, weight, weight.new_zeros(1, x.shape[1]), _one_owner(x))
         return of_x, _transposed_product(above, x), _sums(above, owners, len(starts)), None
 
 
@@ -79,7 +87,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor, training: bool) -> Tensor:
     if not (training and applies_to(x)) or min(weight.shape) < _THINNEST:
         return nn.functional.linear(x, weight, bias)
     rows = x.flatten(0, -2)
-    return ragged_linear(rows, weight, bias[None], _NO_OWNERS.new_zeros(len(rows))).view(*x.shape[:-1], len(weight))
+    return ragged_linear(rows, weight, bias[None], _one_owner(rows)).view(*x.shape[:-1], len(weight))
 
 
 class Linear(nn.Linear):
@@ -124,6 +132,28 @@ def spread(values: Tensor, owners: Tensor) -> Tensor:
     return result
 
 
+class _Pooled(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, weights: Tensor, owners: Tensor, count: int) -> Tensor:
+        context.save_for_backward(values := values.contiguous(), weights, owners)
+        kernels.pool_forward(*_arrays(values, weights, owners, out := values.new_zeros(count, values.shape[1])))
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        of_inputs = [each.new_empty(each.shape) for each in context.saved_tensors[:2]]
+        kernels.pool_backward(*_arrays(gradient, *context.saved_tensors, *of_inputs))
+        return *of_inputs, None, None
+
+
+def pooled(values: Tensor, weights: Tensor, owners: Tensor, count: int) -> Tensor:
+    """As `summed`, with a weight for each row. `owners` must be in ascending order."""
+    if not applies_to(values) or values.shape[1] < TILE:
+        return summed(weights[:, None] * values, owners, count)
+    result: Tensor = _Pooled.apply(values, weights, owners, count)
+    return result
+
+
 def _by_block(x: Tensor, sums: int) -> Tensor:
     return x.new_empty(-(-len(x) // kernels.ROWS_IN_CACHE), sums, x.shape[1])
 
@@ -152,7 +182,7 @@ class _Dice(torch.autograd.Function):
 def dice(x: Tensor, alpha: Tensor, norm: nn.BatchNorm1d) -> Tensor:
     """By the batch's statistics, which also update those of `norm`. That must not be affine."""
     units, sums = x.shape[1], _by_block(x := _widened(x).contiguous(), 2)
-    kernels.dice_moments(*_arrays(x, sums))
+    kernels.dice_moments(*_arrays(x.detach(), sums))
     offset, squares = sums.sum(0) / len(x)
     mean, variance = x.detach()[0] + offset, (squares - offset * offset).clamp(min=0)
     assert norm.running_mean is not None
@@ -161,7 +191,7 @@ def dice(x: Tensor, alpha: Tensor, norm: nn.BatchNorm1d) -> Tensor:
     norm.running_mean.lerp_(mean[:units], norm.momentum)
     norm.running_var.lerp_(variance[:units] * (len(x) / (len(x) - 1)), norm.momentum)
     result: Tensor = _Dice.apply(x, _widened(alpha), mean, (variance + norm.eps).rsqrt())
-    return result if units >= TILE else result[:, :units]
+    return _narrowed(result, units)
 
 
 def _with_overrun(x: Tensor) -> Tensor:
@@ -188,4 +218,31 @@ class _SelfAttention(torch.autograd.Function):
 def self_attention(projected: Tensor, lengths: Tensor, heads: int) -> Tensor:
     """[n, inner], from queries, keys and values side by side. The n entries attend within runs of these lengths."""
     result: Tensor = _SelfAttention.apply(projected, lengths, heads)
+    return result
+
+
+class _Gru(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *inputs: Tensor) -> Tensor:
+        shares, weight, bias, steering, sizes, previous = inputs
+        kept = [shares.new_zeros(len(shares) + kernels.OVERRUN, each * weight.shape[1]) for each in (1, 2, 1, 1)]
+        kernels.gru_forward(*_arrays(shares, _widened(weight.T), bias, steering, sizes), tuple(_arrays(*kept)))
+        context.save_for_backward(weight, steering, sizes, previous, *kept)
+        return kept[-1][: len(shares)]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, steering, sizes, previous, *kept, states), (rows, width) = context.saved_tensors, gradient.shape
+        earlier = torch.cat([states.new_zeros(rows - len(previous), width), states.index_select(0, previous)])
+        of_shares, of_steering = gradient.new_empty(rows, 3 * width), gradient.new_empty(rows, width)
+        of_own = gradient.new_zeros(rows + kernels.OVERRUN, 3 * width)
+        gradients = _arrays(gradient.clone(), of_shares, of_own, of_steering)
+        kernels.gru_backward(*_arrays(_widened(weight), steering, sizes), (*_arrays(*kept, earlier),), (*gradients,))
+        of_weight = _transposed_product(of_own[:rows], earlier)
+        return of_shares, of_weight, _sums(of_own, _one_owner(earlier), 1)[0], of_steering.sum(1), None, None
+
+
+def gru(shares: Tensor, weight: Tensor, bias: Tensor, steering: Tensor, sizes: Tensor, previous: Tensor) -> Tensor:
+    """See recurrence.py. The state must be at least QUAD wide."""
+    result: Tensor = _Gru.apply(shares, weight, bias, steering, sizes, previous)
     return result

@@ -13,7 +13,8 @@ from dinserve.kernels.simd import QUAD, TILE, Pointer, address, at_least, fma, l
 
 ROWS_IN_CACHE = 96
 OVERRUN = QUAD + TILE
-"""Self-attention reads so many rows past its inputs' ends."""
+"""How many rows past an array's end a kernel may use, where it says so."""
+_ONE = np.float32(1)
 
 
 @helper
@@ -42,14 +43,17 @@ def _add(total: Pointer, values: Pointer, count: int) -> None:
 
 @kernel
 def affine(x: Floats, matrix: Floats, starts: Floats, owners: Ints, out: Floats) -> None:
-    """x @ matrix + starts[owners], or without that term if `owners` is empty."""
+    """x @ matrix + starts[owners], by the tiles of `_product`."""
     rows, (depth, width) = len(x), matrix.shape
-    for next_row in range(0, rows, ROWS_IN_CACHE):
-        first, last = min(next_row, rows - QUAD), min(next_row + ROWS_IN_CACHE, rows)
-        sizes = last - first, depth, width
-        _product(address(out) + first * width, address(x) + first * depth, (depth, 1), address(matrix), width, sizes)
-        for row in range(first, min(last, len(owners))):
-            _add(address(out) + row * width, address(starts) + owners[row] * width, width)
+    for next_row in range(0, rows, QUAD):
+        for next_column in range(0, width, TILE):
+            row, column = min(next_row, rows - QUAD), min(next_column, width - TILE)
+            start = address(starts) + column
+            first, second = load(start + owners[row] * width), load(start + owners[row + 1] * width)
+            third, fourth = load(start + owners[row + 2] * width), load(start + owners[row + 3] * width)
+            tiles, scalars = address(matrix) + column, address(x) + row * depth
+            sums = multiply((first, second, third, fourth), tiles, width, scalars, (depth, 1), depth, None)
+            store_sums(address(out) + (row * width + column), width, sums)
 
 
 @kernel
@@ -68,6 +72,36 @@ def add_rows(values: Floats, owners: Ints, out: Floats) -> None:
     width = out.shape[1]
     for row in range(len(owners)):
         _add(address(out) + owners[row] * width, address(values) + row * width, width)
+
+
+# These two take rows of at least TILE floats, and `owners` in ascending order.
+
+
+@kernel
+def pool_forward(values: Floats, weights: Floats, owners: Ints, out: Floats) -> None:
+    width = values.shape[1]
+    for next_column in range(0, width, TILE):
+        column, total = min(next_column, width - TILE), constant(0)
+        for row in range(len(owners)):
+            total = fma(load(address(values) + (row * width + column)), splat(weights[row]), total)
+            if row + 1 == len(owners) or owners[row + 1] != owners[row]:
+                store(address(out) + (owners[row] * width + column), total)
+                total = constant(0)
+
+
+@kernel
+def pool_backward(
+    above: Floats, values: Floats, weights: Floats, owners: Ints, of_values: Floats, of_weights: Floats
+) -> None:
+    width = values.shape[1]
+    for row in range(len(owners)):
+        given, own, total = address(above) + owners[row] * width, address(values) + row * width, np.float32(0)
+        for next_column in range(0, width, TILE):
+            column = min(next_column, width - TILE)
+            store(address(of_values) + (row * width + column), load(given + column) * splat(weights[row]))
+        for column in range(width):
+            total += given[column] * own[column]
+        of_weights[row] = total
 
 
 # Dice's kernels take at least TILE units. Their sums are by block of rows: [blocks, sums, units].
@@ -136,6 +170,7 @@ def dice_backward(above: Floats, x: Floats, gates: Floats, by_unit: Floats, out:
 
 # Self-attention's kernels take [entries, 3 * heads * width], and work on one head of one history at a time. Its matrix
 # of weights has a row for each key and a lane for each query. Rows and lanes past its length hold what nobody reads.
+# So the inputs have OVERRUN more rows.
 
 
 @helper
@@ -229,3 +264,83 @@ def attention_backward(above: Floats, projected: Floats, lengths: Ints, heads: i
             _mix(target + inner, scratch, of_dots, False, queries, (stride, stride), length, width)
             _mix(target + 2 * inner, scratch, weights, False, given, (stride, inner), length, width)
         first += length
+
+
+# The GRU's kernels take entries in the order of recurrence.py's `Steps`. Arrays that they fill have OVERRUN more rows,
+# into which a step may run before the next overwrites them. `matrix` has at least TILE columns.
+
+
+@helper
+def _logistic(values: Pointer, count: int) -> None:
+    for place in range(0, count, TILE):
+        store(values + place, logistic(load(values + place)))
+
+
+@kernel
+def gru_forward(
+    shares: Floats, matrix: Floats, bias: Floats, steering: Floats, sizes: Ints, kept: tuple[Floats, ...]
+) -> None:
+    """`kept` has what the state adds to the new one, the two other gates, the new state, and the result."""
+    (own_new, gates, new, states), (width, wide), first, before = kept, matrix.shape, 0, 0
+    own, two = np.zeros((sizes[0] + QUAD, wide), np.float32), np.float32(2)
+    for size in sizes:
+        if first:
+            earlier = address(states) + before * width
+            _product(address(own), earlier, (width, 1), address(matrix), wide, (max(size, QUAD), width, wide))
+        for row in range(size):
+            for unit in range(2 * width):
+                gates[first + row, unit] = shares[first + row, unit] + own[row, unit] + bias[unit]
+        _logistic(address(gates) + 2 * first * width, 2 * size * width)
+        for row in range(size):
+            at, for_new, of_state = first + row, shares[first + row, 2 * width :], own[row, 2 * width :]
+            for unit in range(width):
+                own_new[at, unit] = of_state[unit] + address(bias)[2 * width + unit]
+            for unit in range(width):
+                new[at, unit] = two * (for_new[unit] + gates[at, unit] * own_new[at, unit])
+        _logistic(address(new) + first * width, size * width)
+        for row in range(size):
+            at, updates, steer = first + row, gates[first + row, width:], steering[first + row]
+            state = states[before + row] if first else own[row]  # That is zeros in the first step.
+            for unit in range(width):
+                new[at, unit] = two * new[at, unit] - _ONE  # tanh, from the logistic of twice its argument
+            for unit in range(width):
+                states[at, unit] = state[unit] + steer * updates[unit] * (new[at, unit] - state[unit])
+        before, first = first, first + size
+
+
+@kernel
+def gru_backward(
+    matrix: Floats, steering: Floats, sizes: Ints, kept: tuple[Floats, ...], gradients: tuple[Floats, ...]
+) -> None:
+    """`kept` ends in each entry's state before it. The `gradients` are of the states, which this overwrites, of the
+    inputs' and of the states' shares in the gates, and by unit of the steering."""
+    (own_new, gates, new, earlier), (totals, of_shares, of_own, of_steering) = kept, gradients
+    width, wide, first, later = new.shape[1], matrix.shape[1], sizes.sum(), 0
+    through = np.zeros((sizes[0] + QUAD, wide), np.float32)
+    for size in sizes[::-1]:
+        first -= size
+        for row in range(size):
+            at, steer = first + row, steering[first + row]
+            total, resets, updates = totals[at], gates[at, :width], gates[at, width:]
+            of_reset, of_update, of_new = of_own[at, :width], of_own[at, width:], of_own[at, 2 * width :]
+            for_new = of_shares[at, 2 * width :]
+            if row < later:
+                _add(address(totals) + at * width, address(through) + row * wide, width)
+                _add(address(totals) + at * width, address(totals) + (at + size) * width, width)
+            for unit in range(width):
+                of_steering[at, unit] = total[unit] * (new[at, unit] - earlier[at, unit]) * updates[unit]
+            for unit in range(width):
+                of_update[unit] = of_steering[at, unit] * steer * (_ONE - updates[unit])
+            for unit in range(width):
+                for_new[unit] = total[unit] * steer * updates[unit] * (_ONE - new[at, unit] * new[at, unit])
+            for unit in range(width):
+                of_new[unit] = for_new[unit] * resets[unit]
+            for unit in range(width):
+                of_reset[unit] = of_new[unit] * own_new[at, unit] * (_ONE - resets[unit])
+            for unit in range(width):
+                total[unit] *= _ONE - steer * updates[unit]
+            for unit in range(2 * width):
+                of_shares[at, unit] = of_own[at, unit]
+        own, shape = address(of_own) + 3 * first * width, (max(size, QUAD), 3 * width, wide)
+        _product(address(through), own, (3 * width, 1), address(matrix), wide, shape)
+        later = size

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dinexport.nn.activations import BatchNorm, PositionalPReLU
-from dinexport.nn.cpu_training import Linear, linear, ragged_linear, spread, summed
+from dinexport.nn.cpu_training import Linear, linear, pooled, ragged_linear, spread
 from dinserve.bundle.job import COUNT, ENTRY_EXTRAS, POSITION
 from dinserve.errors import ExportError
 
@@ -162,12 +162,12 @@ class AttentionUnit(nn.Module):
         """The interest of each row of `query`, in the `entries` [n, entry width] that `owners` gives to it.
 
         With no padding, no work is wasted and none enters Dice's statistics. A row that owns nothing gets zeros.
+        `owners` is in ascending order.
         """
-        keys = entries[:, : self.key_width] if self.entry_width > self.key_width else entries
-        return summed(self.ragged_weights(query, entries, owners)[:, None] * keys, owners, len(query))
+        return pooled(entries, self.ragged_weights(query, entries, owners), owners, len(query))[:, : self.key_width]
 
     def ragged_weights(self, query: Tensor, entries: Tensor, owners: Tensor) -> Tensor:
-        """[n], in float32."""
+        """[n], in float32, for `owners` in any order."""
         of_query, weight, of_product = self.first_layer_terms()
         if not self.additive:
             entries = torch.cat([entries, spread(query, owners) * entries[:, : self.key_width]], dim=1)

@@ -1,9 +1,12 @@
 """A GRU over histories of any lengths, which spends nothing on padding."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from dinexport.nn.cpu_training import applies_to, gru
+from dinserve.kernels.simd import QUAD
 
 
 class Steps(NamedTuple):
@@ -19,7 +22,8 @@ class Steps(NamedTuple):
     previous: Tensor
     """For each entry after the first step, the one before it in its history."""
     is_last: Tensor
-    sizes: list[int]
+    sizes: Tensor
+    """How many entries each step has."""
 
     @classmethod
     def of(cls, owners: Tensor) -> Self:
@@ -31,50 +35,7 @@ class Steps(NamedTuple):
         places = torch.empty_like(numbers).index_copy_(0, targets, numbers)
         owners, positions = owners[places], positions[places]
         previous = targets[places[int(sizes[0]) :] - 1]
-        return cls(places, owners, positions, previous, positions + 1 == lengths[owners], sizes.tolist())
-
-
-class _Gru(torch.autograd.Function):
-    """Only what must be is done step by step. Autograd would run five times as many small operations."""
-
-    @staticmethod
-    def forward(context: Any, shares: Tensor, weight: Tensor, bias: Tensor, steering: Tensor, steps: Steps) -> Tensor:
-        width, matrix = weight.shape[1], weight.T.contiguous()
-        own, gates, new, states = (shares.new_empty(len(shares), each * width) for each in (3, 2, 1, 1))
-        columns = (own, *own.split(2 * width, 1), *shares.split(2 * width, 1), gates, *gates.split(width, 1))
-        state = shares.new_zeros(steps.sizes[0], width)
-        for step in zip(*(each.split(steps.sizes) for each in (*columns, new, steering, states)), strict=True):
-            all_own, own_gates, own_new, for_gates, for_new, both, reset, update, fresh, steer, out = step
-            torch.addmm(bias, state := state[: len(out)], matrix, out=all_own)
-            torch.add(for_gates, own_gates, out=both).sigmoid_()
-            torch.addcmul(for_new, reset, own_new, out=fresh).tanh_()
-            state = torch.lerp(state, fresh, steer * update, out=out)
-        context.steps = steps
-        context.save_for_backward(weight, steering, own, gates, new, states)
-        return states
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        steps, (weight, steering, own, gates, new, states) = context.steps, context.saved_tensors
-        width = weight.shape[1]
-        (reset, update), total = gates.split(width, 1), gradient.clone(memory_format=torch.contiguous_format)
-        before = torch.cat([states.new_zeros(steps.sizes[0], width), states.index_select(0, steps.previous)])
-        # Each of these is a gradient once it is multiplied by the state's, which is `total`.
-        by_steering, replaced = (new - before) * update, steering * update
-        by_new = replaced * (1 - new * new)
-        by_own_new = by_new * reset
-        by_gates = by_own_new * own[:, 2 * width :] * (1 - reset), by_steering * (steering - replaced)
-        of_own = torch.stack([*by_gates, by_own_new], 1)
-        parts = (total, total[:, None], 1 - replaced, of_own, of_own.flatten(1))
-        later = None
-        for state, as_row, kept, terms, flat in list(zip(*(x.split(steps.sizes) for x in parts), strict=True))[::-1]:
-            if later:
-                state[: len(later[0])].addcmul_(later[0], later[1]).addmm_(later[2], weight)
-            terms.mul_(as_row)
-            later = state, kept, flat
-        of_own = of_own.flatten(1)
-        of_shares = torch.cat([of_own[:, : 2 * width], total * by_new], 1)
-        return of_shares, of_own.T @ before, of_own.sum(0), (total * by_steering).sum(1, keepdim=True), None
+        return cls(places, owners, positions, previous, positions + 1 == lengths[owners], sizes)
 
 
 def gru_states(shares: Tensor, weight: Tensor, bias: Tensor, steering: Tensor, steps: Steps) -> Tensor:
@@ -83,6 +44,14 @@ def gru_states(shares: Tensor, weight: Tensor, bias: Tensor, steering: Tensor, s
     The gates are reset, update and new state, and an update of 1 replaces the state. `shares` [n, 3 * width] is what
     the input adds to them, `weight` and `bias` give what the state adds, and `steering` [n] scales the update.
     """
-    with torch.autocast(shares.device.type, enabled=False):
-        states: Tensor = _Gru.apply(shares.float(), weight, bias, steering[:, None].float(), steps)
-    return states
+    width, sizes = weight.shape[1], steps.sizes.tolist()
+    if applies_to(shares) and width >= QUAD:
+        return gru(shares, weight, bias, steering, steps.sizes, steps.previous)
+    states = [weight.new_zeros(sizes[0], width)]
+    for given, steer in zip(shares.float().split(sizes), steering[:, None].split(sizes), strict=True):
+        state = states[-1][: len(given)]
+        for_gates, for_new = given.split(2 * width, 1)
+        own_gates, own_new = torch.addmm(bias, state, weight.T).split(2 * width, 1)
+        reset, update = (for_gates + own_gates).sigmoid().chunk(2, 1)
+        states.append(state + steer * update * ((for_new + reset * own_new).tanh() - state))
+    return torch.cat(states[1:])

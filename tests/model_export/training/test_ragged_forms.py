@@ -6,7 +6,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dinexport.nn.activations import Dice
+from dinexport.nn.dien import InterestEvolution
 from dinexport.nn.layers import AttentionUnit, MlpConfig
+from dinexport.nn.recurrence import Steps
 from dinexport.nn.sequence_encoders import Convolutions, Transformer
 from dinexport.training.trainer import threads
 
@@ -52,16 +54,32 @@ def test_an_encoder(count, lengths, sizes):
 
 
 @settings(max_examples=15)
-@given(LENGTHS, st.booleans(), st.booleans(), st.booleans())
-def test_an_attention_unit(lengths, softmax, additive, timed):
+@given(LENGTHS, st.booleans(), st.booleans(), st.booleans(), st.sampled_from([12, 53]))
+def test_an_attention_unit(lengths, softmax, additive, timed, width):
     torch.manual_seed(0)
-    unit = drawn(AttentionUnit(12, 12, MlpConfig((30, 9), lambda _: torch.nn.Tanh()).layers, softmax, additive, timed))
-    entries, real, owners = histories(lengths, 12 + timed)
-    query = torch.randn(len(lengths), 12, requires_grad=True)
+    unit = drawn(
+        AttentionUnit(width, width, MlpConfig((30, 9), lambda _: torch.nn.Tanh()).layers, softmax, additive, timed)
+    )
+    entries, real, owners = histories(lengths, width + timed)
+    query = torch.randn(len(lengths), width, requires_grad=True)
     with threads(1):
         ragged = with_gradients(unit.over_ragged(query, entries[real], owners), unit, query, entries)
     padded = unit.eval()(query[:, None], torch.cat([entries, real[..., None].expand(-1, -1, 2)], 2))[0][:, 0]
     assert_close(ragged, with_gradients(padded * real[:, :1], unit, query, entries))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@settings(max_examples=10)
+@given(LENGTHS.filter(any), st.sampled_from([3, 6, 32, 53]))
+def test_interest_evolution(count, lengths, width):
+    torch.manual_seed(0)
+    unit = AttentionUnit(width, width, MlpConfig((9,), lambda _: torch.nn.Tanh()).layers, True, False)
+    evolution, query = drawn(InterestEvolution(unit)), torch.randn(len(lengths), width, requires_grad=True)
+    keys, real, owners = histories(lengths, width)
+    with threads(count):
+        steps = Steps.of(owners)
+        ragged = with_gradients(evolution.over_steps(query, keys[real][steps.places], steps, None)[1], evolution, keys)
+    assert_close(ragged, with_gradients(evolution.eval()(query, keys, torch.tensor(lengths)), evolution, keys))
 
 
 def test_dice_keeps_a_small_spread_around_a_large_mean():

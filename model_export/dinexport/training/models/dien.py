@@ -57,7 +57,7 @@ def _auxiliary_loss(states: Tensor, keys: Tensor, candidates: Tensor, steps: Ste
 
     That item is the candidate of a later row of the batch. Batches are shuffled, so no other chance is needed.
     """
-    later, before = slice(steps.sizes[0], None), spread(states, steps.previous)
+    later, before = slice(int(steps.sizes[0]), None), spread(states, steps.previous)
     sampled = spread(candidates, (steps.owners + steps.positions)[later] % len(candidates))
     margins = torch.cat([(before * keys[later]).sum(1), -(before * sampled).sum(1)])
     return -nn.functional.logsigmoid(margins).sum() / max(len(before), 1)
