@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("multi_task", ["mmoe", "esmm"])
 @pytest.mark.parametrize("model", ["palm", "ftrl"])
 def test_each_output_is_right_despite_blank_labels_and_dropped_negatives(folder, model, multi_task):
-    training = {"epochs": 4, "patience": 4, "negative_rate": 0.4, "batch_size": 128, "decay": 0.5, "learning_rate": 0.03}
+    training = {"epochs": 8, "patience": 8, "negative_rate": 0.4, "batch_size": 128}  # Batch norm settles slowly.
     network = {"multi_task": multi_task, "ftrl": {"alpha": 0.5}}
     config = config_of(model=model, labels={"buy": {}}, network=network, training=training)
     model = Trainer(config, dataset := prepare(config, folder), 0).fit()

@@ -11,11 +11,12 @@ from dinexport.tables.items import Items
 from dinexport.tables.times import SECOND
 from dinexport.training.config import Column, Config, HitColumn
 from dinexport.training.data.dataset import MANY_ROWS, Coded, Dataset
-from dinexport.training.data.events import PADDING, Events, Ids, places_in, read_events, read_vectors
+from dinexport.training.data.events import PADDING, Events, Ids, read_events, read_vectors
 from dinexport.training.data.fitting import FittedTable, Fitter, dense_column
 from dinexport.training.data.neighbours import neighbours_of
 from dinexport.training.data.past import Window, earlier_alike
 from dinexport.training.data.recording import seen_in, seen_map
+from dinexport.training.data.side_tables import places_in
 from dinexport.training.data.splits import Splits, split
 from dinexport.training.models.form import HistoryNeed
 from dinserve.bundle.features import (

@@ -24,9 +24,10 @@ class XDeepFm(Model):
 
     def logits(self, inputs: Inputs) -> Tensor:
         maps = fields = self.fields(inputs).mT.contiguous()  # [rows, width, fields]
-        pooled = []
-        for compress in self.compressions:  # A new map is a weighted sum of each map's product with each field.
+        pooled, (*inner, last) = [], self.compressions
+        for compress in inner:  # A new map is a weighted sum of each map's product with each field.
             maps = compress((maps[..., None] * fields[:, :, None]).flatten(2))
             pooled.append(maps.sum(1))
+        pooled.append(last((maps.mT @ fields).flatten(1)))  # Only its sums over the width are used, so sum first.
         logits: Tensor = self.linear(inputs) + self.output(torch.cat(pooled, 1)) + self.deep(inputs.joined)
         return logits
