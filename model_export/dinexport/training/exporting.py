@@ -136,7 +136,9 @@ def _outputs_from_columns(model: Model, columns: dict[str, Tensor]) -> tuple[Ten
     }
     histories = {
         history.name: Entries(
-            torch.cat([columns[each.name].unflatten(1, (history.max_length, -1)) for each in history.features], 2),
+            torch.cat(
+                [torch.unflatten(columns[each.name], 1, (history.max_length, -1)) for each in history.features], 2
+            ),
             torch.arange(history.max_length) < columns[_length_name(history)],
             *(columns[name] for name in (history.times.input_names if history.times else [])),
         )

@@ -160,7 +160,7 @@ class Model(Embedded):
         keys, _, places = self.ragged_keys(history, batch)
         first = history.features[0].name
         rows, length = batch.values[first].shape
-        padded = keys.new_zeros(rows * length, keys.shape[1]).index_copy(0, places, keys).unflatten(0, (rows, length))
+        padded = keys.new_zeros(rows * length, keys.shape[1]).index_copy(0, places, keys).view(rows, length, -1)
         real = torch.arange(length, device=keys.device) < batch.lengths[first][:, None]
         timed = history.times.input_names if history.times else []
         return Entries(padded, real, *(batch.values[name] * real for name in timed))
