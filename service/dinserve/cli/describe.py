@@ -3,7 +3,7 @@
 import json
 from datetime import UTC, datetime
 
-from dinserve.bundle.features import Attention, DenseFeature, Feature, FusedUnit, History, MultiIdFeature
+from dinserve.bundle.features import Attention, DenseFeature, Feature, Features, FusedUnit, History, MultiIdFeature
 from dinserve.bundle.reader import Bundle, Manifest
 from dinserve.bundle.summary import Distribution, Histogram, Period
 from dinserve.scoring.sampling import example_request
@@ -59,7 +59,8 @@ def _attention(manifest: Manifest) -> dict[str, str]:
 
 
 def _spread(histogram: Histogram) -> str:
-    return " / ".join(f"{histogram.quantile(share):.4g}" for share in (0.05, 0.5, 0.95))
+    numbers = map(histogram.quantile, (0.05, 0.5, 0.95))
+    return " / ".join(f"{each:,.0f}" if abs(each) >= 1000 else f"{each:.4g}" for each in numbers)
 
 
 def _distribution(training: Distribution, test: Distribution | None) -> str:
@@ -76,11 +77,15 @@ def _distribution(training: Distribution, test: Distribution | None) -> str:
     return "; ".join(parts) or "no nulls or unknown ids"
 
 
-def _training_rows(training: Period, test: Period | None, outputs: tuple[str, ...]) -> dict[str, dict[str, str]]:
+def _training_rows(training: Period, test: Period | None, features: Features) -> dict[str, dict[str, str]]:
     first, last = (f"{datetime.fromtimestamp(each, UTC):%Y-%m-%d}" for each in (training.first, training.last))
     title = f"In its {training.rows:,} training rows, from {first} to {last} (numbers at 5% / 50% / 95%)"
-    rows = {name: _distribution(each, test and test.features[name]) for name, each in training.features.items()}
-    names = [f"scores of {name}" for name in outputs] or ["its scores"]
+    meanings = {each.times.name: "ages in seconds" for each in features.histories if each.times}
+    meanings |= {each.map: "the candidate's count" for each in features.hits.values()}
+    later = test.features if test else {}
+    rows = {name: _distribution(each, later.get(name)) for name, each in training.features.items()}
+    rows |= {name: f"{what} {rows[name]}" for name, what in meanings.items()}
+    names = [f"scores of {name}" for name in features.output_names] or ["its scores"]
     return {title: rows | {name: _spread(each) for name, each in zip(names, training.scores, strict=True)}}
 
 
@@ -121,7 +126,7 @@ def describe(bundle: Bundle) -> str:
     if calibrated and not features.outputs:
         lines.append(f"Its scores are {calibrated[0]}.")
     if summary := bundle.summary():
-        sections |= _training_rows(summary.training, summary.test, features.output_names)
+        sections |= _training_rows(summary.training, summary.test, features)
     for title, rows in sections.items():
         if rows:
             width = max(map(len, rows))

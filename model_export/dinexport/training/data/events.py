@@ -30,7 +30,6 @@ from dinexport.tables.table_file import about, read_table
 from dinexport.tables.times import as_times
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, KeyedFile, Log, SideTable
 from dinexport.training.data.side_tables import KEY, SINCE, Changes, SideRows, Timeline
-from dinexport.training.data.side_tables import places_in as places_in
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import TableError, TrainingError
 from dinserve.request.schema import MAX_ID_LENGTH

@@ -29,7 +29,7 @@ class _Cells(NamedTuple):
     """Where the table's row is that for unknown ids and nulls."""
 
 
-def summarise(config: Config, dataset: Dataset, score: Callable[[Ints], Floats]) -> Summary:
+def summarise(config: Config, dataset: Dataset, score: Callable[[Ints], NDArray[Any]]) -> Summary:
     """`score` gives the probabilities of all the bundle's outputs, as [rows, outputs]."""
     events = dataset.events
     hits = {
@@ -43,13 +43,14 @@ def summarise(config: Config, dataset: Dataset, score: Callable[[Ints], Floats])
         distinct, places = np.unique(drawn, return_inverse=True)
         scores = score(distinct).reshape(len(distinct), -1)[places]
         users = np.where(events.users.codes[drawn] < len(events.users.texts), events.users.codes[drawn], NULL)
+        features, outputs = (like.features, dict(enumerate(like.scores))) if like else ({}, {})
         return Period(
             rows=len(rows),
             sampled=len(drawn),
             first=events.times[rows].min() / SECOND,
             last=events.times[rows].max() / SECOND,
-            features={name: _distribution(each, users, like and like.features[name]) for name, each in cells.items()},
-            scores=tuple(Histogram.of(each, like and like.scores[at]) for at, each in enumerate(scores.T)),
+            features={name: _distribution(each, users, features.get(name)) for name, each in cells.items()},
+            scores=tuple(Histogram.of(each, outputs.get(at)) for at, each in enumerate(scores.T)),
         )
 
     training, test = period(dataset.splits.train, None), dataset.splits.test
@@ -61,7 +62,7 @@ def _drawn(rows: Ints, weights: Floats | None) -> Ints:
     """At even steps of weight, so that all that follows can count each alike."""
     count = min(len(rows), _SAMPLED_ROWS) if weights is None else _SAMPLED_ROWS
     reached = np.arange(1, len(rows) + 1) if weights is None else weights.cumsum(dtype=np.float64)
-    return rows[np.searchsorted(reached, (np.arange(count) + 0.5) * reached[-1] / count)]
+    return np.asarray(rows[np.searchsorted(reached, (np.arange(count) + 0.5) * reached[-1] / count)])
 
 
 def _cells(dataset: Dataset, rows: Ints) -> Iterator[tuple[str, _Cells]]:
@@ -98,7 +99,7 @@ def _distribution(cells: _Cells, users: NDArray[Any], like: Distribution | None)
     values, lengths, unknown = cells
     found: dict[str, Any] = {}
     if lengths is not None:
-        found["lengths"], users = Histogram.of(lengths, like and like.lengths), users.repeat(lengths)
+        found["lengths"], users = Histogram.of(lengths, like.lengths if like else None), users.repeat(lengths)
     if not len(null := values.codes == NULL if isinstance(values, Ids) else np.isnan(values)):
         return Distribution(**found)
     if isinstance(values, Ids):
@@ -106,7 +107,7 @@ def _distribution(cells: _Cells, users: NDArray[Any], like: Distribution | None)
         named = map(values.code, like.ids) if like else _commonest(values.codes, counts, users)
         found["ids"] = {values.texts[code]: counts[code] / len(null) for code in named}
     elif not null.all():
-        found["numbers"] = Histogram.of(values[~null], like and like.numbers)
+        found["numbers"] = Histogram.of(values[~null], like.numbers if like else None)
     return Distribution(null=null.mean(), unknown=None if unknown is None else (unknown & ~null).mean(), **found)
 
 
