@@ -3,7 +3,7 @@
 import tomllib
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dinexport.training.config import merged, read_settings
 from loadtest.ablation.runs import MADE_VECTORS, Result, Run, Settings, Store
@@ -28,14 +28,15 @@ class Row(NamedTuple):
         return "peer" if self.by_peer else self.example
 
 
-def _or(section: str, **changes: Any) -> tuple[Settings, ...]:
-    return {}, {section: changes}
-
-
-_STRONGER = _or("training", regularisation=0.5)
+_STRONGER: tuple[Settings, ...] = ({}, {"training": {"regularisation": 0.5}})
 PEER = Row("DeepCTR-Torch's DIN", "din", by_peer=True)
 PALM = Row("PALM", "palm", _STRONGER)
-EVERYWHERE = (Row("DIN", "din", _STRONGER), PALM, Row("FB-PALM", "fb-palm", _STRONGER), Row("GLA", "gla"))
+EVERYWHERE = (
+    Row("DIN", "din", ({}, {"history": {"time_aware": True}, "training": {"regularisation": 0.01}})),
+    PALM,
+    Row("FB-PALM", "fb-palm", ({}, {"hits": None})),
+    Row("GLA", "gla"),
+)
 CROSSING = (
     Row("Wide & Deep", "wide-deep", _STRONGER),
     Row("DeepFM", "deepfm", _STRONGER),
@@ -48,7 +49,7 @@ CROSSING = (
 )
 MODELS = (
     *EVERYWHERE,
-    Row("FTRL", "ftrl", _or("network", ftrl={"alpha": 0.03})),
+    Row("FTRL", "ftrl", ({}, {"network": {"ftrl": {"alpha": 0.03}}})),
     *CROSSING,
     Row("DIEN", "dien"),
     Row("DSIN", "dsin"),

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from loadtest.ablation.rows import DATA_SETS, JUDGED, KUAIRAND, LABELS, MODELS, OPTIONS, PEER, Row, results, winner
-from loadtest.ablation.runs import Result, Store
+from loadtest.ablation.runs import Result, Settings, Store
 
 _COLUMNS = {"auc": "AUC", "frozen_gauc": "Frozen GAUC", "gauc": "GAUC", "logloss": "Log loss"}
 
@@ -30,10 +30,17 @@ def _table(titles: list[str], lines: Iterable[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (titles, ["---"] * len(titles), *lines))
 
 
+def _spelt(changes: Settings) -> Iterator[str]:
+    for key, value in changes.items():
+        if isinstance(value, dict):
+            yield from _spelt(value)
+        else:
+            yield f"no {key}" if value is None else f"`{key} = {json.dumps(value)}`"
+
+
 def _choice(store: Store, row: Row, data_set: str) -> str:
-    changes = row.grid[winner(store, row, data_set) or 0] if len(row.grid) > 1 else {}
-    pairs = [pair for section in ("network", "training") for pair in changes.get(section, {}).items()]
-    return ", ".join(f"`{key} = {json.dumps(value)}`" for key, value in pairs)
+    """What the grid's winner changes in the example. The first of a grid is the row as its title says."""
+    return ", ".join(_spelt(row.grid[place])) if (place := winner(store, row, data_set)) else ""
 
 
 def _leads(runs: list[Result], peer: list[Result], period: str) -> dict[tuple[str, str], float]:
