@@ -56,6 +56,14 @@ def _note_broken_chains(model: Model, dataset: Dataset) -> None:
             )  # fmt: skip
 
 
+def _clicks_per_known_one(dataset: Dataset) -> list[float]:
+    """For each later label. ESMM knows it for all unclicked rows, so other blanks would make it seem rarer."""
+    targets, weights = dataset.targets(train := dataset.splits.train), dataset.weights(train)
+    clicks = targets[:, 0].astype(float) * (1 if weights is None else weights)
+    known = clicks @ ~np.isnan(targets[:, 1:])
+    return [float(clicks.sum() / each) if each else 1.0 for each in known]
+
+
 class Objective(nn.Module):
     """The labels' log losses, any loss of the model's own, and the category loss, whose head is never exported."""
 
@@ -66,6 +74,7 @@ class Objective(nn.Module):
             features = model.features
             classes = next(features.tables[each.table].rows for each in features.id_features if each.name == category)
             self.category_head = nn.Linear(features.key_width(features.histories[0]), classes)
+        self._per_click = _clicks_per_known_one(dataset) if model.labels.chained else [1.0] * len(config.labels)
         if model.labels.chained:
             _note_broken_chains(model, dataset)
 
@@ -90,8 +99,9 @@ class Objective(nn.Module):
         So here a negative of the first label stands for those that were dropped too.
         """
         labels, later = self.model.labels, targets[:, 1:]
-        by_row = torch.where(targets[:, 0] == 0, 1 / labels.negative_rate, 1) * (1 if weights is None else weights)
-        counted = by_row[:, None] * ~later.isnan() * towers.new_tensor(self._loss_weights[1:])
+        stands_for = torch.where(targets[:, :1] == 0, 1 / labels.negative_rate, towers.new_tensor(self._per_click))
+        counted = stands_for * ~later.isnan() * towers.new_tensor(self._loss_weights[1:])
+        counted = counted if weights is None else counted * weights[:, None]
         logits = labels.outputs(towers)[:, 1 : targets.shape[1]]
         losses = nn.functional.binary_cross_entropy_with_logits(logits, later.nan_to_num(), counted, reduction="sum")
         return losses / len(targets)

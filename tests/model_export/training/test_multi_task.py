@@ -18,21 +18,24 @@ CLICKED, THEN_BOUGHT = np.array([0.2, 0.6]), np.array([0.7, 0.25])  # By item
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A third of the purchase labels are blank."""
+    """A third of the purchase labels are blank, and in `if_clicked` also all those without a click."""
     log, random = impressions(16_000, 500, 2)
     click = random.random(16_000) < CLICKED[log["item"]]
     buy = pl.Series(1 * (click & (random.random(16_000) < THEN_BOUGHT[log["item"]])))
     log |= {"click": 1 * click, "buy": buy.scatter(np.arange(0, 16_000, 3), None)}
+    log["if_clicked"] = log["buy"].clone().scatter(np.flatnonzero(~click), None)
     write(folder := tmp_path_factory.mktemp("log"), log=log)
     return folder
 
 
-@pytest.mark.parametrize("multi_task", ["mmoe", "esmm"])
-@pytest.mark.parametrize("model", ["palm", "ftrl"])
-def test_each_output_is_right_despite_blank_labels_and_dropped_negatives(folder, model, multi_task):
+@pytest.mark.parametrize(
+    ("model", "multi_task", "column"),
+    [("palm", "mmoe", "buy"), ("palm", "esmm", "buy"), ("ftrl", "esmm", "if_clicked")],
+)
+def test_each_output_is_right_despite_blank_labels_and_dropped_negatives(folder, model, multi_task, column):
     training = {"epochs": 8, "patience": 8, "negative_rate": 0.4, "batch_size": 128}  # Batch norm settles slowly.
     network = {"multi_task": multi_task, "ftrl": {"alpha": 0.5}}
-    config = config_of(model=model, labels={"buy": {}}, network=network, training=training)
+    config = config_of(model=model, labels={"buy": {"column": column}}, network=network, training=training)
     model = Trainer(config, dataset := prepare(config, folder), 0).fit()
     items = dataset.events.ids("item")
     rows = np.array([np.argmax(items.codes == items.code(each)) for each in "01"])
@@ -56,7 +59,11 @@ def test_a_row_counts_as_often_as_its_weight_says_and_a_label_as_its_loss_weight
     torch.testing.assert_close(loss(rows, torch.tensor(weights).float()), loss(rows.repeat(weights), None))
     targets, scores = dataset.targets(rows), model(dataset.batch(rows, CPU)).sigmoid().detach().numpy()
     assert np.isnan(targets).any()
-    by_label = -np.nansum(targets * np.log(scores) + (1 - targets) * np.log(1 - scores), axis=0) / 40
+    losses = -(targets * np.log(scores) + (1 - targets) * np.log(1 - scores))
+    if multi_task == "esmm":  # A click whose purchase is known stands for those whose purchase isn't.
+        clicked = (trained_on := dataset.targets(dataset.splits.train))[trained_on[:, 0] == 1]
+        losses[targets[:, 0] == 1, 1] /= np.isfinite(clicked[:, 1]).mean()
+    by_label = np.nansum(losses, axis=0) / 40
     assert loss(rows, None).item() == pytest.approx(by_label @ [1, 3], rel=1e-5)
 
 
