@@ -86,8 +86,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor, training: bool) -> Tensor:
     """Only in `training` does it use the kernel, which an export can't trace."""
     if not (training and applies_to(x)) or min(weight.shape) < _THINNEST:
         return nn.functional.linear(x, weight, bias)
-    rows = x.flatten(0, -2)
-    return ragged_linear(rows, weight, bias[None], _one_owner(rows)).view(*x.shape[:-1], len(weight))
+    if x.dim() > 2:
+        return linear(x.flatten(0, -2), weight, bias, training).unflatten(0, x.shape[:-1])
+    return ragged_linear(x, weight, bias[None], _one_owner(x))
 
 
 class Linear(nn.Linear):
