@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dinexport.nn.cpu_training import summed
 from dinexport.training.data.dataset import MANY_ROWS
 from dinexport.training.ftrl import DenseFtrl, proximal_step
 from dinexport.training.models.form import Model
@@ -17,13 +18,17 @@ from dinexport.training.warm_start.learnt import with_rows
 from dinserve.arrays import Floats
 
 _BETAS, _EPS = (0.9, 0.999), 1e-8
+_COUNTED_SPAN = 4  # Row numbers that span up to so many times their count are found faster without sorting.
 
 
 def _distinct(rows: Tensor, on_cpu: bool) -> tuple[Tensor, ...]:
     """Also where each of `rows` stands among them. On a CPU, NumPy sorts several times faster."""
-    if on_cpu:
-        return tuple(map(torch.from_numpy, np.unique(rows.numpy(), return_inverse=True)))
-    return tuple(torch.unique(rows, return_inverse=True))
+    if not on_cpu:
+        return tuple(torch.unique(rows, return_inverse=True))
+    if (numbers := rows.numpy()).max(initial=0) > _COUNTED_SPAN * len(numbers):
+        return tuple(map(torch.from_numpy, np.unique(numbers, return_inverse=True)))
+    is_used = np.bincount(numbers) > 0
+    return torch.from_numpy(np.flatnonzero(is_used)), torch.from_numpy((is_used.cumsum() - 1)[numbers])
 
 
 class Optimiser:
@@ -61,11 +66,9 @@ class Optimiser:
         """By table, for each distinct row that the last batch used, with the regulariser's."""
         found = {}
         for name, table in self._tables.items():
+            share = self._history_share if len(table) > MANY_ROWS else 1
             used = [
-                (
-                    numbers.flatten(),
-                    each.grad.flatten(0, -2) * (self._history_share if at and len(table) > MANY_ROWS else 1),
-                )
+                (numbers.flatten(), each.grad.flatten(0, -2) * share if at and share != 1 else each.grad.flatten(0, -2))
                 for at, (numbers, each) in enumerate(self._looked_up[name])
                 if each.grad is not None
             ]
@@ -84,7 +87,7 @@ class Optimiser:
 
     def _summed(self, numbers: Tensor, gradients: Tensor) -> RowGradients:
         rows, places = _distinct(numbers.long(), self._on_cpu)
-        return RowGradients(rows, gradients.new_zeros(len(rows), gradients.shape[1]).index_add_(0, places, gradients))
+        return RowGradients(rows, summed(gradients, places, len(rows)))
 
     @torch.no_grad()
     def step(self, steps: int, epochs: float, by_row: Mapping[str, RowGradients]) -> None:
@@ -104,8 +107,8 @@ class Optimiser:
             second = moments[:, 1].lerp_(gradient * gradient, 1 - _BETAS[1])
             table.index_add_(0, rows, -rate * first / (second.sqrt() + _EPS))
         else:
-            weights, summed = table.index_select(0, rows), gradient * self._settings.batch_size
-            table.index_copy_(0, rows, proximal_step(weights, summed, moments[:, 0], moments[:, 1], self._ftrl))
+            weights, total = table.index_select(0, rows), gradient * self._settings.batch_size
+            table.index_copy_(0, rows, proximal_step(weights, total, moments[:, 0], moments[:, 1], self._ftrl))
         self._moments[name].index_copy_(0, rows, moments)
         table[0] = 0  # The padding
 
