@@ -84,7 +84,7 @@ def _example(data_set: str, name: str) -> Settings:
         return read_settings(path)
     own = tomllib.loads((_EXAMPLES / KUAIRAND / path.name).read_text("utf-8"))
     own.get("network", {}).pop("crosses", None)  # They name KuaiRand's features.
-    kept = {key: own[key] for key in ("model", "network", "training") if key in own}
+    kept: Settings = {key: own[key] for key in ("model", "network", "training") if key in own}
     return merged(_example(data_set, Path(own["extends"]).stem), kept)
 
 

@@ -50,7 +50,8 @@ def _placements(labels: NDArray[Any], scores: NDArray[Any], weights: Numbers, gr
     def share_below(counted: Numbers) -> Numbers:
         by_tie, by_group = np.bincount(ties, counted), np.bincount(groups, counted)
         below = by_tie.cumsum() - by_tie / 2 - (by_group.cumsum() - by_group)[owners]
-        return _share(below, by_group[owners])[ties]
+        shares: Numbers = _share(below, by_group[owners])[ties]
+        return shares
 
     placements = np.empty(len(order))
     placements[order] = np.where(clicked, share_below(weights * ~clicked), 1 - share_below(weights * clicked))

@@ -11,7 +11,7 @@ import numpy as np
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.data.fitting import dense_column
-from dinexport.training.data.past import Window, earlier_alike
+from dinexport.training.data.past import Counts, Window, earlier_alike
 from dinserve.arrays import Ints
 from dinserve.bundle.features import DenseFeature
 from dinserve.scoring.derived_inputs import hit_inputs
@@ -29,7 +29,7 @@ def frozen(config: Config, dataset: Dataset, rows: Ints) -> Dataset:
     np.minimum.at(nows, users[rows], events.times[rows])
     events = replace(events, times=np.where(is_past, events.times, nows[users]))
 
-    windows, lengths = {}, {}
+    windows, lengths = dict[str, Window](), dict[str, Counts]()
     for history in features.histories:
         members = coded.windows[history.name].members
         members, is_member = members[is_past[members]], np.zeros(len(users), bool)

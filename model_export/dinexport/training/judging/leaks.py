@@ -55,29 +55,34 @@ def _by_value(before: NDArray[Any], after: NDArray[Any], known: Labelled) -> Num
     rates = smoothed_rates(codes, known, len(values), _PRIOR_ROWS)
     rate_of_new = smoothed_rates((counts == 1)[codes], known, 2, _PRIOR_ROWS)[1]
     places = np.searchsorted(values, after).clip(max=len(values) - 1)
-    return np.where(values[places] == after, rates[places], rate_of_new)
+    found: Numbers = np.where(values[places] == after, rates[places], rate_of_new)
+    return found
 
 
-def _predictions(values: Values, known: Labelled, held_out: Labelled) -> Iterator[Numbers]:
-    """One for each way in which a feature of this kind might tell."""
-    if not isinstance(values, Ids):
-        before, after = (np.nan_to_num(values[each.rows], nan=-np.inf) for each in (known, held_out))
-        yield _by_value(before, after, known)
-        shares = np.linspace(0, 1, _BINS + 1)
-        edges = np.unique([np.quantile(before[known.labels == each], shares, method="lower") for each in (0, 1)])
-        yield _by_value(np.searchsorted(edges, before), np.searchsorted(edges, after), known)
-        return
-    before, after = values.codes[known.rows], values.codes[held_out.rows]
-    if before.ndim == 1:
-        yield _by_value(before, after, known)
-        return
-    (owners, _), is_listed = np.nonzero(before != PADDING), after != PADDING
-    yield _by_value((before != PADDING).sum(1), is_listed.sum(1), known)
-    if len(owners):
-        rates = _by_value(before[before != PADDING], after, Labelled(*(each[owners] for each in known)))
+def _of_numbers(before: Numbers, after: Numbers, known: Labelled) -> Iterator[Numbers]:
+    before, after = (np.nan_to_num(each, nan=-np.inf) for each in (before, after))
+    yield _by_value(before, after, known)
+    shares = np.linspace(0, 1, _BINS + 1)
+    edges = np.unique([np.quantile(before[known.labels == each], shares, method="lower") for each in (0, 1)])
+    yield _by_value(np.searchsorted(edges, before), np.searchsorted(edges, after), known)
+
+
+def _of_lists(before: NDArray[Any], after: NDArray[Any], known: Labelled) -> Iterator[Numbers]:
+    was_listed, is_listed = before != PADDING, after != PADDING
+    yield _by_value(was_listed.sum(1), is_listed.sum(1), known)
+    if len(owners := np.nonzero(was_listed)[0]):
+        rates = _by_value(before[was_listed], after, Labelled._make(each[owners] for each in known))
         overall = np.average(known.labels, weights=known.weights)
         yield rates.max(1, where=is_listed, initial=overall)
         yield rates.min(1, where=is_listed, initial=overall)
+
+
+def _predictions(values: Values, known: Labelled, held_out: Labelled) -> list[Numbers]:
+    """One for each way in which a feature of this kind might tell."""
+    if not isinstance(values, Ids):
+        return list(_of_numbers(values[known.rows], values[held_out.rows], known))
+    before, after = values.codes[known.rows], values.codes[held_out.rows]
+    return [_by_value(before, after, known)] if before.ndim == 1 else list(_of_lists(before, after, known))
 
 
 def _scored_columns(config: Config, dataset: Dataset) -> dict[str, Values]:
@@ -98,7 +103,7 @@ def find_leaks(config: Config, dataset: Dataset) -> list[Leak]:
         constant = log_loss(labels, np.full(len(labels), np.average(labels, weights=weights)), weights).value
         assert constant
         for name, values in columns.items():
-            tried = list(_predictions(values, known, held_out))
+            tried = _predictions(values, known, held_out)
             highest = max(auc(labels, each, weights).value or 0 for each in tried)
             explained = 1 - min(log_loss(labels, each, weights).value or 0 for each in tried) / constant
             if highest >= _TOO_HIGH_AUC or explained >= _TOO_MUCH_EXPLAINED:
