@@ -1,7 +1,7 @@
 """What a warm start saves and loses, and what a second process gains, for DIN on KuaiRand.
 
-python -m loadtest.retraining warm DATA_FOLDER        # three days of warm starts, beside a full run for each
-python -m loadtest.retraining choose DATA_FOLDER      # the same on earlier days, with other settings
+python -m loadtest.retraining warm DATA_FOLDER [SEED] # three days of warm starts, beside full runs
+python -m loadtest.retraining choose DATA_FOLDER      # an earlier day, with other settings
 python -m loadtest.retraining processes DATA_FOLDER   # one process and two; it needs two idle cores
 """
 
@@ -33,7 +33,7 @@ from loadtest.benchmarks.reporting import heading, row
 
 _CONFIG = Path(__file__).parents[1] / "examples" / "kuairand-pure" / "din.toml"
 _DAY, _BEIJING = timedelta(days=1), timezone(timedelta(hours=8))
-# The first days that are added. The three from each are followed by two more, on which the runs are scored.
+# The first days that are added. A run is scored on the two days after its last.
 _FOR_CHOOSING, _FOR_REPORTING = datetime(2022, 4, 30, tzinfo=_BEIJING), datetime(2022, 5, 4, tzinfo=_BEIJING)
 _SEEDS = range(3)
 
@@ -70,23 +70,20 @@ def _run(events: Events, folder: Path, day: datetime, seed: int, earlier: _Run |
     return _Run(fitter.fits, trainer.learnt(), int(events.times[splits.train].max()), seconds, aucs)
 
 
-def warm(folder: Path, first: datetime, seeds: range, choices: list[dict[str, Any]]) -> None:
-    """Each warm start goes on from the day before's, and the first from a full run."""
-    events, days = read_events(_config(), folder), [first + each * _DAY for each in range(3)]
-    columns = "Day added", "Run", "CPU seconds", "Next day's AUC", "Less the full run's", "The day after's"
-    heading(f"Means over {len(seeds)} seeds", *columns, "Less the full run's")
-    starts = [_run(events, folder, first - _DAY, seed) for seed in seeds]
-    latest = [starts] * len(choices)
-    for day in days:
-        runs = {"full": [_run(events, folder, day, seed) for seed in seeds]}
-        for at, choice in enumerate(choices):
-            latest[at] = [_run(events, folder, day, seed, latest[at][seed], **choice) for seed in seeds]
-            runs[f"warm {choice or ''}".strip()] = latest[at]
-        full = np.mean([each.aucs for each in runs["full"]], axis=0)
-        for name, own in runs.items():
-            aucs = np.mean([each.aucs for each in own], axis=0)
-            cells = [(f"{auc:.4f}", f"{auc - of_full:+.4f}") for auc, of_full in zip(aucs, full, strict=True)]
-            row(f"{day:%d %b}", name, f"{np.mean([each.seconds for each in own]):.1f}", *cells[0], *cells[1])
+def warm(folder: Path, first: datetime, days: int, choices: list[dict[str, Any]], seed: int = 0) -> None:
+    """Each warm start goes on from the day before's. The first day and the last get a full run to compare with."""
+    events, gap = read_events(_config(), folder), "Less the full run's"
+    heading(f"Seed {seed}", "Day added", "Run", "CPU seconds", "Next day's AUC", gap, "The day after's", gap)
+    latest = [_run(events, folder, first - _DAY, seed)] * len(choices)
+    for number in range(days):
+        day = first + number * _DAY
+        latest = [_run(events, folder, day, seed, run, **choice) for run, choice in zip(latest, choices, strict=True)]
+        if number in (0, days - 1):
+            full = _run(events, folder, day, seed)
+            names = [f"warm start {number + 1} {choice or ''}".strip() for choice in choices]
+            for name, run in zip(["full", *names], [full, *latest], strict=True):
+                cells = [(f"{auc:.4f}", f"{auc - other:+.4f}") for auc, other in zip(run.aucs, full.aucs, strict=True)]
+                row(f"{day:%d %b}", name, f"{run.seconds:.1f}", *cells[0], *cells[1])
 
 
 def _worker(folder: Path) -> None:
@@ -108,7 +105,14 @@ def processes(folder: Path) -> None:
     )
     speeds = {}
     for count in (1, 2):
-        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={count}",
+        ]
         command = [*launch, "-m", "loadtest.retraining", "worker", str(folder)]
         runs = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
         speed = speeds[count] = float(np.median([each for run in runs for each in run["speeds"]]))
@@ -118,11 +122,11 @@ def processes(folder: Path) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["warm", data]:
-            warm(Path(data, "kuairand-pure"), _FOR_REPORTING, _SEEDS, [{}])
+        case ["warm", data, *seed]:
+            warm(Path(data, "kuairand-pure"), _FOR_REPORTING, 3, [{}], *map(int, seed))
         case ["choose", data]:
             grid = [{"warm_epochs": epochs, "warm_rate": rate} for epochs, rate in product((1, 2), (0.1, 0.25, 0.5, 1))]
-            warm(Path(data, "kuairand-pure"), _FOR_CHOOSING, range(1), grid)
+            warm(Path(data, "kuairand-pure"), _FOR_CHOOSING, 1, grid)
         case ["processes", data]:
             processes(Path(data, "kuairand-pure"))
         case ["worker", data]:

@@ -94,10 +94,7 @@ class Exchange:
         self._processes, self._parameters, self._widths = processes, parameters, widths
         norms = [each for each in module.modules() if isinstance(each, nn.BatchNorm1d)]
         self._statistics = [one for each in norms for one in (each.running_mean, each.running_var) if one is not None]
-        self._group = None
-        if (device := parameters[0].device).type == "cuda":
-            torch.cuda.set_device(device)
-            self._group = dist.new_group(backend="nccl", timeout=_LONGEST_WAIT)
+        self._group = dist.new_group(backend="nccl", timeout=_LONGEST_WAIT) if parameters[0].is_cuda else None
 
     @torch.no_grad()
     def __call__(self, loss: Tensor, by_row: Mapping[str, RowGradients]) -> tuple[Tensor, dict[str, RowGradients]]:

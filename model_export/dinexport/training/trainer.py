@@ -68,7 +68,7 @@ def _card(settings: Training, number: int) -> cuda.Card | None:
         raise TrainingError(f"training.device is cuda, and torch {torch.__version__} finds no card that it can use")
     if settings.device == "cpu" or not cuda.torch_has_a_card():
         return None
-    if number >= (count := torch.cuda.device_count()) > 0:
+    if number and number >= (count := cuda.count_cards()):
         raise TrainingError(f"each process needs a card, and there are {count}: start fewer, or set training.device")
     try:
         card = cuda.Card(number)

@@ -65,7 +65,10 @@ class LogMark(NamedTuple):
                 f"{moment_text(self.learnt_until)} to {moment_text(self.newest)}, and the log now has {left:,} of them"
             )
             if left < _LEAST_SHARE_OF_ROWS * self.unlearnt:
-                raise TrainingError(f"{problem}, so the rest would be skipped: keep the older days in the log")
+                raise TrainingError(
+                    f"{problem}, so the rest would be skipped: keep the older days in the log. "
+                    "After a stricter filter, train without --from"
+                )
             log.warning("Some rows are gone: %s", problem)
         before, now = self.learnt_by_day, _rows_by_day(events, self.learnt_until)
         if late := sum(max(count - before.get(day, 0), 0) for day, count in now.items() if day >= min(before)):
