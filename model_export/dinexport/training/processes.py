@@ -65,7 +65,8 @@ class Processes(NamedTuple):
 
     def joined[T: np.generic](self, share: NDArray[T]) -> NDArray[T]:
         """Undoes `share`."""
-        return np.concatenate(self._gathered(share))
+        whole: NDArray[T] = np.concatenate(self._gathered(share))
+        return whole
 
 
 @contextmanager
@@ -94,7 +95,7 @@ class Exchange:
         self._processes, self._parameters, self._widths = processes, parameters, widths
         norms = [each for each in module.modules() if isinstance(each, nn.BatchNorm1d)]
         self._statistics = [one for each in norms for one in (each.running_mean, each.running_var) if one is not None]
-        self._group = dist.new_group(backend="nccl", timeout=_LONGEST_WAIT) if parameters[0].is_cuda else None
+        self._group: Any = dist.new_group(backend="nccl", timeout=_LONGEST_WAIT) if parameters[0].is_cuda else None
 
     @torch.no_grad()
     def __call__(self, loss: Tensor, by_row: Mapping[str, RowGradients]) -> tuple[Tensor, dict[str, RowGradients]]:
@@ -113,7 +114,7 @@ class Exchange:
         parts = [*gradients, *self._statistics, loss]
         total = torch.cat([each.flatten() for each in (*parts, counts)])
         dist.all_reduce(total, group=self._group)
-        *means, counts = total.split([*(each.numel() for each in parts), len(counts)])
+        *means, counts = torch.split(total, [*(each.numel() for each in parts), len(counts)])
         summed = np.array(counts.tolist(), int)
         total /= size
         for parameter, mean, users in zip(parameters, means, summed, strict=False):
@@ -135,7 +136,7 @@ class Exchange:
             torch.cat(parts, out=sent[: sum(sizes[self._processes.rank])])
         received = [torch.empty_like(sent) for _ in sizes]
         dist.all_gather(received, sent, group=self._group)
-        pieces = [each[: sum(own)].split(own) for each, own in zip(received, sizes, strict=True)]
+        pieces = [torch.split(each[: sum(own)], own) for each, own in zip(received, sizes, strict=True)]
         joined = [torch.cat(each) for each in zip(*pieces, strict=True)]
         return {
             name: RowGradients(rows.long(), words.view(torch.float32).view(-1, width))

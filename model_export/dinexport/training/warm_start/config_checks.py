@@ -38,7 +38,8 @@ def _differences(before: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[
 
 def check_config(before: Config, now: Config) -> None:
     """A setting that isn't listed here as free to change must stay."""
-    if found := list(_differences(*(each.model_dump(mode="json", exclude=_MAY_CHANGE) for each in (before, now)))):
+    old, new = (each.model_dump(mode="json", exclude=_MAY_CHANGE) for each in (before, now))
+    if found := list(_differences(old, new)):
         raise TrainingError(f"the config doesn't fit the earlier run: {'; '.join(found)}. {_ADVICE}")
 
 
