@@ -87,7 +87,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor, training: bool) -> Tensor:
     if not (training and applies_to(x)) or min(weight.shape) < _THINNEST:
         return nn.functional.linear(x, weight, bias)
     if x.dim() > 2:
-        return linear(x.flatten(0, -2), weight, bias, training).unflatten(0, x.shape[:-1])
+        return torch.unflatten(linear(x.flatten(0, -2), weight, bias, training), 0, x.shape[:-1])
     return ragged_linear(x, weight, bias[None], _one_owner(x))
 
 
@@ -227,7 +227,7 @@ class _Gru(torch.autograd.Function):
     def forward(context: Any, *inputs: Tensor) -> Tensor:
         shares, weight, bias, steering, sizes, previous = inputs
         kept = [shares.new_zeros(len(shares) + kernels.OVERRUN, each * weight.shape[1]) for each in (1, 2, 1, 1)]
-        kernels.gru_forward(*_arrays(shares, _widened(weight.T), bias, steering, sizes), tuple(_arrays(*kept)))
+        kernels.gru_forward(tuple(_arrays(*kept)), *_arrays(shares, _widened(weight.T), bias, steering, sizes))
         context.save_for_backward(weight, steering, sizes, previous, *kept)
         return kept[-1][: len(shares)]
 
@@ -237,8 +237,8 @@ class _Gru(torch.autograd.Function):
         earlier = torch.cat([states.new_zeros(rows - len(previous), width), states.index_select(0, previous)])
         of_shares, of_steering = gradient.new_empty(rows, 3 * width), gradient.new_empty(rows, width)
         of_own = gradient.new_zeros(rows + kernels.OVERRUN, 3 * width)
-        gradients = _arrays(gradient.clone(), of_shares, of_own, of_steering)
-        kernels.gru_backward(*_arrays(_widened(weight), steering, sizes), (*_arrays(*kept, earlier),), (*gradients,))
+        gradients = tuple(_arrays(gradient.clone(), of_shares, of_own, of_steering))
+        kernels.gru_backward(tuple(_arrays(*kept, earlier)), gradients, *_arrays(_widened(weight), steering, sizes))
         of_weight = _transposed_product(of_own[:rows], earlier)
         return of_shares, of_weight, _sums(of_own, _one_owner(earlier), 1)[0], of_steering.sum(1), None, None
 

@@ -278,7 +278,7 @@ def _logistic(values: Pointer, count: int) -> None:
 
 @kernel
 def gru_forward(
-    shares: Floats, matrix: Floats, bias: Floats, steering: Floats, sizes: Ints, kept: tuple[Floats, ...]
+    kept: tuple[Floats, ...], shares: Floats, matrix: Floats, bias: Floats, steering: Floats, sizes: Ints
 ) -> None:
     """`kept` has what the state adds to the new one, the two other gates, the new state, and the result."""
     (own_new, gates, new, states), (width, wide), first, before = kept, matrix.shape, 0, 0
@@ -310,7 +310,7 @@ def gru_forward(
 
 @kernel
 def gru_backward(
-    matrix: Floats, steering: Floats, sizes: Ints, kept: tuple[Floats, ...], gradients: tuple[Floats, ...]
+    kept: tuple[Floats, ...], gradients: tuple[Floats, ...], matrix: Floats, steering: Floats, sizes: Ints
 ) -> None:
     """`kept` ends in each entry's state before it. The `gradients` are of the states, which this overwrites, of the
     inputs' and of the states' shares in the gates, and by unit of the steering."""

@@ -48,10 +48,10 @@ def gru_states(shares: Tensor, weight: Tensor, bias: Tensor, steering: Tensor, s
     if applies_to(shares) and width >= QUAD:
         return gru(shares, weight, bias, steering, steps.sizes, steps.previous)
     states = [weight.new_zeros(sizes[0], width)]
-    for given, steer in zip(shares.float().split(sizes), steering[:, None].split(sizes), strict=True):
+    for given, steer in zip(torch.split(shares.float(), sizes), torch.split(steering[:, None], sizes), strict=True):
         state = states[-1][: len(given)]
-        for_gates, for_new = given.split(2 * width, 1)
-        own_gates, own_new = torch.addmm(bias, state, weight.T).split(2 * width, 1)
+        for_gates, for_new = torch.split(given, 2 * width, 1)
+        own_gates, own_new = torch.split(torch.addmm(bias, state, weight.T), 2 * width, 1)
         reset, update = (for_gates + own_gates).sigmoid().chunk(2, 1)
         states.append(state + steer * update * ((for_new + reset * own_new).tanh() - state))
     return torch.cat(states[1:])

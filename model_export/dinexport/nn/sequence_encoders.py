@@ -13,7 +13,7 @@ _MASKED_SCORE = -1e9
 
 def attend(projected: Tensor, allowed: Tensor, heads: int) -> Tensor:
     """Self-attention, from [users, entries, 3 * inner], with `allowed` [users, 1 or queries, keys]."""
-    query, key, value = projected.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    query, key, value = torch.unflatten(projected, 2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     scores = (query * query.shape[3] ** -0.5) @ key.mT + torch.where(allowed, 0, _MASKED_SCORE)[:, None]
     attended: Tensor = (scores.softmax(3) @ value).transpose(1, 2).flatten(2)
     return attended

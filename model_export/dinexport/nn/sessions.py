@@ -32,7 +32,7 @@ class SessionMeans(nn.Module):
             real = spread(keys.flatten(0, 1), rows * keys.shape[1] + entries)
             attended = attend_ragged(self.project(real), sizes.flip(1).flatten(), self.heads)
             totals = summed(torch.cat([real, attended], 1), rows * sizes.shape[1] + sessions, sizes.numel())
-            totals = totals.unflatten(0, sizes.shape)
+            totals = torch.unflatten(totals, 0, sizes.shape)
         means, width = totals / sizes.clamp(min=1)[..., None], keys.shape[2]
         interests: Tensor = means[..., :width] + self.join(means[..., width:])
         return interests

@@ -1,9 +1,7 @@
 """Matrix products from tiles."""
 
-from dinserve.arrays import Floats
-from dinserve.kernels.activations import constant
-from dinserve.kernels.jit import inlined, kernel
-from dinserve.kernels.simd import QUAD, TILE, Bf16, Pointer, Tile, address, fma, fma_pairs, load, splat, store
+from dinserve.kernels.jit import inlined
+from dinserve.kernels.simd import Bf16, Pointer, Tile, fma, fma_pairs, load, splat, store
 
 Sums = tuple[Tile, Tile, Tile, Tile]
 
@@ -44,18 +42,3 @@ def store_sums(out: Pointer, stride: int, sums: Sums) -> None:
     store(out + stride, sums[1])
     store(out + 2 * stride, sums[2])
     store(out + 3 * stride, sums[3])
-
-
-@kernel
-def product(left: Floats, strides: tuple[int, int], right: Floats, out: Floats) -> None:
-    """out = left @ right, where `strides` step through the rows and columns of `left`, in floats.
-
-    `out` is at least QUAD by TILE. Its last blocks overlap those before them, so that none is partial.
-    """
-    (rows, width), zero = out.shape, constant(0)
-    for next_row in range(0, rows, QUAD):
-        for next_column in range(0, width, TILE):
-            row, column = min(next_row, rows - QUAD), min(next_column, width - TILE)
-            tiles, scalars = address(right) + column, address(left) + row * strides[0]
-            sums = multiply((zero, zero, zero, zero), tiles, width, scalars, strides, len(right), None)
-            store_sums(address(out) + (row * width + column), width, sums)

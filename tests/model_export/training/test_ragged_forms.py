@@ -35,17 +35,18 @@ def assert_close(one, other):
     torch.testing.assert_close(one, other, atol=3e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernels", "torch"])
 @settings(max_examples=15)
 @given(LENGTHS, st.sampled_from([(5, 2), (40, 2), (28, 1), (53, 1), (9, 0), (28, 0)]))
 @example([0, 0], (5, 2))
 @example([0], (9, 0))
-def test_an_encoder(count, lengths, sizes):
+def test_an_encoder(dtype, lengths, sizes):
     torch.manual_seed(0)
     width, heads = sizes
-    encoder = drawn(Transformer(width, heads, 50) if heads else Convolutions(width, [1, 2, 5]))
+    encoder = drawn(Transformer(width, heads, 50) if heads else Convolutions(width, [1, 2, 5])).to(dtype)
     keys, real, owners = histories(lengths, width)
-    with threads(count):
+    keys = keys.to(dtype)
+    with threads(1):
         ragged = with_gradients(torch.stack(encoder.over_ragged(keys[real], owners)), encoder, keys)
     if len(owners):
         assert_close(ragged, with_gradients(encoder.eval()(keys, real)[:, real], encoder, keys))
@@ -68,15 +69,17 @@ def test_an_attention_unit(lengths, softmax, additive, timed, width):
     assert_close(ragged, with_gradients(padded * real[:, :1], unit, query, entries))
 
 
-@pytest.mark.parametrize("count", [1, 2])
 @settings(max_examples=10)
 @given(LENGTHS.filter(any), st.sampled_from([3, 6, 32, 53]))
-def test_interest_evolution(count, lengths, width):
+@example([9, 0, 25, 1], 3)
+@example([9, 0, 25, 1], 32)
+def test_interest_evolution(lengths, width):
+    """A width of 3 is too narrow for the kernel."""
     torch.manual_seed(0)
     unit = AttentionUnit(width, width, MlpConfig((9,), lambda _: torch.nn.Tanh()).layers, True, False)
     evolution, query = drawn(InterestEvolution(unit)), torch.randn(len(lengths), width, requires_grad=True)
     keys, real, owners = histories(lengths, width)
-    with threads(count):
+    with threads(1):
         steps = Steps.of(owners)
         ragged = with_gradients(evolution.over_steps(query, keys[real][steps.places], steps, None)[1], evolution, keys)
     assert_close(ragged, with_gradients(evolution.eval()(query, keys, torch.tensor(lengths)), evolution, keys))

@@ -30,7 +30,7 @@ class Dsin(Model):
         self.position_bias = nn.Parameter(torch.zeros(history.max_length, 1))
         self.unit_bias = nn.Parameter(torch.zeros(width))
         self.extractor, self.interaction = SessionMeans(width, sizes.transformer_heads), BidirectionalLstm(width)
-        self.units = nn.ModuleList(activation_unit(plan, CLICKS, additive=False) for _ in range(2))
+        self.to_interests, self.to_states = (activation_unit(plan, CLICKS, additive=False) for _ in range(2))
         self.head = dice_head(plan, plan.width + 2 * width)
 
     def logits(self, inputs: Inputs) -> Tensor:
@@ -51,6 +51,7 @@ class Dsin(Model):
             mean_ages = (members * ages[..., None]).sum(1) / sizes.clamp(min=1)
             sequences = [torch.cat([each, mean_ages[..., None]], 2) for each in sequences]
         query = torch.cat([inputs.vectors[name] for name in self.features.attention[0].query], 1)
-        pooled = [unit.over_padded(query, each, sizes > 0) for unit, each in zip(self.units, sequences, strict=True)]
+        units = self.to_interests, self.to_states
+        pooled = [unit.over_padded(query, each, sizes > 0) for unit, each in zip(units, sequences, strict=True)]
         towers: Tensor = self.head(torch.cat([inputs.joined, *pooled], 1))
         return towers
