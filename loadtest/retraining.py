@@ -1,8 +1,8 @@
 """What a warm start saves and loses, and what a second process gains, for DIN on KuaiRand.
 
-python -m loadtest.retraining warm DATA_FOLDER [SEED] # three days of warm starts, beside full runs
-python -m loadtest.retraining choose DATA_FOLDER      # an earlier day, with other settings
-python -m loadtest.retraining processes DATA_FOLDER   # one process and two; it needs two idle cores
+python -m loadtest.retraining warm DATA_FOLDER [SEED]        # three days of warm starts, beside full runs
+python -m loadtest.retraining choose DATA_FOLDER             # an earlier day, with other settings
+python -m loadtest.retraining processes DATA_FOLDER [SEEDS]  # one process and two, which need two idle cores
 """
 
 import json
@@ -35,7 +35,6 @@ _CONFIG = Path(__file__).parents[1] / "examples" / "kuairand-pure" / "din.toml"
 _DAY, _BEIJING = timedelta(days=1), timezone(timedelta(hours=8))
 # The first days that are added. A run is scored on the two days after its last.
 _FOR_CHOOSING, _FOR_REPORTING = datetime(2022, 4, 30, tzinfo=_BEIJING), datetime(2022, 5, 4, tzinfo=_BEIJING)
-_SEEDS = range(3)
 
 
 def _config(**changes: Any) -> Config:
@@ -86,11 +85,11 @@ def warm(folder: Path, first: datetime, days: int, choices: list[dict[str, Any]]
                 row(f"{day:%d %b}", name, f"{run.seconds:.1f}", *cells[0], *cells[1])
 
 
-def _worker(folder: Path) -> None:
+def _worker(folder: Path, seeds: int) -> None:
     """Prints a line for each seed."""
     with started_together() as processes:
         dataset = prepare(config := _config(), folder)
-        for seed in _SEEDS:
+        for seed in range(seeds):
             trainer = Trainer(config, dataset, seed, processes=processes)
             started = time.process_time()
             model, speeds = trainer.fit(), [each["rows_per_second"] for each in trainer.progress.epochs]
@@ -99,9 +98,14 @@ def _worker(folder: Path) -> None:
                 print(json.dumps({"speeds": speeds, "cpu": cpu, "auc": _auc(model, dataset, dataset.splits.test)}))
 
 
-def processes(folder: Path) -> None:
+def processes(folder: Path, seeds: int = 3) -> None:
     heading(
-        "Three seeds", "Processes", "Rows a second", "Against one", "CPU microseconds a row", "Test AUC of each seed"
+        f"Seeds: {seeds}",
+        "Processes",
+        "Rows a second",
+        "Against one",
+        "CPU microseconds a row",
+        "Test AUC of each seed",
     )
     speeds = {}
     for count in (1, 2):
@@ -113,7 +117,7 @@ def processes(folder: Path) -> None:
             "--local-addr=127.0.0.1",
             f"--nproc-per-node={count}",
         ]
-        command = [*launch, "-m", "loadtest.retraining", "worker", str(folder)]
+        command = [*launch, "-m", "loadtest.retraining", "worker", str(folder), str(seeds)]
         runs = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
         speed = speeds[count] = float(np.median([each for run in runs for each in run["speeds"]]))
         cpu, aucs = 1e6 * np.mean([run["cpu"] for run in runs]), ", ".join(f"{run['auc']:.4f}" for run in runs)
@@ -127,9 +131,9 @@ if __name__ == "__main__":
         case ["choose", data]:
             grid = [{"warm_epochs": epochs, "warm_rate": rate} for epochs, rate in product((1, 2), (0.1, 0.25, 0.5, 1))]
             warm(Path(data, "kuairand-pure"), _FOR_CHOOSING, 1, grid)
-        case ["processes", data]:
-            processes(Path(data, "kuairand-pure"))
-        case ["worker", data]:
-            _worker(Path(data))
+        case ["processes", data, *seeds]:
+            processes(Path(data, "kuairand-pure"), *map(int, seeds))
+        case ["worker", data, count]:
+            _worker(Path(data), int(count))
         case _:
             sys.exit(__doc__)
