@@ -1,6 +1,7 @@
 """The checkpoint from which an interrupted run goes on."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
 from dinserve.errors import TrainingError
 from dinserve.outputs import replacing
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoint.pt", "checkpoint-newest.pt"
@@ -80,15 +83,22 @@ def load_tensors(path: Path, format_version: int, remedy: str) -> dict[str, Any]
 
 
 class Checkpoint:
-    def __init__(self, path: Path, run: str) -> None:
-        """`run` is the fingerprint."""
-        self.path, self._run = path, run
+    def __init__(self, path: Path, run: str, is_warm: bool = False) -> None:
+        """`run` is the fingerprint.
+
+        A warm start's checkpoint gives way to any other run. It holds little work, and the log that it needs is gone
+        by the next day, so it would stop every later run until someone deleted it.
+        """
+        self.path, self._run, self._is_warm = path, run, is_warm
 
     def load(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
         saved = load_tensors(self.path, FORMAT_VERSION, "delete it to start again")
         if saved.get("run") != self._run:
+            if saved.get("is_warm"):
+                log.warning("%s is of a run with other data or settings, so this one starts anew", self.path)
+                return None
             raise TrainingError(
                 f"{self.path} is from an unfinished run with other data, settings or seed, or with another --from or "
                 "number of processes: delete it, or change --out"
@@ -97,4 +107,4 @@ class Checkpoint:
 
     def save(self, state: dict[str, Any]) -> None:
         with replacing(self.path) as file:
-            torch.save({"format_version": FORMAT_VERSION, "run": self._run} | state, file)
+            torch.save({"format_version": FORMAT_VERSION, "run": self._run, "is_warm": self._is_warm} | state, file)

@@ -144,7 +144,7 @@ class _Run:
         processes.require_same(run, "the processes have different data, settings or seeds")
         if processes.is_first:
             self._out.mkdir(parents=True, exist_ok=True)
-        checkpoint = Checkpoint(self._out / checkpoint_name, run)
+        checkpoint = Checkpoint(self._out / checkpoint_name, run, is_warm=start is not None)
         trainer = Trainer(self._config, dataset, self._seed, checkpoint, start, processes)
         return _Trained(dataset, fits, trainer, trainer.fit())
 

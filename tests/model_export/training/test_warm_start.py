@@ -115,6 +115,24 @@ def test_the_next_day_in_the_same_folder_loses_no_row_and_resumes(second, tmp_pa
         train(config, out, "--from", out)
 
 
+def test_a_killed_warm_start_does_not_stop_the_next_days(first, tmp_path, monkeypatch, capsys):
+    out, fit, fitted = shutil.copytree(first, tmp_path / "run"), trainer.Trainer.fit, []
+
+    def killed_before_the_bundle(self):
+        model = fit(self)
+        fitted.append(self.progress.steps)
+        if not self._validates:
+            raise KeyboardInterrupt
+        return model
+
+    monkeypatch.setattr(trainer.Trainer, "fit", killed_before_the_bundle)
+    for days in (7, 8):
+        with pytest.raises(SystemExit, match="130"):
+            train(write_days(tmp_path, days), out, "--from", out, "--through-newest")
+    assert fitted[2] == state_of(first).learnt.steps + -(-len(rows_of(4, 5)) // 64)
+    assert capsys.readouterr().err.count("starts anew") == 2
+
+
 def test_a_rejected_run_leaves_the_bundle_and_the_state(first, tmp_path, capsys):
     out = shutil.copytree(first, tmp_path / "run")
     flipped = pl.when(pl.col("day") == 6).then(pl.col("user") % 2 == 0).otherwise(pl.col("click") == 1).cast(int)
