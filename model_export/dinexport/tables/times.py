@@ -1,7 +1,7 @@
 """A column of times, however it is spelt, as microseconds since 1970 in UTC."""
 
 import re
-from datetime import date
+from datetime import UTC, date, datetime
 
 import polars as pl
 
@@ -24,6 +24,10 @@ _DOUBTFUL_DIGITS = (
 _MOST_ROWS = 0.9  # No more than 60% of the numbers in any range spell a time.
 _UNITS = ((1e11, SECOND), (1e14, 1000), (1e17, 1), (1e20, 0.001))  # Below each size, microseconds per unit
 _YEARS = (1900, 2200)
+
+
+def moment_text(time: int) -> str:
+    return f"{datetime.fromtimestamp(time // SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def as_times(cells: pl.Series, time_format: str | None = None, *, unix_expected: bool = False) -> pl.Series:

@@ -57,11 +57,11 @@ def _note_broken_chains(model: Model, dataset: Dataset) -> None:
 
 
 def _clicks_per_known_one(dataset: Dataset) -> list[float]:
-    """For each later label. ESMM knows it for all unclicked rows, so other blanks would make it seem rarer."""
+    """For each later label. ESMM knows it for more of the unclicked rows, which would make it seem rarer."""
     targets, weights = dataset.targets(train := dataset.splits.train), dataset.weights(train)
-    clicks = targets[:, 0].astype(float) * (1 if weights is None else weights)
-    known = clicks @ ~np.isnan(targets[:, 1:])
-    return [float(clicks.sum() / each) if each else 1.0 for each in known]
+    by_class = np.stack([targets[:, 0] == each for each in (0, 1)]) * (1.0 if weights is None else weights)
+    of_others, of_clicks = by_class @ ~np.isnan(targets[:, 1:]) / by_class.sum(1, keepdims=True)
+    return [float(others / clicks) if clicks else 1.0 for others, clicks in zip(of_others, of_clicks, strict=True)]
 
 
 class Objective(nn.Module):

@@ -13,6 +13,7 @@ import torch
 from dinexport.exactness import exact_float32
 from dinexport.tables.columns import plain
 from dinexport.tables.items import written_at
+from dinexport.tables.times import moment_text
 from dinexport.terminal import logging_to_the_terminal
 from dinexport.training.config import read_config
 from dinexport.training.data.dataset import Dataset
@@ -20,7 +21,7 @@ from dinexport.training.data.designing import design
 from dinexport.training.data.events import read_events
 from dinexport.training.data.fitting import Fits, Fitter
 from dinexport.training.data.raw_rows import raw_requests
-from dinexport.training.data.splits import Splits, moment_text, split
+from dinexport.training.data.splits import Splits, split
 from dinexport.training.data.summarising import summarise
 from dinexport.training.exporting import write_trained
 from dinexport.training.judging.figures import figures
@@ -33,7 +34,7 @@ from dinexport.training.resuming import CHECKPOINTS, Checkpoint, fingerprint
 from dinexport.training.trainer import Trainer, predict, threads
 from dinexport.training.warm_start.config_checks import check_config, check_outline, outline
 from dinexport.training.warm_start.learnt import Learnt
-from dinexport.training.warm_start.log_checks import LogMark
+from dinexport.training.warm_start.log_checks import LogMark, note_awaited_labels
 from dinexport.training.warm_start.state import STATE, State, read_state
 from dinserve.bundle.reader import Bundle, checksum
 from dinserve.bundle.writer import BundleWriter
@@ -133,6 +134,7 @@ class _Run:
             news = ", ".join(f"{count:,} in {name}" for name, count in fits.new_ids(earlier.fits).items() if count)
             since = moment_text(earlier.log.learnt_until)
             log.info("Going on from the rows up to %s. New ids: %s", since, news or "none")
+        note_awaited_labels(dataset)
         log.info("%s rows to train on, %s to validate and %s to test", *(f"{len(each):,}" for each in dataset.splits))
         return dataset, fits
 

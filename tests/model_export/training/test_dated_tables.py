@@ -128,6 +128,18 @@ def test_a_column_in_both_is_the_logs_in_training_and_the_files_in_the_catalogue
     )
 
 
+def test_a_users_country_stays_out_of_the_catalogue_and_the_histories(tmp_path):
+    log, random = impressions(300, 20, 6)
+    shelves = np.array(list("xyzxyz"))
+    log |= {"click": random.integers(2, size=300), "country": np.where(log["user"] % 5, "us", "fr")}
+    log["shelf"] = np.where((log["item"] == 0) & (log["time"] < FIRST_DAY + DAY), "y", shelves[log["item"]])
+    write(tmp_path, log=log, items={"item": range(6), "country": ["de"] + ["us"] * 5, "shelf": shelves})
+    dataset = prepare(config_of(items={"file": "items.csv"}, features={"country": "id", "shelf": "id"}), tmp_path)
+    assert dataset.from_catalogue == {"shelf": "shelf", "hist_shelf": "shelf"}
+    assert [each.name for each in dataset.features.history_features] == ["hist_item", "hist_shelf"]
+    assert not prepare(config_of(items={"file": "items.csv"}, features={"country": "id"}), tmp_path).coded.items
+
+
 def test_an_items_author_is_not_the_logs_user(tmp_path):
     write(tmp_path, log=LOG, items={"item": ["a"], "user": [7], "price": [1]})
     events = read_events(config_of(items={"file": "items.csv"}, features={"user": "id", "price": "number"}), tmp_path)

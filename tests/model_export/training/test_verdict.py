@@ -103,6 +103,16 @@ def test_a_verdict_against_the_model_comes_first_and_last_and_invites_nothing(fo
     assert ("dinserve serve" in "".join(lines)) == verdict["passed"] == (lines[-1] != verdict["headline"])
 
 
+def test_scores_that_rank_well_and_add_up_wrongly_get_a_caution(folder):
+    assert not report_of(folder, TRUTH)["verdict"]["cautions"]
+    report = report_of(folder, TRUTH, labels={"rare": {"column": "dwell", "positive_from": 4}})
+    said = f"in the test period they add up to {report['labels']['rare']['test']['predicted_over_observed']:.2f} times"
+    assert [each.split(":")[0] for each in report["verdict"]["cautions"]] == [
+        "Don't bid with the scores of rare yet"
+    ] * 2
+    assert said in closing_lines(report, Path("report.html"), Path("bundle")) and said in report_page(report)
+
+
 def test_the_page_shows_every_label_and_says_which_model_it_is_of(folder):
     report = report_of(folder, TRUTH, labels={"coin": {}})
     page = report_page(report | {"warm_start": {"model_version": "old"}, "trained_through": "Friday"})

@@ -62,9 +62,6 @@ def prepare(config: Config, folder: Path) -> Dataset:
 
 def design(config: Config, events: Events, splits: Splits, folder: Path, fitter: Fitter) -> Dataset:
     """Whatever depends on the training rows' values comes from `fitter`, so that a later run can keep it."""
-    if config.tasks.chained:  # Without a click there was no conversion, even where the log leaves it blank.
-        for each in events.other_labels.values():
-            each[(events.labels == 0) & (each < 0)] = 0
     try:
         return _Designer(config, events, splits, fitter).dataset(folder)
     except ValidationError as error:

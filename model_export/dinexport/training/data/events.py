@@ -1,7 +1,7 @@
 """The config's files as one sequence of events, in which each user's are together and in order of time."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from time import time_ns
@@ -27,8 +27,9 @@ from dinexport.tables.cells import (
 from dinexport.tables.columns import plain
 from dinexport.tables.row_filter import columns_of, matching
 from dinexport.tables.table_file import about, read_table
-from dinexport.tables.times import as_times
+from dinexport.tables.times import as_times, moment_text
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, KeyedFile, Log, SideTable
+from dinexport.training.data.late_labels import still_arriving
 from dinexport.training.data.side_tables import KEY, SINCE, Changes, SideRows, Timeline
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import TableError, TrainingError
@@ -37,6 +38,7 @@ from dinserve.request.schema import MAX_ID_LENGTH
 log = logging.getLogger(__name__)
 
 NULL, PADDING = -1, -2
+_FEWEST_PAIRS = 30  # Of successive rows, to tell how often a column changes
 # No feature's name can be one of these.
 _USER, _TIME, _LABEL, _ACTION, _WEIGHT = (f"\0{name}" for name in ("user", "time", "label", "action", "weight"))
 
@@ -95,6 +97,8 @@ class Events:
     """For the items' ids and buckets that change: what the catalogue would have held over time, by the item's code."""
     of_users: tuple[str, ...] = ()
     """The features that the table of users has."""
+    awaited_from: dict[str, int] = field(default_factory=dict)
+    """For each label that is still arriving, the time from which it counts as unknown."""
 
     @cached_property
     def item_places(self) -> dict[str, int]:
@@ -221,6 +225,25 @@ def _may_be_of_items(config: Config, name: str) -> bool:
     return not (feature.log_only or feature.history_only or plain(feature.column or name) in map(plain, own))
 
 
+def _goes_with_the_user(rows: pl.DataFrame, name: str, item: str) -> bool:
+    """Whether a column of the log changes far less often between one user's rows than between one item's."""
+
+    def share_of_changes(key: str) -> float:
+        known = rows.select(key, _TIME, name).drop_nulls().sort(key, _TIME, maintain_order=True)
+        changes = (known[name] != known[name].shift()).filter(known[key] == known[key].shift())
+        return changes.sum() / len(changes) if len(changes) >= _FEWEST_PAIRS else np.nan
+
+    return 2 * share_of_changes(_USER) < share_of_changes(item)
+
+
+def _without_namesakes(items: SideRows, rows: pl.DataFrame, item: str) -> SideRows | None:
+    """A user's country in the log isn't the items' country, however often the two agree."""
+    namesakes = [name for name in items.names if name in rows and _goes_with_the_user(rows, name, item)]
+    for name in namesakes:
+        log.info("The log's %s goes with the user, so the column of that name in %s isn't used", name, items.path)
+    return replace(items, rows=items.rows.drop(namesakes)) if len(namesakes) < len(items.names) else None
+
+
 def _item_changes(items: SideRows, name: str, logged: pl.DataFrame | None, ids: list[str]) -> Changes:
     """The catalogue's past. A file without dates has only its present, so what the log showed stands for the rest."""
     if logged is None:
@@ -238,6 +261,19 @@ def _item_changes(items: SideRows, name: str, logged: pl.DataFrame | None, ids: 
     return Changes.of(items.rows if items.is_dated else pl.concat([items.rows[logged.columns], logged]), name, ids)
 
 
+def _settle_other_labels(events: Events, config: Config) -> None:
+    for name, outcomes in events.other_labels.items():
+        if config.tasks.chained:  # Without a click there was no conversion, even where the log leaves it blank.
+            outcomes[(events.labels == 0) & (outcomes < 0)] = 0
+        if (awaited := still_arriving(outcomes, events.labels, events.times)).any():
+            outcomes[awaited], events.awaited_from[name] = -1, int(events.times[awaited].min())
+            log.warning(
+                "%s is still arriving: from %s on, it is blank or 1 for every click. So it counts as unknown in all "
+                "those %s rows",
+                name, moment_text(events.awaited_from[name]), f"{awaited.sum():,}",
+            )  # fmt: skip
+
+
 def read_events(config: Config, folder: Path) -> Events:
     reader, item = _Reader(config, folder), config.log.item
     rows = reader.log()
@@ -247,6 +283,7 @@ def read_events(config: Config, folder: Path) -> Events:
         raise TrainingError(f"features.{refused[0]} is log_only, and {config.log.file} has no such column")
     of_items = [name for name in config.columns if name not in logged or _may_be_of_items(config, name)]
     items = reader.side_table(config.items, item, of_items, now)
+    items = items and _without_namesakes(items, rows, item)
     elsewhere = [name for name in elsewhere if not (items and name in items.names)]
     users = reader.side_table(config.users, config.log.user, elsewhere, now)
     frame = pl.concat([*map(reader.earlier, config.events), rows], how="diagonal")
@@ -283,7 +320,7 @@ def read_events(config: Config, folder: Path) -> Events:
                 item_changes[name] = changes.timeline, _values_of(changes.values)
     columns = {name: columns[name] if name in columns else in_order(frame[name]) for name in config.columns}
     actions = Ids.of(frame[_ACTION])
-    return Events(
+    events = Events(
         Ids(codes[order], users_ids.texts),
         frame[_TIME].to_numpy()[order],
         frame[_LABEL].to_numpy()[order],
@@ -295,6 +332,8 @@ def read_events(config: Config, folder: Path) -> Events:
         item_changes,
         tuple(users.names if users else ()),
     )
+    _settle_other_labels(events, config)
+    return events
 
 
 def read_vectors(given: KeyedFile, key: str, folder: Path) -> tuple[pl.Series, Floats]:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.tables.times import DAY, SECOND
+from dinexport.tables.times import DAY, moment_text
 from dinserve.arrays import Ints
 from dinserve.errors import TrainingError
 
@@ -19,10 +18,6 @@ log = logging.getLogger(__name__)
 KEY, SINCE = "\0key", "\0since"  # No feature's name can be one of these.
 ALWAYS = np.iinfo(np.int64).min
 _YEAR = 365 * DAY
-
-
-def _moment(time: Any) -> str:
-    return f"{datetime.fromtimestamp(time // SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 class Timeline(NamedTuple):
@@ -89,10 +84,11 @@ class SideRows:
         is_dated, rows = SINCE in rows, rows.drop_nulls(KEY).unique(maintain_order=True)
         rows = rows if is_dated else rows.with_columns(pl.lit(ALWAYS, pl.Int64).alias(SINCE))
         if len(repeated := rows.filter(rows.select(KEY, SINCE).is_duplicated())):
-            when = f" at {_moment(repeated[SINCE][0])}" if is_dated else ". If they are dated, name that column as time"
+            advice = ". If they are dated, name that column as time"
+            when = f" at {moment_text(repeated[SINCE][0])}" if is_dated else advice
             raise TrainingError(f"{path} has different rows for {key} {repeated[KEY][0]}{when}")
         if len(future := rows.filter(rows[SINCE] > now)):
-            example = f"such as {key} {future[KEY][0]} at {_moment(future[SINCE][0])}"
+            example = f"such as {key} {future[KEY][0]} at {moment_text(future[SINCE][0])}"
             if len(future) == len(rows):
                 raise TrainingError(f"{path}: every row is dated in the future, {example}")
             log.warning("%s: left out %d rows that are dated in the future, %s", path, len(future), example)
@@ -120,7 +116,7 @@ class SideRows:
         if not (early := since > times).any():
             return
         at = early.arg_true()[0]
-        example = f"{keys[at]!r} is shown at {_moment(times[at])}, and first described at {_moment(since[at])}"
+        example = f"{keys[at]!r} is shown at {moment_text(times[at])}, and first described at {moment_text(since[at])}"
         if early.all():
             raise TrainingError(
                 f"{self.path} begins after the log's rows: {example}. Its time must say from when a row holds"

@@ -1,12 +1,12 @@
 """Splitting the log by time."""
 
-from datetime import UTC, date, datetime
+from datetime import date
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from dinexport.tables.times import DAY, SECOND, as_times
+from dinexport.tables.times import DAY, as_times, moment_text
 from dinexport.training.config import Config, Moment, Split
 from dinexport.training.data.events import Events
 from dinserve.arrays import Ints
@@ -27,10 +27,6 @@ class Splits(NamedTuple):
     def learnt(self, events: Events) -> Ints:
         """The training rows, and those that earlier runs trained on."""
         return np.flatnonzero((events.labels >= 0) & (events.times <= events.times[self.train].max()))
-
-
-def moment_text(time: int) -> str:
-    return f"{datetime.fromtimestamp(time // SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _moment(name: str, given: Moment, time_format: str | None) -> int:

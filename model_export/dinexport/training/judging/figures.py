@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from dinexport.evaluation import Numbers, calibration
+from dinexport.tables.times import moment_text
 from dinexport.training.config import CLICKED, Config
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.data.past import Flags, Window
-from dinexport.training.data.splits import moment_text
 from dinexport.training.judging.leaks import Leak
 from dinexport.training.judging.periods import Scorer, periods_by_label
-from dinexport.training.judging.verdict import verdict
+from dinexport.training.judging.verdict import cautions, verdict
 from dinexport.training.trainer import Progress
 
 _LENGTHS = {"none": (0, 0), "1 to 4": (1, 4), "5 to 19": (5, 19), "20 to 49": (20, 49), "50 or more": (50, 50)}
@@ -50,9 +50,10 @@ def figures(
     tests = periods_by_label(config, dataset, dataset.splits.test, scorer, scores)
     validations = periods_by_label(config, dataset, dataset.splits.validation, scorer)
     compared, slices = {label: each.compared() for label, each in tests.items()}, _slices(config, dataset)
-    labels = {}
+    labels, doubts = {}, list[str]()
     for label, test in tests.items():
         validation = validations[label].compared()
+        doubts += cautions(label, {"validation": validation["model"], "test": compared[label]["model"]})
         labels[label] = {
             "test": compared[label]["model"],
             "popularity": compared[label]["popularity"],
@@ -64,7 +65,7 @@ def figures(
             "slices": {name: test.sliced(chosen) for name, chosen in slices.items()},
         }
     return {
-        "verdict": verdict(compared, leaks),
+        "verdict": verdict(compared, leaks) | {"cautions": doubts},
         **labels[config.label_names[0]],
         "labels": labels,
         "best_epoch": progress.best_epoch,

@@ -68,7 +68,7 @@ def report_page(report: dict[str, Any]) -> str:
 def closing_lines(report: dict[str, Any], page: Path, bundle: Path | None) -> str:
     """A verdict against the model comes first and last. Only one for it ends with how to serve the bundle."""
     verdict = report["verdict"]
-    lines = [verdict["headline"], *(f"  {each}" for each in verdict["reasons"]), _subject(report)]
+    lines = [verdict["headline"], *(f"  {each}" for each in verdict["reasons"] + verdict["cautions"]), _subject(report)]
     for label, own in report["labels"].items():
         of_label = f" for {label}" * (len(report["labels"]) > 1)
         lines += [f"Test{of_label}: {summary(own['test'])}", f"Item popularity{of_label}: {summary(own['popularity'])}"]

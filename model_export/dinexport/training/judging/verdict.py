@@ -1,5 +1,6 @@
 """Whether a model is worth serving, and why."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from dinexport.evaluation import TITLES, Metrics
@@ -16,6 +17,7 @@ _HEADLINES: dict[Outcome, str] = {  # The worst comes first.
 _LEAK_ADVICE = "If it is an outcome of the impression, only histories may have it."
 _JUDGED = ("auc", "frozen_gauc")
 _CHANCE = 0.5
+_MOST_MISCALIBRATION = 1.25
 
 
 class _Finding(NamedTuple):
@@ -39,7 +41,7 @@ def _against_popularity(compared: dict[str, Metrics]) -> _Finding:
     """Clearly ahead in one figure, clearly behind in none, and clearly above chance, which popularity may not be."""
     model = compared["model"]
     if model["auc"] is None:
-        return _Finding("unproven", "the test rows don't have both classes")
+        return _Finding("unproven", "the test rows don't have both classes: set an earlier split.test_from")
     outcomes, reasons = zip(*(_lead(key, compared["lead"]) for key in _JUDGED), strict=True)
     reason = "; ".join(reasons)
     if "behind" in outcomes:
@@ -50,6 +52,17 @@ def _against_popularity(compared: dict[str, Metrics]) -> _Finding:
     if all(model["intervals"][key][0] <= _CHANCE for key in ahead):
         return _Finding("unproven", f"{reason}; but it isn't clearly above chance, which is {_CHANCE}")
     return _Finding("ahead", reason)
+
+
+def cautions(label: str, by_period: dict[str, Metrics]) -> Iterator[str]:
+    """Scores can rank well and still be wrong to bid with. These don't decide a verdict, since traffic does shift."""
+    for period, figures in by_period.items():
+        low, high = figures["intervals"]["predicted_over_observed"] or (1, 1)
+        if low > _MOST_MISCALIBRATION or high < 1 / _MOST_MISCALIBRATION:
+            yield (
+                f"Don't bid with the scores of {label} yet: in the {period} period they add up to "
+                f"{figures['predicted_over_observed']:.2f} times its positives ({low:.2f} to {high:.2f})."
+            )
 
 
 def verdict(by_label: dict[str, dict[str, Metrics]], leaks: list[Leak]) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dinexport.tables.times import DAY
+from dinexport.tables.times import DAY, moment_text
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.data.events import Events, Ids
 from dinexport.training.data.fitting import Fits
-from dinexport.training.data.splits import moment_text
 from dinserve.errors import TrainingError
 
 log = logging.getLogger(__name__)
@@ -34,6 +33,17 @@ def _pasts(dataset: Dataset) -> dict[str, float]:
     sizes = {f"the history {name}": each.lengths for name, each in coded.windows.items()}
     sizes |= {f"the hit {each.map}": coded.values[name] for name, each in dataset.features.hits.items()}
     return {name: float(each[rows].mean()) for name, each in sizes.items()}
+
+
+def note_awaited_labels(dataset: Dataset) -> None:
+    """A later run starts after the training rows, whatever has become known of them by then."""
+    for name, since in dataset.events.awaited_from.items():
+        if passed := int((dataset.events.times[dataset.splits.train] >= since).sum()):
+            log.warning(
+                "%s of the training rows are too new to teach %s, and no run with --from will come back to them: "
+                "set the dates of [split] before %s",
+                f"{passed:,}", name, moment_text(since),
+            )  # fmt: skip
 
 
 class LogMark(NamedTuple):
