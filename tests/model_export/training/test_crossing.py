@@ -15,6 +15,7 @@ from dinexport.training.model_checks import ignored_settings
 from dinexport.training.objective import build_model
 from dinexport.training.trainer import Trainer
 from dinserve.errors import TrainingError
+from dinserve.rows.tables import number_past_table
 from tests.model_export.training.logs import clicks, config_of, impressions, write
 
 CPU = torch.device("cpu")
@@ -110,6 +111,22 @@ def test_a_cross_keeps_its_weights_when_a_table_grows(folder):
         crossed.append(rows)
     assert torch.equal(*crossed)
     assert len(crossed[0].unique()) == 5 * 4
+
+
+def test_a_cross_takes_an_id_that_a_live_update_added_for_an_unknown_one(folder):
+    dataset = prepare(config := config_of(model="ftrl", features=FEATURES, network=SHOP_BY_ITEM), folder)
+    model, shops = build_model(config, dataset).eval(), dataset.features.tables["shop"]
+    torch.nn.init.normal_(model.tables["the cross of shop and item"])
+    inputs = model.inputs(dataset.batch(dataset.splits.test[[0, 0, 0]], CPU))
+    added = number_past_table("new", dataset.features.by_name["shop"], shops.rows)
+    inputs.rows["shop"][1:] = torch.tensor([shops.unknown_row, added])
+    known, unknown, new = model.logits(inputs)
+    assert known != unknown == new
+
+
+def test_a_cross_refuses_row_numbers_that_the_server_would_round(folder):
+    with pytest.raises(TrainingError, match="shop has 16,777,217 rows"):
+        fitted(folder, "ftrl", "click", {"shop": {"hash": 2**24 - 1}}, **SHOP_BY_ITEM)
 
 
 @pytest.mark.parametrize(

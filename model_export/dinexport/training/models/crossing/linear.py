@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from dinexport.graph.lookups import EXACT_IN_FLOAT32
 from dinexport.training.architecture import Architecture
 from dinexport.training.models.form import Inputs, Model, Plan
 from dinserve.bundle.features import IdFeature
+from dinserve.errors import TrainingError
 
 _PRIME, _MULTIPLIER = 2**31 - 1, 1_583_458_089  # No product with these overflows 64 bits.
 
@@ -36,6 +38,12 @@ class Wide(Model):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.linear = LinearPart(plan)
+        for each in self.numbered:
+            if (rows := self.features.tables[each.table].rows) > EXACT_IN_FLOAT32:
+                raise TrainingError(
+                    f"network.crosses: {each.name} has {rows:,} rows, and a served cross can tell only "
+                    f"{EXACT_IN_FLOAT32:,} apart: give it a smaller hash or a larger min_count"
+                )
 
     @classmethod
     def own_tables(cls, network: Architecture, labels: int) -> dict[str, Tensor]:
@@ -47,11 +55,12 @@ class Wide(Model):
         return [each for each in self.features.id_features if each.name in crossed]
 
     def wide(self, inputs: Inputs) -> Tensor:
-        # An unknown id counts as row 0, since its own row moves when a warm start grows the table.
+        # An unknown id counts as row 0, since its own row, the last, moves when a warm start grows the table.
+        # So does one that a live update added: its number is past the table, and would hit other ids' weights.
         known = {}
         for each in self.numbered:
             rows, unknown = inputs.rows[each.name].long(), self.features.tables[each.table].unknown_row
-            known[each.name] = rows if unknown is None else torch.where(rows == unknown, 0, rows)
+            known[each.name] = rows if unknown is None else torch.where(rows >= unknown, 0, rows)
         logits: Tensor = self.linear(inputs)
         for cross in self.network.crosses:
             mixed = known[cross[0]]
