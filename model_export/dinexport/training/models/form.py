@@ -145,8 +145,9 @@ class Model(Embedded):
         return self.labels.outputs(self.towers(batch))[:, : len(self.labels.names)]
 
     def inputs(self, batch: Batch) -> Inputs:
+        columns = self.vectors(batch)  # The optimiser takes a table's first look-up for the candidate's.
         histories = {each.name: self._entries(each, batch) for each in self.features.histories}
-        return self.inputs_of(self.vectors(batch), batch.values, histories)
+        return self.inputs_of(columns, batch.values, histories)
 
     def inputs_of(
         self, columns: Mapping[str, Tensor], rows: Mapping[str, Tensor], histories: dict[str, Entries]
