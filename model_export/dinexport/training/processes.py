@@ -61,7 +61,8 @@ class Processes(NamedTuple):
         return self._gathered(own)[0]
 
     def share[T: np.generic](self, rows: NDArray[T]) -> NDArray[T]:
-        return np.array_split(rows, self.size)[self.rank]
+        own: NDArray[T] = np.array_split(rows, self.size)[self.rank]
+        return own
 
     def joined[T: np.generic](self, share: NDArray[T]) -> NDArray[T]:
         """Undoes `share`."""

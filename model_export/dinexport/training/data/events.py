@@ -231,7 +231,7 @@ def _goes_with_the_user(rows: pl.DataFrame, name: str, item: str) -> bool:
     def share_of_changes(key: str) -> float:
         known = rows.select(key, _TIME, name).drop_nulls().sort(key, _TIME, maintain_order=True)
         changes = (known[name] != known[name].shift()).filter(known[key] == known[key].shift())
-        return changes.sum() / len(changes) if len(changes) >= _FEWEST_PAIRS else np.nan
+        return int(changes.sum()) / len(changes) if len(changes) >= _FEWEST_PAIRS else np.nan
 
     return 2 * share_of_changes(_USER) < share_of_changes(item)
 
