@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from dinexport.nn.activations import BatchNorm
+from dinexport.nn.layers import Head
 from dinexport.nn.model import Batch
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.models import MODELS
 from dinexport.training.models.form import Model, Plan
+from dinexport.training.models.multi_task import Labels, MixtureOfExperts, OneTower, Towers
 from dinserve.bundle.features import IdFeature
 
 log = logging.getLogger(__name__)
@@ -40,10 +42,22 @@ def build_model(config: Config, dataset: Dataset) -> Model:
     model = kind(Plan(features, tables, config.network, config.tasks, weighted, config.history.time_aware))
     for name in pretrained:
         model.tables[name].requires_grad_(bool(config.item_vectors and config.item_vectors.trainable))
-    for module in model.modules():
-        if isinstance(module, BatchNorm):
-            module.momentum = _MOMENTUM
+    for top in model.modules():
+        if isinstance(top, OneTower | Towers | MixtureOfExperts):
+            towers = [each for each in top.modules() if isinstance(each, Head)][-labels:]
+            for tower, logit in zip(towers, _mean_logits(model.labels, dataset), strict=True):
+                nn.init.constant_(tower.layers[-1].linear.bias, logit)
     return model
+
+
+def _mean_logits(labels: Labels, dataset: Dataset) -> list[float]:
+    """Of the rate that each tower is trained on. From a half, a rare label's would take many steps to come down."""
+    targets = dataset.targets(dataset.splits.train)
+    if labels.chained:
+        targets[targets[:, 0] == 0, 1:] = np.nan
+    odds = ((targets == 1).sum(0) + 1) / ((targets == 0).sum(0) + 1)
+    odds[0] /= labels.negative_rate
+    return list(np.log(odds).tolist())
 
 
 def _note_broken_chains(model: Model, dataset: Dataset) -> None:
@@ -77,6 +91,12 @@ class Objective(nn.Module):
         self._per_click = _clicks_per_known_one(dataset) if model.labels.chained else [1.0] * len(config.labels)
         if model.labels.chained:
             _note_broken_chains(model, dataset)
+        self._norms = [each for each in model.modules() if isinstance(each, BatchNorm)]
+
+    def begin_step(self, steps: int) -> None:
+        """Moving statistics begin as a plain mean over the `steps`, or a short run would keep their first values."""
+        for norm in self._norms:
+            norm.momentum = max(_MOMENTUM, 1 / (steps + 1))
 
     def forward(self, batch: Batch, targets: Tensor, weights: Tensor | None, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """What is minimised, and the first label's log loss alone. `offsets` are added to that label's logits.

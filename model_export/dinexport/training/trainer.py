@@ -308,6 +308,7 @@ class Trainer:
         weights = None if (given := dataset.weights(rows)) is None else torch.from_numpy(given).to(device)
         users = torch.from_numpy(dataset.events.users.codes[rows]).to(device, torch.int64)
         offsets = self._user_offsets[users].requires_grad_(self.for_new_users)
+        self._objective.begin_step(self.progress.steps)
         with torch.autocast(device.type, torch.bfloat16, enabled=self.mixed):
             loss, log_loss = self._objective(batch, targets, weights, offsets)
         loss.backward()

@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
     [("palm", "mmoe", "buy"), ("palm", "esmm", "buy"), ("ftrl", "esmm", "if_clicked")],
 )
 def test_each_output_is_right_despite_blank_labels_and_dropped_negatives(folder, model, multi_task, column):
-    training = {"epochs": 8, "patience": 8, "negative_rate": 0.4, "batch_size": 128}  # Batch norm settles slowly.
+    training = {"epochs": 8, "patience": 8, "negative_rate": 0.4, "batch_size": 128}
     network = {"multi_task": multi_task, "ftrl": {"alpha": 0.5}}
     config = config_of(model=model, labels={"buy": {"column": column}}, network=network, training=training)
     model = Trainer(config, dataset := prepare(config, folder), 0).fit()

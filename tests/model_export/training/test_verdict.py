@@ -117,7 +117,7 @@ def test_the_page_shows_every_label_and_says_which_model_it_is_of(folder):
     report = report_of(folder, TRUTH, labels={"coin": {}})
     page = report_page(report | {"warm_start": {"model_version": "old"}, "trained_through": "Friday"})
     assert page.index("serve this model") < page.index("<table>") < page.rindex("</table>") < page.rindex("serve this")
-    for text in ("Figures for click", "Figures for coin", "went on from model old", "trained on through Friday"):
+    for text in ("Figures for click", "Figures for coin", "the run that made old", "trained on through Friday"):
         assert text in page
     assert "Known users" in page
     assert "New users" not in page

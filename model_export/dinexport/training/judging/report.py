@@ -46,7 +46,7 @@ def _plots(report: dict[str, Any]) -> dict[str, str]:
 def _subject(report: dict[str, Any]) -> str:
     """Which model the figures are of."""
     warm, through = report.get("warm_start"), report.get("trained_through")
-    start = f"went on from model {warm['model_version']}" if warm else "started from nothing"
+    start = f"went on from the run that made {warm['model_version']}" if warm else "started from nothing"
     trained = f"It {start}, and was trained on rows up to {report['splits']['train']['to']}."
     if not report["model_version"]:
         return f"The figures are of a model for which no bundle was written. {trained}"
