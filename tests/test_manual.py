@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dinexport.training.config import Config
+from dinexport.training.config import Config, merged
 from dinserve.cli import _parser, main
 from tests.cases import ROOT
 from tests.model_export.test_live import small_din
@@ -18,6 +18,11 @@ from tests.model_export.test_live import small_din
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WALK = ["README.md", "docs/api.md", "docs/client.md", "docs/protocols.md", "docs/training.md", "docs/exporting.md"]
 SET_UP = ("make ", "pip ", "python3.14 -m venv")
+AROUND_A_PART = {  # The rest of a config, for a page that shows only a section
+    "log": {"file": "log.csv", "user": "user_id", "item": "item_id", "time": "time", "label": "clicked"},
+    "features": dict.fromkeys(["user_id", "category", "city", "hour"], "id"),
+    "hits": {"liked": {"key": "category"}},
+}
 
 
 def snippets(page):
@@ -25,7 +30,7 @@ def snippets(page):
 
 
 def commands(text):
-    joined = re.sub(r"\\?\n\s+", " ", text)
+    joined = re.sub(r"\\?\n\s+", " ", text).replace(" && ", "\n")
     return [shlex.split(line, comments=True) for line in joined.splitlines() if not line.startswith(SET_UP)]
 
 
@@ -44,7 +49,7 @@ def test_snippets_parse_and_links_lead_somewhere(page, monkeypatch):
         elif language == "python":
             compile(text, page, "exec")
         elif language == "toml":
-            Config.model_validate(tomllib.loads(text))
+            Config.model_validate(merged(AROUND_A_PART, tomllib.loads(text)))
         elif language == "json":
             assert [json.loads(each) for each in re.split(r"\n(?=\{)", text)]
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

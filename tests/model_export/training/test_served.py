@@ -133,7 +133,13 @@ def test_the_servers_figures_on_raw_test_rows_are_the_trainers(shop_files, run_o
     for request in (requests[0], requests[-1]):
         assert_weights_give_the_interest(bundle, Model(bundle), request)
     assert report["slices"]["new items"]["model"]["rows"] > 0
-    assert {path.name for path in out.iterdir()} == {"bundle", "report.json", "report.html", "test_sample.jsonl"}
+    assert {path.name for path in out.iterdir()} == {
+        "bundle",
+        "report.json",
+        "report.html",
+        "test_sample.jsonl",
+        "state.pt",
+    }
 
 
 def test_encoders_run_once_for_a_request_of_many_slices(shop_files, run_of, monkeypatch):
