@@ -2,7 +2,7 @@
 
 python -m loadtest.retraining warm DATA_FOLDER [SEED]        # three days of warm starts, beside full runs
 python -m loadtest.retraining choose DATA_FOLDER             # an earlier day, with other settings
-python -m loadtest.retraining processes DATA_FOLDER [SEEDS]  # one process and two, which need two idle cores
+python -m loadtest.retraining processes DATA_FOLDER [SEEDS [EPOCHS]]  # one process and two, on two idle cores
 """
 
 import json
@@ -85,43 +85,26 @@ def warm(folder: Path, first: datetime, days: int, choices: list[dict[str, Any]]
                 row(f"{day:%d %b}", name, f"{run.seconds:.1f}", *cells[0], *cells[1])
 
 
-def _worker(folder: Path, seeds: int) -> None:
-    """Prints a line for each seed."""
+def _worker(folder: Path, seed: int, epochs: int) -> None:
     with started_together() as processes:
-        dataset = prepare(config := _config(), folder)
-        for seed in range(seeds):
-            trainer = Trainer(config, dataset, seed, processes=processes)
-            started = time.process_time()
-            model, speeds = trainer.fit(), [each["rows_per_second"] for each in trainer.progress.epochs]
-            cpu = (time.process_time() - started) * processes.size / (len(speeds) * len(dataset.splits.train))
-            if processes.is_first:
-                print(json.dumps({"speeds": speeds, "cpu": cpu, "auc": _auc(model, dataset, dataset.splits.test)}))
+        config = _config(training={"epochs": epochs})
+        trainer = Trainer(config, dataset := prepare(config, folder), seed, processes=processes)
+        model, speeds = trainer.fit(), [each["rows_per_second"] for each in trainer.progress.epochs]
+        if processes.is_first:
+            print(json.dumps({"speed": np.median(speeds), "auc": _auc(model, dataset, dataset.splits.test)}))
 
 
-def processes(folder: Path, seeds: int = 3) -> None:
-    heading(
-        f"Seeds: {seeds}",
-        "Processes",
-        "Rows a second",
-        "Against one",
-        "CPU microseconds a row",
-        "Test AUC of each seed",
-    )
-    speeds = {}
-    for count in (1, 2):
-        launch = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={count}",
-        ]
-        command = [*launch, "-m", "loadtest.retraining", "worker", str(folder), str(seeds)]
-        runs = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
-        speed = speeds[count] = float(np.median([each for run in runs for each in run["speeds"]]))
-        cpu, aucs = 1e6 * np.mean([run["cpu"] for run in runs]), ", ".join(f"{run['auc']:.4f}" for run in runs)
-        row(count, f"{speed:,.0f}", f"{speed / speeds[1]:.2f}x", f"{cpu:.1f}", aucs)
+def processes(folder: Path, seeds: int = 3, epochs: int = 8) -> None:
+    """They take turns, since a machine's speed drifts."""
+    heading(f"At most {epochs} epochs", "Seed", "Rows a second in one process", "In two", "Ratio", "Test AUCs")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    for seed in range(seeds):
+        work = ["-m", "loadtest.retraining", "worker", str(folder), str(seed), str(epochs)]
+        one, two = (
+            json.loads(subprocess.check_output([*launch, f"--nproc-per-node={each}", *work])) for each in (1, 2)
+        )
+        speeds = f"{one['speed']:,.0f}", f"{two['speed']:,.0f}", f"{two['speed'] / one['speed']:.2f}x"
+        row(seed, *speeds, f"{one['auc']:.4f}, {two['auc']:.4f}")
 
 
 if __name__ == "__main__":
@@ -131,9 +114,9 @@ if __name__ == "__main__":
         case ["choose", data]:
             grid = [{"warm_epochs": epochs, "warm_rate": rate} for epochs, rate in product((1, 2), (0.1, 0.25, 0.5, 1))]
             warm(Path(data, "kuairand-pure"), _FOR_CHOOSING, 1, grid)
-        case ["processes", data, *seeds]:
-            processes(Path(data, "kuairand-pure"), *map(int, seeds))
-        case ["worker", data, count]:
-            _worker(Path(data), int(count))
+        case ["processes", data, *counts]:
+            processes(Path(data, "kuairand-pure"), *map(int, counts))
+        case ["worker", data, *counts]:
+            _worker(Path(data), *map(int, counts))
         case _:
             sys.exit(__doc__)

@@ -63,7 +63,7 @@ class Progress:
         )
 
 
-def _card(settings: Training, number: int) -> cuda.Card | None:
+def _card(settings: Training, number: int = 0) -> cuda.Card | None:
     if settings.device == "cuda" and not cuda.torch_has_a_card():
         raise TrainingError(f"training.device is cuda, and torch {torch.__version__} finds no card that it can use")
     if settings.device == "cpu" or not cuda.torch_has_a_card():
