@@ -193,7 +193,7 @@ def test_a_costly_user_side_is_cut_into_few_slices_that_keep_it(served):
         (FEED, {"graph": None}, "only a model's own graph can read user_id"),
         (FEED, {"histories": []}, "'clicks' is not a history of 6 entries"),
         (SHOP, {"user": ["item_id"]}, "'item_id' is not a candidate's input"),
-        (SHOP, {"graph": {}}, "has its attention, ages and encoders inside it"),
+        (SHOP, {"graph": {}}, "has its attention and encoders inside it"),
     ],
 )
 def test_a_description_that_contradicts_itself_is_refused(features, changes, message):
