@@ -17,7 +17,7 @@ from tests.model_export.test_live import small_din
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WALK = ["README.md", "docs/api.md", "docs/client.md", "docs/protocols.md", "docs/training.md", "docs/exporting.md"]
-SET_UP = ("make ", "pip ", "python3.14 -m venv")
+SET_UP = ("make ", "pip ", "python3.14 -m venv", ". .venv/")
 AROUND_A_PART = {  # The rest of a config, for a page that shows only a section
     "log": {"file": "log.csv", "user": "user_id", "item": "item_id", "time": "time", "label": "clicked"},
     "features": dict.fromkeys(["user_id", "category", "city", "hour"], "id"),
