@@ -10,6 +10,7 @@ from dinexport.nn.activations import BatchNorm
 from dinexport.nn.layers import Head
 from dinexport.nn.model import Batch
 from dinexport.training.config import Config
+from dinexport.training.data.blank_labels import click_weights
 from dinexport.training.data.dataset import Dataset
 from dinexport.training.models import MODELS
 from dinexport.training.models.form import Model, Plan
@@ -70,14 +71,6 @@ def _note_broken_chains(model: Model, dataset: Dataset) -> None:
             )  # fmt: skip
 
 
-def _clicks_per_known_one(dataset: Dataset) -> list[float]:
-    """For each later label. ESMM knows it for more of the unclicked rows, which would make it seem rarer."""
-    targets, weights = dataset.targets(train := dataset.splits.train), dataset.weights(train)
-    by_class = np.stack([targets[:, 0] == each for each in (0, 1)]) * (1.0 if weights is None else weights)
-    of_others, of_clicks = by_class @ ~np.isnan(targets[:, 1:]) / by_class.sum(1, keepdims=True)
-    return [float(others / clicks) if clicks else 1.0 for others, clicks in zip(of_others, of_clicks, strict=True)]
-
-
 class Objective(nn.Module):
     """The labels' log losses, any loss of the model's own, and the category loss, whose head is never exported."""
 
@@ -88,7 +81,8 @@ class Objective(nn.Module):
             features = model.features
             classes = next(features.tables[each.table].rows for each in features.id_features if each.name == category)
             self.category_head = nn.Linear(features.key_width(features.histories[0]), classes)
-        self._per_click = _clicks_per_known_one(dataset) if model.labels.chained else [1.0] * len(config.labels)
+        train = dataset.splits.train
+        self._per_click = click_weights(dataset.targets(train), dataset.weights(train))[1:].tolist()
         if model.labels.chained:
             _note_broken_chains(model, dataset)
         self._norms = [each for each in model.modules() if isinstance(each, BatchNorm)]

@@ -295,10 +295,11 @@ class Trainer:
         if scores.shape[1] == 1:
             return {"validation": first}
         summed = first["logloss"]
-        for targets, own, factor in zip(dataset.targets(rows).T[1:], scores.T[1:], self._loss_weights[1:], strict=True):
-            if (known := ~np.isnan(targets) & (weights > 0)).any():
-                loss = evaluate(targets[known].astype(np.int8), own[known], None, weights[known])["logloss"]
-                summed += factor * loss * weights[known].sum() / weights.sum()
+        later = (each.T[1:] for each in (dataset.targets(rows), scores, dataset.label_weights(rows)))
+        for targets, own, counted, factor in zip(*later, self._loss_weights[1:], strict=True):
+            if (known := counted > 0).any():
+                loss = evaluate(targets[known].astype(np.int8), own[known], None, counted[known])["logloss"]
+                summed += factor * loss * counted.sum() / weights.sum()
         return {"validation": first, "summed_logloss": float(summed)}
 
     def _step(self, rows: Ints, epochs: float) -> float:

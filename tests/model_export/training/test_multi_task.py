@@ -60,9 +60,9 @@ def test_a_row_counts_as_often_as_its_weight_says_and_a_label_as_its_loss_weight
     targets, scores = dataset.targets(rows), model(dataset.batch(rows, CPU)).sigmoid().detach().numpy()
     assert np.isnan(targets).any()
     losses = -(targets * np.log(scores) + (1 - targets) * np.log(1 - scores))
-    if multi_task == "esmm":  # A click whose purchase is known stands for those whose purchase isn't.
-        clicked = (trained_on := dataset.targets(dataset.splits.train))[trained_on[:, 0] == 1]
-        losses[targets[:, 0] == 1, 1] /= np.isfinite(clicked[:, 1]).mean()
+    trained_on = dataset.targets(dataset.splits.train)
+    of_others, of_clicks = (np.isfinite(trained_on[trained_on[:, 0] == each, 1]).mean() for each in (0, 1))
+    losses[targets[:, 0] == 1, 1] *= of_others / of_clicks  # Rows whose purchase is known stand for the rest.
     by_label = np.nansum(losses, axis=0) / 40
     assert loss(rows, None).item() == pytest.approx(by_label @ [1, 3], rel=1e-5)
 

@@ -29,7 +29,7 @@ from dinexport.tables.row_filter import columns_of, matching
 from dinexport.tables.table_file import about, read_table
 from dinexport.tables.times import as_times, moment_text
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, KeyedFile, Log, SideTable
-from dinexport.training.data.late_labels import still_arriving
+from dinexport.training.data.blank_labels import still_arriving, strays
 from dinexport.training.data.side_tables import KEY, SINCE, Changes, SideRows, Timeline
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import TableError, TrainingError
@@ -265,6 +265,13 @@ def _settle_other_labels(events: Events, config: Config) -> None:
     for name, outcomes in events.other_labels.items():
         if config.tasks.chained:  # Without a click there was no conversion, even where the log leaves it blank.
             outcomes[(events.labels == 0) & (outcomes < 0)] = 0
+        if (few := strays(outcomes, events.labels)).any():
+            outcomes[few] = -1
+            log.warning(
+                "%s is blank in all but %s of the rows without a click. Those are left out, and it is learnt as its "
+                "chance given a click. For its chance in any row, write 0 where there was no click",
+                name, f"{few.sum():,}",
+            )  # fmt: skip
         if (awaited := still_arriving(outcomes, events.labels, events.times)).any():
             outcomes[awaited], events.awaited_from[name] = -1, int(events.times[awaited].min())
             log.warning(

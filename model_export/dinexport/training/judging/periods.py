@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dinexport.evaluation import Metrics, Numbers, evaluate, gauc, metrics_of, ratios, user_numbers, weights_or_ones
+from dinexport.evaluation import Metrics, Numbers, evaluate, gauc, metrics_of, ratios, user_numbers
 from dinexport.intervals import Resamples
 from dinexport.training.config import Config
 from dinexport.training.data.dataset import Dataset
@@ -27,8 +27,8 @@ class Labelled(NamedTuple):
 
     @classmethod
     def among(cls, dataset: Dataset, rows: Ints, label: int) -> Self:
-        targets, weights = dataset.targets(rows)[:, label], weights_or_ones(dataset.weights(rows), len(rows))
-        counts = ~np.isnan(targets) & (weights > 0)
+        targets, weights = dataset.targets(rows)[:, label], dataset.label_weights(rows)[:, label].astype(np.float64)
+        counts = weights > 0
         return cls(rows[counts], targets[counts].astype(np.int8), weights[counts])
 
 
