@@ -7,6 +7,7 @@ AttentionChoice = Literal["fused", "onnx"]
 Precision = Literal["fp32", "fp16", "bf16"]
 
 DEFAULT_PREFIX = "dinserve"
+DEFAULT_EVENTS_PREFIX = "dinserve-events"
 MIN_ROWS = 1000  # Tables with more rows go to Redis by default.
 
 

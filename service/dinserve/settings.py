@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dinserve import cuda
 from dinserve.cores import usable_cores
-from dinserve.options import DEFAULT_PREFIX, AttentionChoice, Limits, Precision
+from dinserve.options import DEFAULT_EVENTS_PREFIX, DEFAULT_PREFIX, AttentionChoice, Limits, Precision
 
 _MOST_WORKERS, _MOST_WORKERS_ON_A_CARD = 16, 4  # By default. Each has its own caches, or its own CUDA context.
 
@@ -44,8 +44,9 @@ class Settings(BaseSettings):
     model_name: str = Field("din", pattern=r"^[\w.-]+$", description="in the paths of the standard protocols")
     example: FilePath | None = Field(None, description="a request in JSON, for the page and OpenAPI to start from")
     api_keys: SecretStr | None = Field(None, description="keys for scoring, separated by commas")
+    event_keys: SecretStr | None = Field(None, description="keys for sending events, separated by commas")
     admin_key: SecretStr | None = Field(
-        None, description="the key for pinning and rolling back, which are off without it"
+        None, description="the key for pins, rollbacks and showing or erasing a user, which are off without it"
     )
     allow_anonymous: bool = Field(False, description="listen beyond loopback without API keys")
     tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
@@ -72,6 +73,12 @@ class Settings(BaseSettings):
     unavailable_rows: Literal["error", "zeros"] = Field(
         "error", description="a 503, or degraded scores, for rows not to be had"
     )
+    events: SecretStr | None = Field(None, description="keep users' events in this file, or at this Redis URL")
+    events_prefix: str = Field(DEFAULT_EVENTS_PREFIX, description="of the event store's keys in Redis")
+    events_timeout_ms: float = Field(100, gt=0, description="how long a request waits for its user's events")
+    unavailable_events: Literal["error", "flag"] = Field(
+        "error", description="a 503, or degraded scores, if a user's events can't be read"
+    )
 
     @property
     def limits(self) -> Limits:
@@ -79,7 +86,11 @@ class Settings(BaseSettings):
 
     @property
     def scoring_keys(self) -> list[str]:
-        return list(filter(None, map(str.strip, self.api_keys.get_secret_value().split(",")))) if self.api_keys else []
+        return _keys_in(self.api_keys)
+
+    @property
+    def writing_keys(self) -> list[str]:
+        return _keys_in(self.event_keys)
 
     @property
     def may_use_a_card(self) -> bool:
@@ -91,12 +102,16 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_access(self) -> Self:
-        if self.api_keys is not None and not self.scoring_keys:
-            raise ValueError("api_keys holds no key")
-        if not (self.scoring_keys or self.allow_anonymous or _is_loopback(self.host)):
+        for name in ("api_keys", "event_keys"):
+            if getattr(self, name) is not None and not _keys_in(getattr(self, name)):
+                raise ValueError(f"{name} holds no key")
+        if not (self.scoring_keys or self.allow_anonymous or is_loopback(self.host)):
             raise ValueError(f"host {self.host!r} is beyond loopback, and needs --api-keys or --allow-anonymous")
-        if self.admin_key and self.admin_key.get_secret_value().strip() in ("", *self.scoring_keys):
-            raise ValueError("admin_key must be a key of its own, and none of api_keys")
+        others = ("", *self.scoring_keys, *self.writing_keys)
+        if self.admin_key and self.admin_key.get_secret_value().strip() in others:
+            raise ValueError("admin_key must be a key of its own, and none of api_keys or event_keys")
+        if not set(self.writing_keys).isdisjoint(self.scoring_keys):
+            raise ValueError("event_keys must be keys of their own, and none of api_keys")
         if self.example:
             TypeAdapter(dict[str, object]).validate_json(self.example.read_bytes())
         if self.tls_key and not self.tls_cert:
@@ -111,7 +126,11 @@ class Settings(BaseSettings):
         return self
 
 
-def _is_loopback(host: str) -> bool:
+def _keys_in(listed: SecretStr | None) -> list[str]:
+    return list(filter(None, map(str.strip, listed.get_secret_value().split(",")))) if listed else []
+
+
+def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ip_address(host).is_loopback
     except ValueError:
