@@ -1,1 +1,1 @@
-"""`dinserve score` and `calibrate`. It may use `tables` and the top-level helpers."""
+"""`dinserve score`, `calibrate`, `join` and `events load`. It may use every other layer."""

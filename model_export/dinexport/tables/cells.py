@@ -122,6 +122,13 @@ def as_labels(cells: pl.Series, positive_from: float | None = None, *, may_be_bl
     return labels
 
 
+def as_sequences(cells: pl.Series) -> pl.Series:
+    """An empty cell is 0."""
+    numbers = as_numbers(cells).fill_null(0)
+    refuse(cells, (numbers != numbers.floor()) | ~numbers.is_between(0, 2**31 - 1), "a whole number from 0 to 2^31 - 1")
+    return numbers.cast(pl.Int32)
+
+
 def as_weights(cells: pl.Series, needed: pl.Series) -> pl.Series:
     weights = as_numbers(cells)
     refuse(cells, weights.is_null() & needed, "a weight in every row that is trained on")

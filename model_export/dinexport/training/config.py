@@ -38,6 +38,10 @@ class Log(File):
     time_format: str | None = None
     weight: str | None = None
     """The column that says how many rows each stands for."""
+    sequence: str | None = None
+    """The column of whole numbers that orders a user's rows of one time."""
+    id: str | None = None
+    """The column with the `id` that each row has as a live event."""
     drop: Filter = ()
     """Rows that are treated as if the log didn't have them."""
     train_on: Filter = ()

@@ -16,6 +16,7 @@ from dinexport.tables.cells import (
     as_labels,
     as_lists,
     as_numbers,
+    as_sequences,
     as_weights,
     flattened,
     is_blank,
@@ -41,6 +42,7 @@ NULL, PADDING = -1, -2
 _FEWEST_PAIRS = 30  # Of successive rows, to tell how often a column changes
 # No feature's name can be one of these.
 _USER, _TIME, _LABEL, _ACTION, _WEIGHT = (f"\0{name}" for name in ("user", "time", "label", "action", "weight"))
+_SEQUENCE, _ID = "\0sequence", "\0id"
 
 
 class Ids(NamedTuple):
@@ -99,6 +101,10 @@ class Events:
     """The features that the table of users has."""
     awaited_from: dict[str, int] = field(default_factory=dict)
     """For each label that is still arriving, the time from which it counts as unknown."""
+    sequences: NDArray[np.int32] | None = None
+    """The order among a user's events of one time, from `log.sequence` and list cells. None if all are 0."""
+    event_ids: pl.Series | None = None
+    """From `log.id`."""
 
     @cached_property
     def item_places(self) -> dict[str, int]:
@@ -163,7 +169,8 @@ class _Reader:
     def log(self) -> pl.DataFrame:
         given = self._config.log
         others = {name: each.column or name for name, each in self._config.labels.items()}
-        required = [given.user, given.item, given.time, given.label, *others.values(), *filter(None, [given.weight])]
+        required = [given.user, given.item, given.time, given.label, *others.values()]
+        required += filter(None, [given.weight, given.sequence, given.id])
         required += columns_of((*given.drop, *given.train_on))
         with about(path := self._folder / given.file):
             table = read_table(path, required, self._file_columns.values(), header=given.header)
@@ -184,6 +191,10 @@ class _Reader:
                     own[_LABEL + name] = outcomes.cast(pl.Int8).set(~trained, -1)
                 if given.weight:
                     own[_WEIGHT] = as_weights(table[given.weight].set(~trained, None), trained).cast(pl.Float32)
+                if given.sequence:
+                    own[_SEQUENCE] = as_sequences(table[given.sequence])
+                if given.id:
+                    own[_ID] = as_ids(table[given.id])
                 return pl.DataFrame(own | self._features(table, list(self._file_columns)))
 
     def earlier(self, given: EarlierEvents) -> pl.DataFrame:
@@ -194,13 +205,16 @@ class _Reader:
             required = (user, time, *([item] if needs_item else []))
             table = read_table(path, required, self._file_columns.values(), header=given.header)
             counts = pl.ones(len(table), pl.UInt32, eager=True)
-            if needs_item and given.item_separator:
+            if has_lists := bool(needs_item and given.item_separator):
+                assert given.item_separator
                 counts = (lists := as_lists(table[item], given.item_separator)).list.len().fill_null(0)
                 table = table.with_columns(lists.alias(item)).filter(counts > 0).explode(item)
             table = table.with_columns(pl.col(item).alias(names.item)) if needs_item else table
             with taken_from_rows(counts):
                 own = {_USER: _user_ids(table[user]), _TIME: as_times(table[time], given.time_format)}
                 frame = pl.DataFrame(own | self._features(table, list(self._file_columns)))
+            if has_lists:  # A second cell of the same user and time goes on from the first.
+                frame = frame.with_columns(pl.int_range(pl.len(), dtype=pl.Int32).over(_USER, _TIME).alias(_SEQUENCE))
             return frame.with_columns(pl.lit(-1, pl.Int8).alias(_LABEL), pl.lit(given.action).alias(_ACTION))
 
     def side_table(self, given: SideTable | None, key: str, names: list[str], now: int) -> SideRows | None:
@@ -303,6 +317,7 @@ def read_events(config: Config, folder: Path) -> Events:
     users_ids = Ids.of(frame[_USER])
     anonymous = users_ids.codes == NULL
     codes = np.where(anonymous, len(users_ids.texts) + anonymous.cumsum(dtype=np.int32) - 1, users_ids.codes)
+    sequences = frame[_SEQUENCE].fill_null(0).to_numpy() if _SEQUENCE in frame else None
     order = np.lexsort((frame[_TIME].to_numpy(), codes))  # It is stable, so ties stay in the files' order.
 
     def in_order(values: pl.Series) -> Values:
@@ -338,6 +353,8 @@ def read_events(config: Config, folder: Path) -> Events:
         frame[_WEIGHT].fill_null(0).to_numpy()[order] if config.log.weight else None,
         item_changes,
         tuple(users.names if users else ()),
+        sequences=None if sequences is None else sequences[order],
+        event_ids=frame[_ID].gather(order) if _ID in frame else None,
     )
     _settle_other_labels(events, config)
     return events
