@@ -8,6 +8,7 @@ Precision = Literal["fp32", "fp16", "bf16"]
 
 DEFAULT_PREFIX = "dinserve"
 DEFAULT_EVENTS_PREFIX = "dinserve-events"
+EVENTS_PER_ACTION, EVENTS_DAYS = 1000, 180.0  # What the event store keeps of a user by default
 MIN_ROWS = 1000  # Tables with more rows go to Redis by default.
 
 

@@ -10,7 +10,15 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dinserve import cuda
 from dinserve.cores import usable_cores
-from dinserve.options import DEFAULT_EVENTS_PREFIX, DEFAULT_PREFIX, AttentionChoice, Limits, Precision
+from dinserve.options import (
+    DEFAULT_EVENTS_PREFIX,
+    DEFAULT_PREFIX,
+    EVENTS_DAYS,
+    EVENTS_PER_ACTION,
+    AttentionChoice,
+    Limits,
+    Precision,
+)
 
 _MOST_WORKERS, _MOST_WORKERS_ON_A_CARD = 16, 4  # By default. Each has its own caches, or its own CUDA context.
 
@@ -75,7 +83,12 @@ class Settings(BaseSettings):
     )
     events: SecretStr | None = Field(None, description="keep users' events in this file, or at this Redis URL")
     events_prefix: str = Field(DEFAULT_EVENTS_PREFIX, description="of the event store's keys in Redis")
-    events_timeout_ms: float = Field(100, gt=0, description="how long a request waits for its user's events")
+    create_events: bool = Field(True, description="make the event store if there is none; if not, that is an error")
+    events_per_action: int = Field(
+        EVENTS_PER_ACTION, ge=1, description="the most events that are kept for each user and action"
+    )
+    events_days: float = Field(EVENTS_DAYS, gt=0, allow_inf_nan=False, description="after which events expire")
+    events_timeout_ms: float = Field(250, gt=0, description="how long a request waits for its user's events")
     unavailable_events: Literal["error", "flag"] = Field(
         "error", description="a 503, or degraded scores, if a user's events can't be read"
     )
