@@ -29,12 +29,12 @@ class Timeline:
         if None in times:
             if times.count(None) == len(times):
                 return None
-            times = _ranks(times, are_numbers=True)
+            times = ranks(times, are_numbers=True)
         if all(map(lt, times, times[1:])):
             return None
         places, keys = range(len(times)), [times]
         if self._ties_by_value:
-            keys += [_ranks(lists[name], numbers) for name, numbers in self._are_numbers.items() if name in lists]
+            keys += [ranks(lists[name], numbers) for name, numbers in self._are_numbers.items() if name in lists]
         elif times[0] > times[-1] and all(map(ge, times, times[1:])):  # Newest first, and so are its ties.
             places = places[::-1]
         return sorted(places, key=list(zip(*keys, strict=True)).__getitem__)
@@ -55,7 +55,18 @@ class Timeline:
             yield f"out_of_range:{self.name}"
 
 
-def _ranks(values: list[Any], are_numbers: bool) -> list[Any]:
+def deciding[Column](history: History, times: Column, sequences: Column | None, values: list[Column]) -> list[Column]:
+    """What orders the events of a history, in turn, for the trainer and the server alike.
+
+    `values` are the `ranks` of what the model reads of them, but for what follows from their item at the time of
+    scoring. So events that are still tied are alike to the model, and no order in a file or a store can matter.
+    Where callers may send entries in any order, a sequence has no say, since they can't send it.
+    """
+    heeds_sequence = not (history.times and history.times.ties == "by_value")
+    return [times, *([sequences] if heeds_sequence and sequences is not None else []), *values]
+
+
+def ranks(values: list[Any], are_numbers: bool) -> list[Any]:
     """What values are sorted by: a number itself, or an id's text. Null is before any."""
     if are_numbers:
         return [-math.inf if each is None else each for each in values]

@@ -114,6 +114,10 @@ class Dataset:
                 )
         return found
 
+    def follows_catalogue(self, name: str) -> bool:
+        """Whether a history feature has its item's attribute as of the scored row, and not the event's own."""
+        return name in self._following
+
     def entry_values(self, name: str, rows: Ints, entries: Ints) -> Values:
         """The raw values of a history feature, for each row's entries."""
         if each := self._following.get(name):

@@ -1,5 +1,6 @@
 """The features that a model needs, and the events coded as those features."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,11 +8,12 @@ import numpy as np
 import polars as pl
 from pydantic import ValidationError
 
+from dinexport.tables.columns import plain
 from dinexport.tables.items import Items
 from dinexport.tables.times import SECOND
 from dinexport.training.config import Column, Config, HitColumn
 from dinexport.training.data.dataset import MANY_ROWS, Coded, Dataset
-from dinexport.training.data.events import PADDING, Events, Ids, read_events, read_vectors
+from dinexport.training.data.events import NULL, PADDING, Events, Ids, read_events, read_vectors
 from dinexport.training.data.fitting import FittedTable, Fitter, dense_column
 from dinexport.training.data.neighbours import neighbours_of
 from dinexport.training.data.past import Window, earlier_alike
@@ -30,6 +32,7 @@ from dinserve.bundle.features import (
     IdFeature,
     MapFeature,
     MultiIdFeature,
+    Recall,
     Scaling,
     SeenMap,
     Sessions,
@@ -39,11 +42,14 @@ from dinserve.bundle.features import (
 from dinserve.errors import TrainingError, first_problem
 from dinserve.scoring.derived_inputs import hit_inputs
 
+log = logging.getLogger(__name__)
+
 ACTION, NEIGHBOURS, VECTORS = "action", "neighbours", "item_vector"
 
 _SMALL_WIDTH = 4
 _HIT_BUCKETS = 10
 _AGES_FROM_ROWS = 20_000
+_MANY_TIES = 0.1
 
 
 class _Reading(NamedTuple):
@@ -113,11 +119,53 @@ class _Designer:
             histories=tuple(histories),
             attention=tuple(attention),
             separators={name: each.separator for name, each in candidate.items() if each.kind == "ids"},
+            recall=self._recall(readings),
             **self._derived,
         )
         dataset = Dataset(features, self._events, self._splits, coded)
+        for history in histories:
+            self._order(history, dataset)
         dataset.features = features.model_copy(update={"seen": seen_in(dataset, self._seen_maps)})
         return dataset
+
+    def _recall(self, readings: list[_Reading]) -> Recall:
+        config, events = self._config, self._events
+        candidate = {name: each for name, each in config.columns.items() if not each.history_only}
+        users = [
+            name
+            for name, each in candidate.items()
+            if each.kind == "id" and not each.first_of and plain(each.column or name) == plain(config.log.user)
+        ]
+        others = [each for each in readings if each.history and each.column not in (self._item, *self._attributes)]
+        return Recall(
+            user=next(iter(users), None),
+            item=self._item,
+            actions={
+                each.name: tuple(events.actions.texts) if each.of == "everything" else (each.of,)
+                for each in config.needs.histories
+            },
+            counted={name: hit.action for name, hit in config.hits.items()},
+            action_lists=tuple(each.feature for each in others if each.column not in config.columns),
+            values={each.feature: each.column for each in others if each.column in config.columns},
+            changing=tuple(name for name, (timeline, _) in events.item_changes.items() if timeline.most_rows > 1),
+            lacking=tuple(
+                name
+                for name, hit in config.hits.items()
+                if (events.ids(hit.key).codes[events.with_action(hit.action)] == NULL).any()
+            ),
+        )
+
+    def _order(self, history: History, dataset: Dataset) -> None:
+        events, coded = self._events, self._coded
+        names = [each.name for each in history.features if not dataset.follows_catalogue(each.name)]
+        columns = [events.columns[coded.history_columns[name]] for name in names]
+        coded.windows[history.name] = window = coded.windows[history.name].in_order(events, history, columns)
+        if self._config.needs.reads_order and not history.times and (share := window.tied_share(events)) > _MANY_TIES:
+            log.warning(
+                "%.0f%% of the entries of the history %s have the time of the one before, and %s reads their order. "
+                "Such entries are ordered by their ids. If a column has their real order, name it as log.sequence",
+                100 * share, history.name, self._config.model,
+            )  # fmt: skip
 
     def _open_history(self, need: HistoryNeed) -> list[_Reading]:
         config, events, name = self._config, self._events, need.name
@@ -267,8 +315,6 @@ class _Designer:
             times = Times(
                 name=f"{name}_time", scaling=scaling, ties="by_value", sessions=sessions if need.sessions else None
             )
-            columns = [self._events.columns[self._coded.history_columns[each.name]] for each in features]
-            self._coded.windows[name] = window.with_ties_by_value(self._events, columns)
         return History(name=name, features=features, max_length=max_length, times=times, encoder_outputs=outputs)
 
     def _age_scaling(self, name: str, window: Window) -> Scaling:

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from dinexport.training.data.events import NULL, Events, Ids, Values
 from dinserve.arrays import Ints
+from dinserve.bundle.features import History
+from dinserve.request.timeline import deciding
 
 Flags = NDArray[np.bool_]
 Counts = NDArray[np.int32]
@@ -32,11 +34,16 @@ class Window(NamedTuple):
         lengths = np.minimum(ends - _members_before(is_member, events.users.codes), max_length)
         return cls(np.flatnonzero(is_member), ends, lengths)
 
-    def with_ties_by_value(self, events: Events, columns: list[Values]) -> Self:
-        """A user's members of one time, in the order that the server gives them. Ids' codes follow their text."""
+    def in_order(self, events: Events, history: History, columns: list[Values]) -> Self:
+        """With a user's members of one time as the server orders them. Ids' codes follow their text."""
         ranks = [each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in columns]
-        keys = [each[self.members] for each in (events.users.codes, events.times, *ranks)]
-        return self._replace(members=self.members[np.lexsort(keys[::-1])])
+        keys = [events.users.codes, *deciding(history, events.times, events.sequences, ranks)]
+        return self._replace(members=self.members[np.lexsort([each[self.members] for each in keys[::-1]])])
+
+    def tied_share(self, events: Events) -> float:
+        """Of the members, those that neither time nor sequence puts after the one before."""
+        keys = [each[self.members] for each in (events.users.codes, events.times, events.sequences) if each is not None]
+        return float(np.logical_and.reduce([each[1:] == each[:-1] for each in keys]).sum() / len(self.members))
 
     def padded(self, rows: Ints) -> tuple[Ints, Counts]:
         """The rows' histories as events, oldest first and padded with any event, and their lengths."""

@@ -16,6 +16,7 @@ class Dien(Model):
         settings=("width", "head", "attention", "activation", "auxiliary_loss"),
         histories=(HistoryNeed(CLICKS, of="clicked", items="shared"),),
         regularises_all=True,
+        reads_order=True,
         learns_users=True,
     )
 

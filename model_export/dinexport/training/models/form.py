@@ -43,6 +43,8 @@ class Needs(NamedTuple):
     """Without them a table has only those weights, and all of the model is trained by FTRL-Proximal."""
     regularises_all: bool = False
     """By default only item ids and large tables are regularised."""
+    reads_order: bool = False
+    """The order of a history's entries changes its score."""
     learns_users: bool = False
     """It comes to know users by their histories, which `training.for_new_users` prevents."""
 

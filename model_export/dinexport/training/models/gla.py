@@ -15,6 +15,7 @@ class Gla(Attending):
                 CROSS, "everything", items="none", outcomes=True, counted=True, encoded=lambda sizes: sizes.convolutions
             ),
         ),
+        reads_order=True,
     )
 
     def __init__(self, plan: Plan) -> None:

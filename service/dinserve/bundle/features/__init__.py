@@ -19,6 +19,7 @@ from dinserve.bundle.features.inputs import (
     WeightsFeature,
 )
 from dinserve.bundle.features.own_graph import FusedUnit, OwnGraph
+from dinserve.bundle.features.recall import Recall
 from dinserve.bundle.features.seen import Seen, SeenMap
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "MultiIdFeature",
     "Output",
     "OwnGraph",
+    "Recall",
     "RowNumbers",
     "Scaling",
     "Seen",

@@ -20,6 +20,7 @@ def check_features(features: "Features") -> None:
     _check_ranges(features)
     _check_attention(features)
     _check_graph(features)
+    _check_recall(features)
 
 
 def _require(names: Iterable[str], known: Container[str], kind: str) -> None:
@@ -79,6 +80,16 @@ def _check_supplied(features: "Features") -> None:
         _require([features.catalogue.key], {each.name for each in features.inputs if each.kind == "id"}, "a single id")
         others = {each.name for each in features.inputs} - {features.catalogue.key}
         _require(list(features.catalogue.attributes), others, "an input besides the catalogue's key")
+
+
+def _check_recall(features: "Features") -> None:
+    said = features.recall
+    single_ids = {each.name for each in features.sent_inputs if each.kind == "id"}
+    _require(filter(None, (said.user, said.item)), single_ids, "a single id")
+    _require(said.actions, {each.name for each in features.histories}, "a history")
+    _require(said.counted, {hit.map for hit in features.hits.values()}, "a map of hits")
+    lists = {each.name for each in features.history_lists}
+    _require([*said.item_lists, *said.action_lists, *said.values], lists, "a list of a history")
 
 
 def _check_ranges(features: "Features") -> None:

@@ -11,6 +11,7 @@ from dinserve.bundle.features.checks import check_features
 from dinserve.bundle.features.histories import Attention, History
 from dinserve.bundle.features.inputs import DenseFeature, Feature, Frozen, Hit, IdFeature, MultiIdFeature, Table
 from dinserve.bundle.features.own_graph import OwnGraph
+from dinserve.bundle.features.recall import FromEvents, Recall, tie_to_events, user_id_of
 from dinserve.bundle.features.seen import Seen
 from dinserve.bundle.padding import Padding
 
@@ -59,6 +60,17 @@ class Features(Frozen):
     outputs: tuple[Output, ...] = ()
     """The first gives `scores`. A model with one probability needn't name it."""
     graph: OwnGraph | None = None
+    recall: Recall = Recall()
+
+    @cached_property
+    def user_id(self) -> str | None:
+        """The input that is the user's id, if that is known."""
+        return user_id_of(self)
+
+    @cached_property
+    def from_events(self) -> FromEvents:
+        """Raises a ValueError with the reason if the model can't be scored from a user's events."""
+        return tie_to_events(self)
 
     @cached_property
     def sent_inputs(self) -> tuple[Feature, ...]:
