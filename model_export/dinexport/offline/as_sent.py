@@ -1,6 +1,5 @@
 """A training config's events as a caller would have sent them to `POST /events`."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import orjson
 
 from dinexport.tables.times import SECOND
 from dinexport.training.config import Config
@@ -46,6 +46,11 @@ def carried_values(config: Config, events: Events) -> list[str]:
     ]
 
 
+def _rows(columns: dict[str, list[Any]]) -> Iterator[Sent]:
+    for row in zip(*columns.values(), strict=True):
+        yield {name: each for name, each in zip(columns, row, strict=True) if each is not None}
+
+
 def _each_event(config: Config, events: Events) -> Iterator[Sent]:
     names = carried_values(config, events)
     for start in range(0, count := count_with_users(events), _AT_ONCE):
@@ -60,9 +65,10 @@ def _each_event(config: Config, events: Events) -> Iterator[Sent]:
             columns["sequence"] = [each or None for each in events.sequences[places].tolist()]
         if events.event_ids is not None:
             columns["id"] = events.event_ids.gather(places).to_list()
-        columns |= {name: raw_values(events.columns[name], places) for name in names}
-        for row in zip(*columns.values(), strict=True):
-            yield {name: each for name, each in zip(columns, row, strict=True) if each is not None}
+        if names:
+            values = _rows({name: raw_values(events.columns[name], places) for name in names})
+            columns["values"] = [each or None for each in values]
+        yield from _rows(columns)
 
 
 def events_by_user(config: Config, events: Events) -> Iterator[list[Sent]]:
@@ -71,9 +77,9 @@ def events_by_user(config: Config, events: Events) -> Iterator[list[Sent]]:
     Training counts a repeated row again, and a store takes equal events for one. So each further copy gets an id.
     """
     for _, members in groupby(_each_event(config, events), itemgetter("user")):
-        own, copies = list(members), Counter[tuple[Any, ...]]()
+        own, copies = list(members), Counter[bytes]()
         for event in own:
-            if (earlier := copies[content := tuple(event.items())]) and "id" not in event:
-                event["id"] = f"{checksum(json.dumps(content).encode())[:16]}-{earlier}"
+            if (earlier := copies[content := orjson.dumps(event)]) and "id" not in event:
+                event["id"] = f"{checksum(content)[:16]}-{earlier}"
             copies[content] += 1
         yield own
