@@ -98,6 +98,10 @@ class Unavailable(RequestError):
     status, code = 503, "unavailable"
 
 
+class StoreError(Unavailable):
+    """The event store can't be reached, or doesn't hold what it should."""
+
+
 class DeadlinePassed(RequestError):
     status, code = 504, "deadline_passed"
 

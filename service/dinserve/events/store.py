@@ -1,0 +1,211 @@
+"""The event store: adding, reading, erasing and sweeping, over either storage."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import batched
+from pathlib import Path
+from struct import Struct
+
+import orjson
+
+from dinserve.errors import StoreError
+from dinserve.events.event import SECOND, Event, user_digest
+from dinserve.events.file_storage import FileStorage
+from dinserve.events.record import Past, Retention, tail_entry
+from dinserve.events.redis_storage import RedisStorage
+from dinserve.events.storage import SHARDS, Fold, Storage, Stored
+from dinserve.options import DEFAULT_EVENTS_PREFIX
+from dinserve.rows.remote.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+ERASURE_SECONDS = 0.5
+"""Every worker that can reach the store knows of an erasure within this time."""
+_POLL_SECONDS = 0.2
+_TURN_SECONDS = 86400 / SHARDS  # Each shard is swept once a day.
+_LONG_TAIL_BYTES = 512
+"""A longer tail makes reads dearer, and a shorter one writes."""
+_FOLDS_AT_ONCE = 64
+_MARK = Struct("<16sq")  # The user's digest, and the time that they are erased through
+
+
+class EventStore:
+    """One for a process, on its event loop. Every failure is a StoreError."""
+
+    def __init__(self, storage: Storage, retention: Retention) -> None:
+        self._storage, self.retention = storage, retention
+        self.erased: dict[bytes, int] = {}
+        """By a user's digest, the time through which their events are ignored. It only grows."""
+        self.fault: str | None = None
+        """Why the store couldn't be reached when it was last polled."""
+        self._waiting: list[tuple[Sequence[Event], asyncio.Future[None]]] = []
+        self._writing: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
+
+    async def read(self, user: int | str) -> Past:
+        base, tail = await self._storage.read(user_digest(user))
+        return Past(base, tail, self.retention, time.time())
+
+    async def add(self, events: Sequence[Event]) -> None:
+        """Returns once they are durable. After a failure some may have been added, and sending all again is safe."""
+        self._waiting.append((events, added := asyncio.get_running_loop().create_future()))
+        if not self._writing or self._writing.done():
+            self._writing = self._tasks.start(self._write())
+        await added
+
+    async def _write(self) -> None:
+        """Whatever arrives during one commit shares the next."""
+        while self._waiting:
+            group, self._waiting = self._waiting, []
+            long: list[bytes] = []
+            failure = None
+            try:
+                long = await self._append(event for events, _ in group for event in events)
+            except Exception as error:
+                failure = error
+            for _, added in group:
+                if not added.done():
+                    added.set_exception(failure) if failure else added.set_result(None)
+            await asyncio.sleep(0)
+            try:
+                await self._fold(long, every=True)
+            except StoreError as error:  # The events are safe in their tails.
+                log.warning("%s", error)
+
+    async def _append(self, events: Iterable[Event]) -> list[bytes]:
+        received, erased = int(time.time()), self.erased
+        entries = defaultdict(list)
+        for event in events:
+            digest = user_digest(event.user)
+            if digest not in erased or event.time > erased[digest]:
+                entries[digest].append(tail_entry(event, received))
+        tails = {digest: b"".join(each) for digest, each in entries.items()}
+        return await self._storage.append(tails, _LONG_TAIL_BYTES) if tails else []
+
+    async def _fold(self, digests: Sequence[bytes], every: bool) -> None:
+        """Unless `every`, only those of which something has lapsed. One that loses a race is left to the winner."""
+        for some in batched(digests, _FOLDS_AT_ONCE):
+            folds, clock = [], time.time()
+            for digest, stored in zip(some, await self._storage.read_many(some), strict=True):
+                with suppress(StoreError):  # A damaged record stays, so that reading it fails.
+                    past = Past(*stored, self.retention, clock)
+                    if every or past.has_lapsed:
+                        folds.append(Fold(digest, stored, past.as_base()))
+            if folds:
+                await self._storage.fold(folds)
+            await asyncio.sleep(0)
+
+    async def erase(self, user: int | str) -> None:
+        digest = user_digest(user)
+        while True:
+            [stored] = await self._storage.read_many([digest])
+            past = self._readable(stored)
+            past.erase(round(time.time() * SECOND))
+            if await self._storage.fold([Fold(digest, stored, past.as_base())]):
+                break
+        self._note_erasure(digest, past.erased_through)
+        await self._storage.mark(_MARK.pack(digest, past.erased_through))
+
+    def _readable(self, stored: Stored) -> Past:
+        """A damaged record can be erased too."""
+        try:
+            return Past(*stored, self.retention, time.time())
+        except StoreError:
+            return Past.of([])
+
+    def _note_erasure(self, digest: bytes, through: int) -> None:
+        self.erased[digest] = max(through, self.erased.get(digest, through))
+
+    async def sweep(self, shards: Iterable[int]) -> None:
+        """Deletes what has expired. Reads already leave it out."""
+        for shard in shards:
+            await self._fold(await self._storage.digests_in(shard), every=False)
+        await self._storage.release_space()
+
+    async def follow(self) -> None:
+        """Learns of all erasures so far. From then on it polls for more, and takes turns at sweeping."""
+        await self._read_marks()
+        self._tasks.start(self._keep_polling())
+        self._tasks.start(self._keep_sweeping())
+
+    async def _read_marks(self) -> None:
+        while marks := await self._storage.new_marks():
+            for mark in marks:
+                self._note_erasure(*_MARK.unpack(mark))
+
+    async def _keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            fault = None
+            try:
+                await self._read_marks()
+            except StoreError as error:
+                fault = str(error)
+            if fault != self.fault:
+                log.log(logging.WARNING if fault else logging.INFO, "%s", fault or "The event store is serving again")
+            self.fault = fault
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(_TURN_SECONDS - time.time() % _TURN_SECONDS)
+            try:
+                if not self.fault and (turns := await self._storage.take_turn(round(time.time() / _TURN_SECONDS))):
+                    await self.sweep([turns % SHARDS])
+            except StoreError as error:
+                log.warning("Expired events weren't swept: %s", error)
+
+    async def close(self) -> None:
+        """Finishes the writes that it has been given."""
+        if self._writing:
+            await asyncio.wait([self._writing])
+        await self._tasks.end()
+        await self._storage.close()
+
+
+async def open_store(
+    location: str | Path,
+    retention: Retention | None = None,
+    prefix: str = DEFAULT_EVENTS_PREFIX,
+    create: bool = True,
+    timeout: float = 1.0,
+) -> EventStore:
+    """`location` is a file or a Redis URL. The store remembers `retention`, for whoever opens it with none.
+
+    `timeout` is the seconds that a read waits for Redis.
+    """
+    is_redis = "://" in str(location)
+    storage: Storage = RedisStorage(str(location), prefix, timeout) if is_redis else FileStorage(Path(location))
+    try:
+        if await storage.open(create):
+            log.warning("Made a new, empty event store %s", f"{prefix} in Redis" if is_redis else location)
+        kept = await storage.retention(retention and orjson.dumps(asdict(retention)))
+        store = EventStore(storage, Retention(**orjson.loads(kept or b"{}")))
+        await store.follow()
+    except BaseException:
+        await storage.close()
+        raise
+    return store
+
+
+def load_events(
+    location: str | Path,
+    batches: Iterable[Sequence[Event]],
+    retention: Retention | None = None,
+    prefix: str = DEFAULT_EVENTS_PREFIX,
+) -> None:
+    """Adds events from outside an event loop, also while servers use the store."""
+
+    async def load() -> None:
+        store = await open_store(location, retention, prefix)
+        try:
+            for events in batches:
+                await store.add(events)
+        finally:
+            await store.close()
+
+    asyncio.run(load())
