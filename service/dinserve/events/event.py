@@ -39,6 +39,7 @@ class Event(NamedTuple):
     id: int | str | None = None
     sequence: int = 0
     values: dict[str, Any] | None = None
+    """By feature. A null is kept, since it differs from a value that is left to the catalogue."""
 
 
 def canonical_id(given: int | str) -> int | str:
@@ -166,7 +167,7 @@ def _events_of(sent: list[dict[str, Any]]) -> list[Event]:
         if (event_id := each.get("id")) is not None:
             event_id = canonical_id(event_id)
         if values := each.get("values"):
-            values = {name: _canonical_value(value) for name, value in values.items() if value is not None}
+            values = {name: _canonical_value(value) for name, value in values.items()}
             if len(orjson.dumps(values)) > MAX_VALUES_BYTES:
                 raise refusal(f"over the limit of {MAX_VALUES_BYTES} bytes of JSON", "values")
         user, sequence = canonical_id(each["user"]), each.get("sequence") or 0

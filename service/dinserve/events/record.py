@@ -81,6 +81,10 @@ class Past:
         clock = int(time.time())
         return cls(b"", b"".join(tail_entry(each, clock) for each in events), retention or Retention(), clock)
 
+    def __bool__(self) -> bool:
+        """False for a new user."""
+        return bool(self._trails)
+
     def before(self, action: str, now: int, most: int | None = None) -> Recent:
         """`now` is in microseconds."""
         return Recent(self._trails.get(action) or self._new_trail(action), now, most)

@@ -42,8 +42,8 @@ class EventStore:
         self.erased: dict[bytes, int] = {}
         """By a user's digest, the time through which their events are ignored. It only grows."""
         self.fault: str | None = None
-        """Why the store couldn't be reached when it was last polled."""
-        self._waiting: list[tuple[Sequence[Event], asyncio.Future[None]]] = []
+        """Set while polls fail. Anyone may be shown it, so the cause, which may name a host, is only in the log."""
+        self._waiting: list[tuple[list[tuple[bytes, bytes]], asyncio.Future[None]]] = []
         self._writing: asyncio.Task[None] | None = None
         self._tasks = Tasks()
 
@@ -51,12 +51,21 @@ class EventStore:
         base, tail = await self._storage.read(user_digest(user))
         return Past(base, tail, self.retention, time.time())
 
-    async def add(self, events: Sequence[Event]) -> None:
-        """Returns once they are durable. After a failure some may have been added, and sending all again is safe."""
-        self._waiting.append((events, added := asyncio.get_running_loop().create_future()))
+    async def add(self, events: Sequence[Event]) -> int:
+        """Once they are durable, returns how many were ignored since they came from before their user's erasure.
+
+        After a failure or a cancellation some may have been added, and sending all again is safe.
+        """
+        received, erased, entries = int(time.time()), self.erased, []
+        for event in events:
+            digest = user_digest(event.user)
+            if digest not in erased or event.time > erased[digest]:
+                entries.append((digest, tail_entry(event, received)))
+        self._waiting.append((entries, added := asyncio.get_running_loop().create_future()))
         if not self._writing or self._writing.done():
             self._writing = self._tasks.start(self._write())
         await added
+        return len(events) - len(entries)
 
     async def _write(self) -> None:
         """Whatever arrives during one commit shares the next."""
@@ -65,7 +74,7 @@ class EventStore:
             long: list[bytes] = []
             failure = None
             try:
-                long = await self._append(event for events, _ in group for event in events)
+                long = await self._append(entry for entries, _ in group for entry in entries)
             except Exception as error:
                 failure = error
             for _, added in group:
@@ -77,14 +86,11 @@ class EventStore:
             except StoreError as error:  # The events are safe in their tails.
                 log.warning("%s", error)
 
-    async def _append(self, events: Iterable[Event]) -> list[bytes]:
-        received, erased = int(time.time()), self.erased
-        entries = defaultdict(list)
-        for event in events:
-            digest = user_digest(event.user)
-            if digest not in erased or event.time > erased[digest]:
-                entries[digest].append(tail_entry(event, received))
-        tails = {digest: b"".join(each) for digest, each in entries.items()}
+    async def _append(self, entries: Iterable[tuple[bytes, bytes]]) -> list[bytes]:
+        by_user = defaultdict(list)
+        for digest, entry in entries:
+            by_user[digest].append(entry)
+        tails = {digest: b"".join(each) for digest, each in by_user.items()}
         return await self._storage.append(tails, _LONG_TAIL_BYTES) if tails else []
 
     async def _fold(self, digests: Sequence[bytes], every: bool) -> None:
@@ -139,16 +145,17 @@ class EventStore:
                 self._note_erasure(*_MARK.unpack(mark))
 
     async def _keep_polling(self) -> None:
+        logged = None
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            fault = None
+            cause = None
             try:
                 await self._read_marks()
             except StoreError as error:
-                fault = str(error)
-            if fault != self.fault:
-                log.log(logging.WARNING if fault else logging.INFO, "%s", fault or "The event store is serving again")
-            self.fault = fault
+                cause = str(error)
+            if cause != logged:
+                log.log(logging.WARNING if cause else logging.INFO, "%s", cause or "The event store is serving again")
+            logged, self.fault = cause, cause and "the event store can't be read; the log says why"
 
     async def _keep_sweeping(self) -> None:
         while True:

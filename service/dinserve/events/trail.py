@@ -108,6 +108,8 @@ class Recent:
         oldest_dropped, newest_dropped = trail.dropped
         self.is_partial = oldest_dropped < now and (lacking > 0 or (start < stop and times[start] <= newest_dropped))
         """Whether an event that was dropped could have been among them."""
+        self.dropped = newest_dropped if oldest_dropped < now else None
+        """The newest time of any that were dropped, unless none of those was before `now`."""
         if start < stop:
             start = bisect_left(times, times[start], 0, start)
         self._trail, self._start, self._stop = trail, start, stop
