@@ -13,6 +13,7 @@ from dinserve.request.ranking import Ranking
 from dinserve.request.schema import BodyValidator, too_many_candidates
 from dinserve.request.sent_padding import FILLERS, SentPadding, sent_padding
 from dinserve.request.timeline import Timeline
+from dinserve.request.user_key import UserKeyRules
 
 Section = dict[str, Any]
 _MAX_IGNORED = 10_000
@@ -40,6 +41,9 @@ class Request:
     """By history, for those that look padded."""
     first: int = 0
     """Of a part of a large request: the position of its first candidate in the whole."""
+    user_key: str | None = None
+    maps_to_recall: list[str] | None = None
+    """None unless it is left to the event store, which then supplies these maps and every history."""
 
 
 class RequestParser:
@@ -52,6 +56,7 @@ class RequestParser:
         self._histories = [(each.name, each.list_names, each.max_length, each.kept_part) for each in features.histories]
         self._timelines = {each.name: Timeline(each, features.seen) for each in features.histories if each.times}
         self._cut_is_unknown = {each.name for each in features.histories if not each.keeps}
+        self._user_key = UserKeyRules(features)
         self._filler_runs = features.seen.filler_runs
         self._history_features = {name for each in features.histories for name in each.list_names}
 
@@ -96,6 +101,10 @@ class RequestParser:
             values = candidates[name]
             if not isinstance(values, Pieces) and values.count(values[0]) == len(values):
                 request.columns[name] = values[:1]
+        if self._timelines:
+            request.now = sections.get("now")
+        if sections.get("user_key") is not None:
+            self._read_user_key(request, sections)
         if request.count and len(request.columns) < len(self._inputs):
             for name in self._inputs:
                 if name not in request.columns:
@@ -103,9 +112,8 @@ class RequestParser:
                         raise InvalidRequest("missing; expected it under user or candidates", name)
                     request.columns[name], request.omitted[name] = [None], range(request.count)
 
-        if self._timelines:
-            request.now = sections.get("now")
-        await self._read_history(request, history or {})
+        if request.maps_to_recall is None:
+            await self._read_history(request, history or {})
         if "bids" in sections or "top_k" in sections or "powers" in sections:
             request.ranking = Ranking.asked_for(sections)
             if request.ranking:
@@ -113,6 +121,17 @@ class RequestParser:
         if request.ignored:
             request.ignored = list(dict.fromkeys(request.ignored))
         return request
+
+    def _read_user_key(self, request: Request, sections: Section) -> None:
+        request.user_key, rules = str(sections["user_key"]), self._user_key
+        rules.fill_user_id(request.user_key, request.columns)
+        if sections.get("history") is not None:
+            return
+        maps = [name for name in rules.maps() if name not in request.columns]
+        if maps or self._histories:
+            request.maps_to_recall, request.now, request.doubts = maps, rules.now(sections.get("now")), []
+            request.columns |= {name: [None] for name in maps}
+            request.sent_lengths = {title: max_length for title, _, max_length, _ in self._histories}  # At most
 
     def _ignore(self, request: Request, section: str, name: str) -> None:
         """A feature that the model does use is never ignored for being in the wrong place."""

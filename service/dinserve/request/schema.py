@@ -18,10 +18,10 @@ from dinserve.request.ranking import FIRST_OUTPUT
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
-_SECTIONS = {"user", "history", "candidates", "model_version", "now", "bids", "alpha", "powers", "top_k"}
+_SECTIONS = {"user", "user_key", "history", "candidates", "model_version", "now", "bids", "alpha", "powers", "top_k"}
 _MOST_POWER = 100
 _MOST_WHOLE = 2**24  # Float32 holds every integer up to this one.
-_LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
+LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_LIST_TO_CUT = 10_000
 _OBJECTS_WITH_COLUMNS = 8
 _CANDIDATE_FORMS = ("columns", "rows")
@@ -39,11 +39,11 @@ def _one_of(expected: str, *choices: CoreSchema) -> CoreSchema:
     )
 
 
-def _list(item: CoreSchema, at_most: int, at_least: int | None = None) -> CoreSchema:
+def _list(item: CoreSchema, at_most: int | None, at_least: int | None = None) -> CoreSchema:
     return schema.list_schema(item, min_length=at_least, max_length=at_most, fail_fast=True)
 
 
-def _quick_list(item: CoreSchema, at_most: int) -> CoreSchema:
+def _quick_list(item: CoreSchema, at_most: int | None) -> CoreSchema:
     """It takes what `_list` takes, but first tries one type for the whole list, and not each type for each value."""
     choices = item["schema"].get("choices", ())
     uniform = [_list(schema.nullable_schema(each), at_most) for each in choices if each["type"] != "chain"]
@@ -66,25 +66,30 @@ _COUNT = _one_of(
 _POWER = schema.float_schema(strict=True, allow_inf_nan=False, ge=-_MOST_POWER, le=_MOST_POWER)
 _TIME = _one_of(
     "Unix time in seconds, and not milliseconds",
-    schema.float_schema(strict=True, gt=-_LATEST_TIME, lt=_LATEST_TIME, allow_inf_nan=False),
+    schema.float_schema(strict=True, gt=-LATEST_TIME, lt=LATEST_TIME, allow_inf_nan=False),
+)
+_INTEGER = schema.int_schema(strict=True)
+# From 2^53 on, a float may be the rounding of another integer.
+_WHOLE_FLOAT = schema.chain_schema(
+    [schema.float_schema(strict=True, allow_inf_nan=False, gt=-(2**53), lt=2**53), schema.int_schema()]
+)
+_USER_KEY = _one_of(
+    f"an integer, or text of 1 to {MAX_ID_LENGTH} characters",
+    *(_INTEGER, schema.str_schema(strict=True, min_length=1, max_length=MAX_ID_LENGTH), _WHOLE_FLOAT),
 )
 
 
 def id_schema(feature: IdFeature) -> CoreSchema:
     if feature.coding.kind == "buckets":
         return _NUMBER
-    integer = schema.int_schema(strict=True)
-    # From 2^53 on, a float may be the rounding of another integer.
-    exact = schema.float_schema(strict=True, allow_inf_nan=False, gt=-(2**53), lt=2**53)
-    whole_float = schema.chain_schema([exact, schema.int_schema()])
     if feature.coding.kind != "rows":
         text = schema.str_schema(strict=True, max_length=MAX_ID_LENGTH)
-        return _one_of(f"an integer, or text of at most {MAX_ID_LENGTH} characters", integer, text, whole_float)
+        return _one_of(f"an integer, or text of at most {MAX_ID_LENGTH} characters", _INTEGER, text, _WHOLE_FLOAT)
     digits = schema.str_schema(
         strict=True, max_length=MAX_ID_LENGTH, pattern=f"^(0|-?[1-9][0-9]{{0,{MAX_DIGITS - 1}}})$"
     )
     expected = "an integer (this model knows only row numbers for it, and no text)"
-    return _one_of(expected, integer, schema.chain_schema([digits, schema.int_schema()]), whole_float)
+    return _one_of(expected, _INTEGER, schema.chain_schema([digits, schema.int_schema()]), _WHOLE_FLOAT)
 
 
 def _longest(feature: MultiIdFeature) -> int:
@@ -103,6 +108,10 @@ def value_schema(feature: Feature) -> CoreSchema:
     if isinstance(feature, MultiIdFeature):
         return schema.nullable_schema(_list(id_schema(feature), _longest(feature)))
     return id_schema(feature)
+
+
+def column_schema(feature: Feature) -> CoreSchema:
+    return _quick_list(value_schema(feature), None)
 
 
 def _optional(value: CoreSchema) -> schema.TypedDictField:
@@ -148,6 +157,7 @@ def request_schema(features: Features, limits: Limits, rows_first: bool = False,
     candidates = schema.union_schema(choices[::-1] if rows_first else choices, mode="left_to_right")
     sections = {
         "user": _optional(_section(values)),
+        "user_key": schema.typed_dict_field(_USER_KEY, required=False),
         "history": _optional(_section(history)),
         "candidates": schema.typed_dict_field(candidates, required=False),
         "model_version": _VERSION_FIELD,

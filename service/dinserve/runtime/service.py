@@ -101,7 +101,7 @@ class Service:
         reply, notes, assembled = await model.answer(request, partial(self._run, caller, times))
         if explain:
             results = await self._batcher.run(model.explainer.step(request), assembled.jobs, caller)
-            reply["attention"] = model.explainer.joined(assembled, results)
+            reply["attention"] = model.explainer.joined(assembled, results, notes.recalled)
         times.append(time.monotonic())
         return reply, notes
 

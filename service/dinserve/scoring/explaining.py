@@ -18,6 +18,7 @@ from dinserve.engines.engine import AttentionStage, Engine, bounds_of
 from dinserve.errors import TooManyCandidates
 from dinserve.request.parsing import Request
 from dinserve.scoring.assembly import Assembled
+from dinserve.scoring.recall.recalled import Recalled
 
 MAX_WEIGHTS = 1_000_000
 
@@ -87,8 +88,10 @@ class Explainer:
             columns.append((sent, column_at))
         return Step(lambda jobs: list(map(partial(self._parts, columns), jobs)), self._cost.of)
 
-    def joined(self, assembled: Assembled, results: Sequence[Sequence[_Part]]) -> dict[str, Any]:
-        """By unit."""
+    def joined(
+        self, assembled: Assembled, results: Sequence[Sequence[_Part]], recalled: Recalled | None = None
+    ) -> dict[str, Any]:
+        """By unit. Entries that came from the store are named, since the caller hasn't seen them."""
         explained = {}
         for index, (_, unit, history) in enumerate(self._units):
             rows = [row for parts in results for row in parts[index].rows]
@@ -98,6 +101,8 @@ class Explainer:
                 rows, padding = [rows[place] for place in places], padding[places]
             names = [each.name for each in history.features]
             explained[unit.name] = {"features": names, "weights": rows, "padding": padding}
+            if recalled:
+                explained[unit.name]["events"] = recalled.events_of(history.name)
         return explained
 
     def _ready(self, job: Job) -> Job:

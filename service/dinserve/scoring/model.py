@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.engines.engine import Engine
 from dinserve.engines.probes import replay_probes
 from dinserve.errors import BundleError, InvalidRequest, Unavailable
+from dinserve.events.record import Past
 from dinserve.options import Limits
 from dinserve.request.pacing import pause
 from dinserve.request.pacing import without_waiting as without_waiting
@@ -27,6 +29,7 @@ from dinserve.scoring.direct_rows import DirectRows
 from dinserve.scoring.explaining import Explainer
 from dinserve.scoring.oddities import MapCheck
 from dinserve.scoring.parts import Divider, joined
+from dinserve.scoring.recall.recaller import ReadEvents, Recaller
 from dinserve.scoring.reply_notes import Notes
 
 _DEFAULT_LIMITS = Limits()
@@ -46,6 +49,10 @@ def run_here(engine: Engine, assembled: Assembled) -> list[Floats]:
     return [engine.run([job]) for job in assembled.jobs]
 
 
+def _one_moment_of(live: Overlay | None) -> AbstractContextManager[Overlay | None]:
+    return live.as_it_is_now() if live else nullcontext()
+
+
 class Preparer:
     """The first half of a request's path, from its body to the engine's jobs."""
 
@@ -56,28 +63,48 @@ class Preparer:
         self._direct = DirectRows(features, source)
         self.divider, self._map_checks = Divider(features), [MapCheck(features, hit) for hit in features.hits.values()]
 
-    async def prepare(self, request: Request) -> tuple[Assembled, Notes]:
+    async def prepare(self, request: Request, read_events: ReadEvents | None = None) -> tuple[Assembled, Notes]:
         """With the bundle's files as the source, and outside a server, this never suspends."""
         notes, overlay = Notes(self.features, request), self.source.overlay
         if not request.count:
             return Assembled([]), notes
+        if request.maps_to_recall is not None:
+            return await self._by_user(request, notes, read_events), notes
         if steps := self.divider.steps(request):
-            return await self._in_parts(request, steps, notes), notes
+            with _one_moment_of(overlay) as moment:
+                return await self._in_parts(request, steps, notes, overlay, moment), notes
         return await self._at_once(request, notes, overlay, overlay, self._map_checks), notes
 
-    async def _in_parts(self, request: Request, steps: list[slice], notes: Notes) -> Assembled:
+    @cached_property
+    def _recaller(self) -> Recaller:
+        return Recaller(self.features, self.source)
+
+    async def _by_user(self, request: Request, notes: Notes, read_events: ReadEvents | None) -> Assembled:
+        if not read_events:
+            message = "there is no event store to read the user's past from. Serve with --events, or send the history"
+            raise InvalidRequest(message, "user_key")
+        past = await read_events(str(request.user_key))
+        if problem := self.source.why_not_ready:
+            raise Unavailable(problem)
+        with _one_moment_of(live := self.source.overlay) as moment:
+            notes.recalled = await self._recaller.complete(request, past, moment)
+            if steps := self.divider.steps(request):
+                return await self._in_parts(request, steps, notes, live, moment)
+            return await self._at_once(request, notes, live, moment, self._map_checks)
+
+    async def _in_parts(
+        self, request: Request, steps: list[slice], notes: Notes, live: Overlay | None, moment: Overlay | None
+    ) -> Assembled:
         """Each part is a request of its own. All see the live updates of one moment."""
-        live, parts = self.source.overlay, []
-        shared = [each for each in self._map_checks if self.divider.is_shared(request, each.name)]
+        shared, parts = [each for each in self._map_checks if self.divider.is_shared(request, each.name)], []
         for check in shared:
             await check.note(request, notes)
         map_checks = [each for each in self._map_checks if each not in shared]
-        with live.as_it_is_now() if live else nullcontext() as overlay:
-            for step in steps:
-                await pause()
-                part = self.divider.take(request, step)
-                parts.append(await self._at_once(part, own := Notes(self.features, part), live, overlay, map_checks))
-                notes.include(own)
+        for step in steps:
+            await pause()
+            part = self.divider.take(request, step)
+            parts.append(await self._at_once(part, own := Notes(self.features, part), live, moment, map_checks))
+            notes.include(own)
         return await joined(parts, steps)
 
     async def _at_once(
@@ -130,9 +157,11 @@ class Model(Preparer):
         super().__init__(bundle, source or Source(bundle, self.engine.holds_rows_of), limits)
         self.explainer, self.padded_rows = Explainer(self.features, self.engine), PaddedRows(self.features, limits)
 
-    async def answer(self, request: Request, run: Runner) -> tuple[dict[str, Any], Notes, Assembled]:
+    async def answer(
+        self, request: Request, run: Runner, read_events: ReadEvents | None = None
+    ) -> tuple[dict[str, Any], Notes, Assembled]:
         """The whole path of a parsed request, for every caller."""
-        assembled, notes = await self.prepare(request)
+        assembled, notes = await self.prepare(request, read_events)
         return self.reply(request, assembled, notes, await run(self.engine, assembled)), notes, assembled
 
     def reply(self, request: Request, assembled: Assembled, notes: Notes, job_scores: list[Floats]) -> dict[str, Any]:
@@ -167,10 +196,13 @@ class Model(Preparer):
             message += ", and embeddings small enough for the server's --precision fp16"
         return InvalidRequest(message, f"candidates[{position}]")
 
-    def predict(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
-        """The reply to a /predict body, computed on this thread from the bundle's files."""
+    def predict(self, body: bytes | dict[str, Any], past: Past | None = None) -> dict[str, Any]:
+        """The reply to a /predict body, computed on this thread from the bundle's files and the user's `past`."""
+
+        async def read_events(_: str) -> Past | None:
+            return past
 
         async def run(engine: Engine, assembled: Assembled) -> list[Floats]:
             return run_here(engine, assembled)
 
-        return without_waiting(self.answer(self.parse(body), run))[0]
+        return without_waiting(self.answer(self.parse(body), run, None if past is None else read_events))[0]

@@ -6,15 +6,27 @@ from itertools import repeat
 from dinserve.bundle.features import Features
 from dinserve.request.parsing import Request
 from dinserve.rows.vocabulary import Id
+from dinserve.scoring.recall.recalled import Recalled
 
-REASONS = ("null", "empty", "padded", "cut", "out_of_range", "future", "unavailable", "stale")
+REASONS = ("null", "empty", "padded", "cut", "out_of_range", "future", "forgotten", "unavailable", "stale")
 """What a label under `degraded` may have before its colon."""
 MAX_UNKNOWN = 100_000
 """The most ids that are listed for one feature."""
 
 
 class Notes:
-    __slots__ = ("_features", "_listed", "_request", "degraded", "explained", "id_counts", "last_update", "unknown")
+    __slots__ = (
+        "_features",
+        "_listed",
+        "_request",
+        "degraded",
+        "explained",
+        "id_counts",
+        "last_update",
+        "recalled",
+        "unknown",
+        "user_key",
+    )
 
     def __init__(self, features: Features, request: Request) -> None:
         self._features = features
@@ -26,6 +38,9 @@ class Notes:
         """For the metrics: how many ids each id feature had."""
         self.last_update: int | None = None
         """For the logs: how far the live updates had got, on a server that follows them."""
+        self.user_key = request.user_key
+        self.recalled: Recalled | None = None
+        """For the logs and /explain: what the event store supplied."""
         self.explained: dict[str, set[int]] = {}
         """Places in a column that are null only because of their item, of which the reply already tells."""
 

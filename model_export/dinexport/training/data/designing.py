@@ -18,7 +18,7 @@ from dinexport.training.data.fitting import FittedTable, Fitter, dense_column
 from dinexport.training.data.neighbours import neighbours_of
 from dinexport.training.data.past import Window, earlier_alike
 from dinexport.training.data.recording import seen_in, seen_map
-from dinexport.training.data.side_tables import places_in
+from dinexport.training.data.side_tables import Timeline, places_in
 from dinexport.training.data.splits import Splits, split
 from dinexport.training.models.form import HistoryNeed
 from dinserve.bundle.features import (
@@ -147,12 +147,19 @@ class _Designer:
             counted={name: hit.action for name, hit in config.hits.items()},
             action_lists=tuple(each.feature for each in others if each.column not in config.columns),
             values={each.feature: each.column for each in others if each.column in config.columns},
-            changing=tuple(name for name, (timeline, _) in events.item_changes.items() if timeline.most_rows > 1),
+            changing=tuple(name for name, (timeline, _) in events.item_changes.items() if self._changes(timeline)),
             lacking=tuple(
                 name
                 for name, hit in config.hits.items()
                 if (events.ids(hit.key).codes[events.with_action(hit.action)] == NULL).any()
             ),
+        )
+
+    def _changes(self, timeline: Timeline) -> bool:
+        """Whether an item had two values, or was shown before it had one."""
+        items, times = self._events.ids(self._item).codes, self._events.times
+        return timeline.most_rows > 1 or bool(
+            (timeline.places(items, times) != timeline.places(items, times.max())).any()
         )
 
     def _order(self, history: History, dataset: Dataset) -> None:

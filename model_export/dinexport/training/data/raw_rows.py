@@ -51,19 +51,34 @@ def _unless_stored(config: Config, dataset: Dataset, attribute: str, event: int,
     return _like_null(dataset, attribute) if value is None else value
 
 
+def _candidate(config: Config, dataset: Dataset, row: int) -> dict[str, list[Any]]:
+    events, columns = dataset.events, {}
+    for name in (each.name for each in dataset.features.sent_inputs if each.kind != "map"):
+        if name not in dataset.from_catalogue:
+            columns[name] = [_raw(events.columns[name], row)]
+        elif name in events.item_table:
+            value = _unless_stored(config, dataset, name, row, _raw(events.columns[name], row))
+            columns |= {} if value is None else {name: [value]}
+    return columns
+
+
+def request_by_user(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
+    """It leaves the histories and the hits to an event store. The row must have a user."""
+    events, candidate = dataset.events, _candidate(config, dataset, row)
+    return {
+        "user_key": _raw(events.users, row),
+        "now": int(events.times[row]) / SECOND,
+        "candidates": {name: values for name, values in candidate.items() if name != dataset.features.recall.user},
+    }
+
+
 def raw_request(config: Config, dataset: Dataset, row: int) -> dict[str, Any]:
     """It leaves to the catalogue what that has right for the row's time, and sends what has changed since.
 
     Entries' attributes that can't change are sent too.
     """
     features, events, supplied = dataset.features, dataset.events, dataset.from_catalogue
-    request: dict[str, Any] = {"user": {}, "history": {}, "candidates": {}}
-    for name in (each.name for each in features.sent_inputs if each.kind != "map"):
-        if name not in supplied:
-            request["candidates"][name] = [_raw(events.columns[name], row)]
-        elif name in events.item_table:
-            value = _unless_stored(config, dataset, name, row, _raw(events.columns[name], row))
-            request["candidates"] |= {} if value is None else {name: [value]}
+    request: dict[str, Any] = {"user": {}, "history": {}, "candidates": _candidate(config, dataset, row)}
 
     own = np.arange(np.searchsorted(events.users.codes, events.users.codes[row]), row)
     past = own[events.times[own] < events.times[row]]
