@@ -14,6 +14,7 @@ from dinexport.exactness import exact_float32
 from dinexport.export.building import build
 from dinexport.export.check_rows import read_check
 from dinexport.export.doubts import Doubt, doubts_about, facts_about
+from dinexport.export.events import HistoryAction, recall_of
 from dinexport.export.preprocessing import preprocessed_features, with_examples, with_preprocessing
 from dinexport.export.sides import lists_of, with_sides
 from dinexport.export.writing import Assurance, Original, Vocabularies, with_catalogue, write_bundle
@@ -25,7 +26,7 @@ from dinexport.readers.keras import KerasModel
 from dinexport.readers.pickles import origin_of
 from dinexport.tables.items import Items, read_items
 from dinexport.tables.json_files import read_json
-from dinserve.bundle.features import Features
+from dinserve.bundle.features import Features, Recall
 from dinserve.bundle.reader import NAME_PATTERN, Bundle
 from dinserve.errors import ExportError, first_problem
 
@@ -45,6 +46,8 @@ class Options:
     name: str | None = None
     unverified: bool = False
     user: Collection[str] = ()
+    history_action: HistoryAction | None = None
+    user_id: str | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None and not re.fullmatch(NAME_PATTERN, self.name):
@@ -59,6 +62,9 @@ class Options:
 
     def given_items(self, features: Features) -> Items | None:
         return read_items(self.items, features, self.item_key, self.items_as_of) if self.items else None
+
+    def given_recall(self, features: Features) -> Recall:
+        return recall_of(features, self.history_action, self.user_id, None if self.items else self.item_key)
 
     def given_checks(self, features: Features, doubts: Sequence[Doubt]) -> list[Original]:
         if self.check is None:
@@ -173,4 +179,5 @@ def export_trained(
         [each.name for each in features.inputs if each.name in options.user],
         model_name=options.name,
         assurance=assurance,
+        recall=options.given_recall(features),
     )

@@ -19,7 +19,7 @@ from dinexport.negative_rates import NegativeRate, corrections
 from dinexport.nn.model import Din
 from dinexport.tables.items import Items
 from dinserve.arrays import Floats
-from dinserve.bundle.features import Features
+from dinserve.bundle.features import Features, Recall
 from dinserve.bundle.reader import Bundle
 from dinserve.bundle.summary import Summary
 from dinserve.bundle.writer import BundleWriter
@@ -131,9 +131,12 @@ def write_contents(
     assurance: Assurance | None = None,
     standalone: tuple[Standalone, Path] | None = None,
     summary: Summary | None = None,
+    recall: Recall | None = None,
 ) -> Bundle:
     """The features describe the `items` already. Only stored scores can confirm what is in doubt."""
     features, (doubts, may_stay_in_doubt, read_from) = contents.features, assurance or Assurance()
+    if recall:
+        features = Features(**features.model_dump() | {"recall": recall})
     if doubts and not may_stay_in_doubt and all(callable(each.scores) for each in originals):
         raise refusal(doubts, features)
     identity = {"name": model_name, "purpose": purpose, "items_time": items and items.time}

@@ -80,6 +80,7 @@ def _export(ranker: Ranker, program: Program, out: Path, options: Options) -> Bu
         negative_rate=options.negative_rate,
         model_name=options.name,
         assurance=Assurance(doubts, options.unverified, ranker.title),
+        recall=options.given_recall(features),
     )
     fuse = True
     while True:

@@ -13,6 +13,7 @@ from torch import nn
 
 from dinexport.exactness import exact_float32
 from dinexport.export.checks import Mismatch
+from dinexport.export.events import HistoryAction
 from dinexport.export.importing import Options, Unlike, export_trained, importer_for
 from dinexport.export.writing import Original
 from dinexport.importers import IMPORTERS, deepctr_torch, fuxictr, torch_rechub
@@ -57,6 +58,8 @@ def export_model(
     onnx: AnyPath | None = None,
     negative_rate: NegativeRate = 1,
     name: str | None = None,
+    history_action: HistoryAction | None = None,
+    user_id: str | None = None,
 ) -> str:
     """Write a ranking model as a bundle in the folder `out`, and return the model's version.
 
@@ -88,7 +91,20 @@ def export_model(
         return None if given is None else Path(given)
 
     own, user = encoders if isinstance(encoders, Mapping) else path(encoders), [user] if isinstance(user, str) else user
-    options = Options(check, own, path(items), item_key, items_as_of, path(onnx), negative_rate, name, unverified, user)
+    options = Options(
+        check,
+        own,
+        path(items),
+        item_key,
+        items_as_of,
+        path(onnx),
+        negative_rate,
+        name,
+        unverified,
+        user,
+        history_action,
+        user_id,
+    )
     given = Given(example, history, logits, outputs, regression)
     with torch.random.fork_rng(devices=[]), exact_float32():
         if isinstance(model, nn.Module):

@@ -72,6 +72,11 @@ def _rates(argument: str) -> float | dict[str, float]:
         raise argparse.ArgumentTypeError("expected a number, or NAME=NUMBER for each output") from None
 
 
+def _actions(argument: str) -> str | dict[str, str]:
+    pairs = [each.rpartition("=") for each in _utf8(argument).split(",")]
+    return {name: action for name, _, action in pairs} if "=" in argument or len(pairs) > 1 else pairs[0][2]
+
+
 def _with_updates(arguments: argparse.Namespace) -> tuple[Bundle, Any]:
     from dinexport.offline.replaying import Replay
     from dinserve.rows.remote.log_places import beside
@@ -101,9 +106,10 @@ def _export(arguments: argparse.Namespace) -> None:
     _need_export_extra("exporting")
     from dinexport.export.checkpoint import export_checkpoint
     from dinexport.onnx_files.exporting import export_onnx
+    from dinserve.bundle.features.recall import in_words
 
     names = ("check", "encoders", "raw_values", "items", "item_key", "items_as_of", "onnx", "negative_rate", "name")
-    options = {name: getattr(arguments, name) for name in (*names, "unverified")}
+    options = {name: getattr(arguments, name) for name in (*names, "unverified", "history_action", "user_id")}
     export = export_onnx if arguments.checkpoint.suffix.lower() == ".onnx" else export_checkpoint
     bundle = export(arguments.checkpoint, arguments.config, arguments.out, **options)
     manifest = bundle.manifest
@@ -113,6 +119,8 @@ def _export(arguments: argparse.Namespace) -> None:
     if catalogue := manifest.features.catalogue:
         count = manifest.count("catalogue_index")
         print(f"Its catalogue has {', '.join(catalogue.attributes)} for {count:,} values of {catalogue.key}.")
+    if manifest.features.histories:
+        print(in_words(manifest.features))
 
 
 def _in_redis(arguments: argparse.Namespace) -> None:
@@ -184,6 +192,9 @@ def _parser() -> argparse.ArgumentParser:
         "--item-key", help="the feature that identifies an item (default: attention's query with most ids)"
     )
     export.add_argument("--items-as-of", type=int, default=0, metavar="N", help="live updates up to N are in --items")
+    text = "which events its histories hold, for requests by user_key: ACTION, or LIST=ACTION for each"
+    export.add_argument("--history-action", type=_actions, metavar="ACTION", help=f"{text} (default: clicked, if one)")
+    export.add_argument("--user-id", metavar="FEATURE", help="the feature that user_key fills (default: user_id)")
     export.add_argument("--name", help="of the model, the same for all its versions, which then share item updates")
     export.add_argument("--out", type=Path, required=True, help="the bundle's folder")
 

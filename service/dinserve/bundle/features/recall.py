@@ -135,3 +135,22 @@ def tie_to_events(features: "Features") -> FromEvents:
         assert isinstance(key, IdFeature)
         maps[hit.map] = TiedMap(hit.map, said.counted[hit.map], column(key, hit.key))
     return FromEvents(tuple(map(tied, features.histories)), tuple(maps.values()))
+
+
+def in_words(features: "Features") -> str:
+    """For people, who must check that the defaults are true of their model."""
+    try:
+        histories, maps = features.from_events
+    except ValueError as reason:
+        return f"It can't be scored by user_key: {reason}."
+
+    def source(column: Column) -> str:
+        return f"the {column.name if column.holds not in ('item', 'action') else column.holds}"
+
+    parts = [
+        f"{', '.join(f'{each.feature.name} has {source(each)}' for each in columns)} of {' and '.join(actions)} events"
+        for _, actions, columns in histories
+    ]
+    parts += [f"{name} counts {action} events by {source(key)}" for name, action, key in maps]
+    parts += [f"{features.user_id} is the key"] * bool(features.user_id)
+    return f"By user_key, {'; '.join(parts) or 'nothing is filled in'}."
