@@ -1,7 +1,7 @@
 """A training config's events as a caller would have sent them to `POST /events`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -46,9 +46,9 @@ def carried_values(config: Config, events: Events) -> list[str]:
     ]
 
 
-def _rows(columns: dict[str, list[Any]]) -> Iterator[Sent]:
+def _rows(columns: dict[str, list[Any]], even_null: Container[str] = ()) -> Iterator[Sent]:
     for row in zip(*columns.values(), strict=True):
-        yield {name: each for name, each in zip(columns, row, strict=True) if each is not None}
+        yield {name: each for name, each in zip(columns, row, strict=True) if each is not None or name in even_null}
 
 
 def _each_event(config: Config, events: Events) -> Iterator[Sent]:
@@ -66,13 +66,13 @@ def _each_event(config: Config, events: Events) -> Iterator[Sent]:
         if events.event_ids is not None:
             columns["id"] = events.event_ids.gather(places).to_list()
         if names:
-            values = _rows({name: raw_values(events.columns[name], places) for name in names})
+            values = _rows({name: raw_values(events.columns[name], places) for name in names}, events.item_changes)
             columns["values"] = [each or None for each in values]
         yield from _rows(columns)
 
 
 def events_by_user(config: Config, events: Events) -> Iterator[list[Sent]]:
-    """Each user's, in order of time. What is null is left out, and so are events with no user.
+    """Each user's, in order of time. Events with no user are left out, and so is a null that no catalogue would fill.
 
     Training counts a repeated row again, and a store takes equal events for one. So each further copy gets an id.
     """
