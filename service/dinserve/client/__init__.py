@@ -1,13 +1,13 @@
-"""A client for /predict and /explain. It may use any module that loads no engine."""
+"""A client for scoring, events and users. It may use any module that loads no engine."""
 
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from datetime import date
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
-from dinserve.client.bodies import request_body
-from dinserve.client.calls import Plan, Session
+from dinserve.client.bodies import event_rows, request_body, user_text
+from dinserve.client.calls import Session, Steps
 from dinserve.client.endpoint import Endpoint
 from dinserve.client.results import (
     AccessDenied,
@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     """The parts of a request besides its candidates. Lists may be arrays or series, and sections dataframes."""
 
     user: Mapping[str, Any] | Any
+    user_key: int | str | Any
+    """Without `history`, the server takes this user's from its event store."""
     history: Any
     now: float | date | Any
     bids: Sequence[float] | Any
@@ -46,11 +48,11 @@ class Options(TypedDict, total=False):
     """Seconds for the whole call, with its retries and its parts."""
 
 
-def _plan(session: Session, path: str, candidates: Any, options: Options) -> Plan:
+def _plan(session: Session, path: str, candidates: Any, options: Options) -> Steps[Prediction]:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     deadline = session.deadline_in(options.get("deadline"))
-    return session.plan(path, request_body(candidates, options), deadline)
+    return session.predict(path, request_body(candidates, options), deadline)
 
 
 class Client:
@@ -75,14 +77,31 @@ class Client:
         """As `predict`, with `attention`."""
         return self._run(_plan(self._session, "explain", candidates, options))
 
-    def _run(self, plan: Plan) -> Prediction:
+    def send_events(self, events: Any, *, deadline: float | None = None) -> int:
+        """Returns their count once all are stored. `deadline` is for each batch.
+
+        `events` is a dataframe, a mapping of columns, or any iterable of mappings. Sending them again is safe.
+        """
+        return self._run(self._session.send_events(event_rows(events), deadline))
+
+    def show_user(self, user_key: int | str, *, deadline: float | None = None) -> dict[str, Any]:
+        """What the event store holds of a user. It needs the admin key."""
+        return self._run(self._session.ask_about("GET", user_text(user_key), deadline))
+
+    def erase_user(self, user_key: int | str, *, deadline: float | None = None) -> dict[str, Any]:
+        """Erases a user's events and hides their embedding, for good. It needs the admin key."""
+        return self._run(self._session.ask_about("DELETE", user_text(user_key), deadline))
+
+    def _run[Result](self, plan: Steps[Result]) -> Result:
         outcome: Outcome | None = None
-        while not isinstance(step := plan.send(outcome), Prediction):
-            if isinstance(step, Call):
-                outcome = self._send(step)
-            else:
-                time.sleep(step)
-        return step
+        try:
+            while True:
+                if isinstance(step := plan.send(outcome), Call):
+                    outcome = self._send(step)
+                else:
+                    time.sleep(step)
+        except StopIteration as finished:
+            return cast(Result, finished.value)
 
     def close(self) -> None:
         self._send.close()
@@ -114,14 +133,25 @@ class AsyncClient:
     async def explain(self, candidates: Any, **options: Unpack[Options]) -> Prediction:
         return await self._run(_plan(self._session, "explain", candidates, options))
 
-    async def _run(self, plan: Plan) -> Prediction:
+    async def send_events(self, events: Any, *, deadline: float | None = None) -> int:
+        return await self._run(self._session.send_events(event_rows(events), deadline))
+
+    async def show_user(self, user_key: int | str, *, deadline: float | None = None) -> dict[str, Any]:
+        return await self._run(self._session.ask_about("GET", user_text(user_key), deadline))
+
+    async def erase_user(self, user_key: int | str, *, deadline: float | None = None) -> dict[str, Any]:
+        return await self._run(self._session.ask_about("DELETE", user_text(user_key), deadline))
+
+    async def _run[Result](self, plan: Steps[Result]) -> Result:
         outcome: Outcome | None = None
-        while not isinstance(step := plan.send(outcome), Prediction):
-            if isinstance(step, Call):
-                outcome = await self._send(step)
-            else:
-                await asyncio.sleep(step)
-        return step
+        try:
+            while True:
+                if isinstance(step := plan.send(outcome), Call):
+                    outcome = await self._send(step)
+                else:
+                    await asyncio.sleep(step)
+        except StopIteration as finished:
+            return cast(Result, finished.value)
 
     async def close(self) -> None:
         await self._send.close()

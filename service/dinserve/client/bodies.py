@@ -1,6 +1,6 @@
 """Python's, NumPy's and dataframes' values as a request's body."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -51,12 +51,12 @@ def _seconds(value: Any) -> Any:
     return value
 
 
-def _now(now: Any) -> Any:
+def _moment(value: Any, name: str) -> Any:
     """`datetime.now()` has no zone, and isn't in UTC unless the machine is."""
-    if isinstance(now, datetime) and not now.tzinfo and datetime.now().astimezone().utcoffset():
+    if isinstance(value, datetime) and not value.tzinfo and datetime.now().astimezone().utcoffset():
         message = "has no zone, so it could be in UTC or in this machine's local time; expected one with a zone"
-        raise RequestRejected(f"now: {message}, as datetime.now(UTC) gives", field="now")
-    return _seconds(now)
+        raise RequestRejected(f"{name}: {message}, as datetime.now(UTC) gives", field=name)
+    return _seconds(value)
 
 
 def _is_series(value: Any) -> bool:
@@ -118,7 +118,7 @@ def request_body(candidates: Any, options: Mapping[str, Any]) -> Body:
     if "powers" in body:
         body["powers"] = _row(body["powers"])
     if "now" in body:
-        body["now"] = _now(body["now"])
+        body["now"] = _moment(body["now"], "now")
     if "history" in body:
         body["history"] = _history(body["history"])
     if "bids" in body:
@@ -126,6 +126,34 @@ def request_body(candidates: Any, options: Mapping[str, Any]) -> Body:
             raise RequestRejected("bids: expected a list, in the order of the candidates")
         body["bids"] = [_with_nulls(each) for each in bids]
     return body | {"candidates": _columns(candidates)}
+
+
+def event_rows(events: Any) -> Iterator[Any]:
+    """Of a dataframe, a mapping of columns, or any iterable of mappings. A null is left out of its event."""
+    if isinstance(events, Mapping) or any(hasattr(events, name) for name in ("columns", "column_names")):
+        columns = _columns(events)
+        lengths = {len(each) if isinstance(each, list | tuple) else None for each in columns.values()}
+        if len(lengths) > 1 or None in lengths:
+            raise RequestRejected("events: expected a list of events, or columns of one length", field="events")
+        if "time" in columns:
+            columns["time"] = list(map(_seconds, columns["time"]))
+        events = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return map(_event, events)
+
+
+def _event(given: Any) -> Any:
+    if not isinstance(row := _row(given), Mapping):
+        raise RequestRejected(f"events: expected a mapping for each event, got {type(row).__name__}", field="events")
+    event = {name: each for name, each in row.items() if each is not None}
+    return event | {"time": _moment(event["time"], "time")} if "time" in event else event
+
+
+def user_text(key: Any) -> str:
+    """52 and "52" are one id."""
+    key = key if isinstance(key, int | float | str | None) else _plain(key)
+    if isinstance(key, bool) or not isinstance(key, int | str) or key == "":
+        raise RequestRejected("user_key: expected an integer or text", field="user_key")
+    return str(key)
 
 
 def as_json(body: Body) -> bytes:

@@ -1,12 +1,14 @@
-"""Which HTTP calls a prediction takes: its retries and its parts. It does no I/O, so both clients share it."""
+"""Which HTTP calls each method takes: its retries and its parts. It does no I/O, so both clients share it."""
 
 import json
 import random
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Set
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NoReturn
+from itertools import batched
+from typing import Any
+from urllib.parse import quote
 
 import httpx
 
@@ -29,15 +31,15 @@ from dinserve.request.ranking import Ranking
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _MOST_SECONDS = 86_400
+_EVENTS_IN_A_BATCH = 500
+_IN_SCORES = frozenset({"scores", "model_version"})
 _BY_STATUS: dict[int, type[ClientError]] = {
     400: RequestRejected, 413: RequestRejected, 422: RequestRejected, 401: AccessDenied, 403: AccessDenied,
     429: Unavailable, 502: Unavailable, 503: Unavailable, 504: DeadlineExceeded,
 }  # fmt: skip
 
-type Steps[Result] = Generator[Call | float | Prediction, Any, Result]
+type Steps[Result] = Generator[Call | float, Any, Result]
 """It yields a call and is sent the response or the transport's error, or yields seconds to sleep."""
-type Plan = Steps[NoReturn]
-"""Its last step is the prediction."""
 
 
 def _retry_after(response: Response) -> float:
@@ -60,7 +62,7 @@ class Session:
     def deadline_in(self, seconds: float | None) -> float:
         return time.monotonic() + min(self._seconds if seconds is None else seconds, _MOST_SECONDS)
 
-    def plan(self, path: str, body: Body, deadline: float) -> Plan:
+    def predict(self, path: str, body: Body, deadline: float) -> Steps[Prediction]:
         while True:
             try:
                 replies = yield from self._in_parts(path, body, deadline)
@@ -68,7 +70,35 @@ class Session:
                 if "model_version" in body:
                     raise
                 continue  # The model was swapped between two parts.
-            yield Prediction.joined(replies, Ranking.asked_for(body))
+            return Prediction.joined(replies, Ranking.asked_for(body))
+
+    def send_events(self, events: Iterable[Any], seconds: float | None) -> Steps[int]:
+        """Each batch has a deadline of its own, since there may be any number of them."""
+        sent = 0
+        try:
+            for batch in batched(events, _EVENTS_IN_A_BATCH):
+                size = len(batch)
+                while batch:
+                    content = as_json({"events": batch[:size]})
+                    call = Call(self._endpoint.urls["events"], content, self.deadline_in(seconds))
+                    try:
+                        sent += (yield from self._call(call, {"stored"}))["stored"]
+                        batch = batch[size:]
+                    except RequestRejected as error:
+                        if size <= 1 or error.status != BodyTooLarge.status:
+                            raise
+                        size = -(-size // 2)
+        except ClientError as error:
+            if sent:
+                error.add_note(f"The first {sent} events are stored. Positions count from there.")
+            raise
+        return sent
+
+    def ask_about(self, method: str, user_key: str, seconds: float | None) -> Steps[dict[str, Any]]:
+        users = self._endpoint.urls["users"]
+        step = quote(user_key, safe="").replace(".", "%2E")  # A path would lose a step that is only dots.
+        call = Call(httpx.URL(f"{users}/{step}"), b"", self.deadline_in(seconds), method)
+        return self._call(call, {"user"}, shown=users)
 
     def _in_parts(self, path: str, body: Body, deadline: float) -> Steps[list[dict[str, Any]]]:
         """What the server finds too large is halved until it fits. Later parts name the first one's version."""
@@ -79,7 +109,8 @@ class Session:
             if replies:
                 part["model_version"] = replies[0]["model_version"]
             try:
-                replies.append((yield from self._post(path, as_json(part), deadline)))
+                call = Call(self._endpoint.urls[path], as_json(part), deadline)
+                replies.append((yield from self._call(call, _IN_SCORES)))
                 start += size
             except RequestRejected as error:
                 if size <= 1 or not _is_too_large(error, size):
@@ -89,15 +120,18 @@ class Session:
                 size = -(-size // 2)
         return replies
 
-    def _post(self, path: str, content: bytes, deadline: float) -> Steps[dict[str, Any]]:
-        """Scoring changes nothing, so any call may be repeated."""
-        pause, url = _FIRST_PAUSE, self._endpoint.urls[path]
-        while not isinstance(outcome := (yield Call(url, content, deadline)), httpx.TimeoutException | TimeoutError):
+    def _call(self, call: Call, expected: Set[str], shown: httpx.URL | None = None) -> Steps[dict[str, Any]]:
+        """Any call may be repeated: scoring changes nothing, and an event that comes twice is stored once.
+
+        The reply must have the `expected` keys. Errors name the URL that is `shown`, if the call's has a user's key.
+        """
+        pause, url, deadline = _FIRST_PAUSE, shown or call.url, call.deadline
+        while not isinstance(outcome := (yield call), httpx.TimeoutException | TimeoutError):
             wait, pause = pause * random.uniform(0.5, 1), min(2 * pause, _LONGEST_PAUSE)
             if isinstance(outcome, Exception):
                 error: ClientError = Unavailable(f"can't reach {url}: {self._endpoint.quoted(repr(outcome))}")
             elif outcome.status == 200:
-                return _reply(url, outcome)
+                return _reply(url, outcome, expected)
             else:
                 error, wait = self._refusal(url, outcome), wait + max(_retry_after(outcome), 0)
             if not isinstance(error, Unavailable) or time.monotonic() + wait >= deadline:
@@ -115,8 +149,8 @@ class Session:
         return kind(f"{url} answered {status}: {page}", status)
 
 
-def _reply(url: httpx.URL, response: Response) -> dict[str, Any]:
+def _reply(url: httpx.URL, response: Response, expected: Set[str]) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(reply := json.loads(response.content), dict) and {"scores", "model_version"} <= reply.keys():
+        if isinstance(reply := json.loads(response.content), dict) and expected <= reply.keys():
             return reply
-    raise ServerFailed(f"{url} answered with something other than scores", response.status)
+    raise ServerFailed(f"{url} answered with something other than dinserve's reply", response.status)

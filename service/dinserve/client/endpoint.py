@@ -50,7 +50,7 @@ class Endpoint:
     def __init__(self, url: str, api_key: str | None, httpx_options: dict[str, Any]) -> None:
         given = _parsed(url)
         base = str(given.copy_with(userinfo=b"")).rstrip("/")  # httpx logs each request's URL.
-        self.urls = {path: httpx.URL(f"{base}/{path}") for path in ("predict", "explain")}
+        self.urls = {path: httpx.URL(f"{base}/{path}") for path in ("predict", "explain", "events", "users")}
 
         options = dict(httpx_options)
         has_own_pool = options.get("transport") or options.get("mounts")

@@ -14,7 +14,7 @@ from dinserve.request.ranking import Ranking
 
 
 class ClientError(DinserveError):
-    """A call gave no scores. The attributes are the server's, if it answered."""
+    """A call failed. The attributes are the server's, if it answered."""
 
     def __init__(
         self, message: str, status: int | None = None, code: str | None = None, field: str | None = None

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     content: bytes
     deadline: float
     """On the clock of `time.monotonic`."""
+    method: str = "POST"
 
     def seconds_left(self) -> float:
         if (left := self.deadline - time.monotonic()) <= 0:
@@ -35,7 +36,7 @@ class Call(NamedTuple):
         """For httpx, if the call is made now."""
         left = self.seconds_left()
         headers = {"X-Deadline-Ms": f"{1000 * left:.1f}"}
-        return {"method": "POST", "url": self.url, "content": self.content, "headers": headers, "timeout": left}
+        return {"method": self.method, "url": self.url, "content": self.content, "headers": headers, "timeout": left}
 
 
 class Response(NamedTuple):
