@@ -105,8 +105,8 @@ class StoreError(Unavailable):
 class DeadlinePassed(RequestError):
     status, code = 504, "deadline_passed"
 
-    def __init__(self) -> None:
-        super().__init__("the deadline passed before the scores were ready")
+    def __init__(self, before: str = "the scores were ready") -> None:
+        super().__init__(f"the deadline passed before {before}")
 
 
 def first_line(error: BaseException) -> str:

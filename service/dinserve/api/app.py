@@ -18,19 +18,23 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from dinserve.api.access import Access
-from dinserve.api.openapi import scoring_operations
+from dinserve.api.openapi import events_operation, scoring_operations
 from dinserve.api.page_routes import PAGE_PATHS, page_routes
 from dinserve.api.parent_watch import ParentWatch
+from dinserve.api.post_endpoint import PostEndpoint, error_headers
 from dinserve.api.protocols.base import Protocol, StandardProtocol
+from dinserve.api.protocols.events import EVENTS_PATH, Events
 from dinserve.api.protocols.native import Native, error_body
 from dinserve.api.protocols.open_inference import OpenInference
 from dinserve.api.protocols.tensorflow_serving import TensorFlowServing
 from dinserve.api.routes import ADMIN_PREFIX, OPEN_PATHS, routes
-from dinserve.api.scoring_endpoint import ScoringEndpoint, error_headers
+from dinserve.api.user_routes import USERS_PREFIX, user_routes
 from dinserve.errors import Conflict, DinserveError, InvalidRequest, RequestError, field_path
+from dinserve.events.event import MAX_BODY_BYTES
 from dinserve.runtime.allocator import keep_freed_memory
 from dinserve.runtime.service import Service
 from dinserve.settings import Settings
+from dinserve.telemetry.metrics import Outcomes
 from dinserve.telemetry.request_log import RequestLog
 
 log = logging.getLogger(__name__)
@@ -58,10 +62,16 @@ class App(FastAPI):
         )
         self.service, self._settings, self._access = Service(settings, shared_folder), settings, Access(settings)
         self._parent_watch = parent_watch
-        self._native = Native(self.service)
+        self._native, self._events = Native(self.service), Events(self.service)
         inference, serving = OpenInference(self.service), TensorFlowServing(self.service)
         self._standard = {re.compile(f"/v2{_MODEL}/infer"): inference, re.compile(f"/v1{_MODEL}:predict"): serving}
-        for router in (routes(self.service), page_routes(), inference.routes(), serving.routes()):
+        for router in (
+            routes(self.service),
+            user_routes(self.service),
+            page_routes(),
+            inference.routes(),
+            serving.routes(),
+        ):
             self.include_router(router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,8 +80,10 @@ class App(FastAPI):
         path = scope["path"]
         if scope["method"] == "POST" and (protocol := self._protocol(scope)):  # Skipping the router, for speed
             return await self._score(protocol, scope, receive, send)
+        if path == EVENTS_PATH and scope["method"] == "POST":
+            return await self._take_events(self._events, scope, receive, send)
         try:
-            if path.startswith(ADMIN_PREFIX):
+            if path.startswith((ADMIN_PREFIX, USERS_PREFIX)):
                 self._access.check_admin(scope["headers"])
             elif path not in OPEN_PATHS and path not in PAGE_PATHS:
                 self._access.check(scope["headers"])
@@ -95,8 +107,13 @@ class App(FastAPI):
             size = int(settings.request_log_mb * 2**20)
             request_log = RequestLog(settings.request_log, settings.request_log_rate, size, settings.worker_count)
         await self.service.start()
-        self._score = ScoringEndpoint(self.service, self._access, request_log, settings)
-        for path in _NATIVE_PATHS:  # So that other methods get a 405
+        metrics, access, most_bytes = self.service.metrics, self._access, settings.max_body_bytes
+        scored, stored = Outcomes("requests", metrics.success), Outcomes("event_requests", metrics.events_stored)
+        self._score = PostEndpoint(settings, metrics, scored, access.check_scoring, most_bytes, request_log)
+        self._take_events = PostEndpoint(
+            settings, metrics, stored, access.check_writing, min(most_bytes, MAX_BODY_BYTES)
+        )
+        for path in (*_NATIVE_PATHS, EVENTS_PATH):  # So that other methods get a 405
             self.router.add_route(path, self._score, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
         sys.setswitchinterval(_SWITCH_SECONDS)
         keep_freed_memory(_KEPT_BYTES)
@@ -112,7 +129,10 @@ class App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
         model = self.service.model
-        schema = schema | {"paths": scoring_operations(model, self.service.example_of(model)) | schema["paths"]}
+        paths = scoring_operations(model, self.service.example_of(model)) | events_operation() | schema["paths"]
+        if not self._settings.events:
+            paths = {path: each for path, each in paths.items() if not path.startswith((EVENTS_PATH, USERS_PREFIX))}
+        schema = schema | {"paths": paths}
         schemes = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
         return schema | {"components": schema["components"] | schemes, "security": [{"key": []}, {}]}
 

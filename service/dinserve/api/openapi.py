@@ -1,4 +1,4 @@
-"""The OpenAPI description of POST /predict and /explain, with one model's real features."""
+"""The OpenAPI description of POST /predict and /explain, with one model's real features, and of POST /events."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema
 
 from dinserve import errors
-from dinserve.api.scoring_endpoint import DEADLINE_HEADER
+from dinserve.api.post_endpoint import DEADLINE_HEADER
+from dinserve.api.protocols.events import EVENTS_PATH
+from dinserve.events.event import BODY_SCHEMA
 from dinserve.request.schema import request_schema
 from dinserve.scoring.model import Model
 
@@ -15,9 +17,15 @@ _ERRORS: dict[type[errors.RequestError], str] = {
     errors.UnknownVersion: "`model_version` names no loaded version.",
     errors.BodyTooLarge: "The body is over the size limit.",
     errors.InvalidRequest: "The message names the field and what was expected.",
-    errors.Overloaded: "The server is overloaded, or can't get rows from Redis. Try again after `Retry-After` seconds.",
+    errors.Overloaded: "The server is overloaded, or can't get rows or events. Try again after `Retry-After` seconds.",
     errors.DeadlinePassed: "The deadline passed.",
 }
+_ERRORS_OF_EVENTS = {kind: text for kind, text in _ERRORS.items() if kind is not errors.UnknownVersion} | {
+    errors.Unauthorized: "The server has keys, and neither an event key nor the admin key was sent.",
+    errors.Forbidden: "The server has no key that may write, or has no keys and was called from another site's page.",
+    errors.Overloaded: "The server is overloaded, or can't reach its store. Send all the events again.",
+}
+_EVENT = {"user": 52, "item": 143, "time": 1_768_435_200, "action": "clicked"}
 
 
 class Reply(BaseModel):
@@ -46,6 +54,10 @@ class Explanation(Reply):
     )
 
 
+class Receipt(BaseModel):
+    stored: int = Field(description="How many events were sent, with any repeats.")
+
+
 class Error(BaseModel):
     code: str
     message: str
@@ -69,27 +81,46 @@ def _with_outputs(reply: dict[str, Any], model: Model) -> dict[str, Any]:
     return reply
 
 
-def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
-    body = GenerateJsonSchema().generate(request_schema(model.features, model.limits))
+def _operation(
+    body: dict[str, Any], reply: dict[str, Any], refusals: dict[type[errors.RequestError], str]
+) -> dict[str, Any]:
     error = {"type": "object", "required": ["error"], "properties": {"error": Error.model_json_schema()}}
     deadline = "Milliseconds from the request's arrival, after which the answer is 504."
+    return {
+        "parameters": [
+            {"name": DEADLINE_HEADER, "in": "header", "schema": {"type": "number"}, "description": deadline}
+        ],
+        "requestBody": {"required": True, **body},
+        "responses": {
+            "200": reply,
+            **{str(kind.status): {"description": text, **_json(error)} for kind, text in refusals.items()},
+        },
+    }
+
+
+def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
+    body = _json(GenerateJsonSchema().generate(request_schema(model.features, model.limits)), example=example)
 
     def operation(name: str, summary: str, reply: type[Reply]) -> dict[str, Any]:
+        scores = {"description": "The scores.", **_json(_with_outputs(reply.model_json_schema(), model))}
         return {
             "operationId": name,
             "summary": summary,
             "description": "Each feature that isn't a history goes under either `user` or `candidates`.",
-            "parameters": [
-                {"name": DEADLINE_HEADER, "in": "header", "schema": {"type": "number"}, "description": deadline}
-            ],
-            "requestBody": {"required": True, **_json(body, example=example)},
-            "responses": {
-                "200": {"description": "The scores.", **_json(_with_outputs(reply.model_json_schema(), model))},
-                **{str(kind.status): {"description": text, **_json(error)} for kind, text in _ERRORS.items()},
-            },
-        }
+        } | _operation(body, scores, _ERRORS)
 
     return {
         "/predict": {"post": operation("predict", "Score candidates", Reply)},
         "/explain": {"post": operation("explain", "Score candidates, and give the attention weights", Explanation)},
     }
+
+
+def events_operation() -> dict[str, Any]:
+    body = _json(GenerateJsonSchema().generate(BODY_SCHEMA), example={"events": [_EVENT]})
+    receipt = {"description": "The events are durable.", **_json(Receipt.model_json_schema())}
+    operation = {
+        "operationId": "send_events",
+        "summary": "Store what users did, for requests that name a `user_key`",
+        "description": "Events may come late, out of order or twice. One with an `id` replaces another with that id.",
+    }
+    return {EVENTS_PATH: {"post": operation | _operation(body, receipt, _ERRORS_OF_EVENTS)}}

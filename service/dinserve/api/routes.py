@@ -85,7 +85,9 @@ def routes(service: Service) -> APIRouter:
     @router.get("/readyz", summary="The model is checked, warm and taking requests")
     async def readyz() -> dict[str, str]:
         await service.check_ready()
-        return {"status": "ready", "model_version": service.model.manifest.model_version}
+        ready = {"status": "ready", "model_version": service.model.manifest.model_version}
+        # Every replica shares the store, so to fail here would also stop the callers that send their own histories.
+        return ready | {"event_store": service.events.fault or "ok"} if service.events else ready
 
     @router.get("/model", summary="The current model's version, device and features, the limits, and an example")
     async def model() -> ModelInfo:
@@ -95,7 +97,7 @@ def routes(service: Service) -> APIRouter:
         }
         engine = current.engine
         described |= {"device": engine.device, "gpu_failure": engine.gpu_failure, "attention": engine.paths}
-        described["unverified"] = unverified_in(current.manifest)
+        described |= {"unverified": unverified_in(current.manifest), "features": service.shown_features(current)}
         return ModelInfo(**described, limits=current.limits, example=service.example_of(current))
 
     @router.get("/cache", summary="This worker's caches of rows from Redis")

@@ -56,7 +56,7 @@ class _AsItWas(Mapping[Id, Any]):
         return self._length
 
 
-def _id_space(feature: IdFeature) -> tuple[str, str, str]:
+def id_space(feature: IdFeature) -> tuple[str, str, str]:
     """Features in one space mean the same thing by an id."""
     return feature.table, feature.coding.kind, feature.coding.name if feature.coding.kind == "vocabulary" else ""
 
@@ -82,7 +82,7 @@ class Overlay:
         self.last_update = 0
         self._items: dict[Id, _Item] = {}
         spaces: dict[tuple[str, str, str], dict[Id, bytes | None]] = {}
-        self._rows = {each.name: (each, spaces.setdefault(_id_space(each), {})) for each in features.id_features}
+        self._rows = {each.name: (each, spaces.setdefault(id_space(each), {})) for each in features.id_features}
         self._views: dict[int, list[_AsItWas]] = {}
 
     @contextmanager

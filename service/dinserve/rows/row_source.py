@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dinserve.bundle.features import IdFeature
 from dinserve.bundle.reader import Bundle
 from dinserve.rows.catalogue import CatalogueFiles, Entry
+from dinserve.rows.hiding import Hider
 from dinserve.rows.overlay import Overlay
 from dinserve.rows.tables import Rows, Tables
 from dinserve.rows.vocabulary import Id
@@ -22,6 +23,8 @@ class Source:
         self._features = manifest.features
         self._id_features = {each.name: each for each in manifest.features.id_features}
         self.tables = Tables.open(bundle)
+        self.hider: Hider | None = None
+        """Set by a server that has an event store, for the caller to apply."""
         has_catalogue = manifest.features.catalogue and "catalogue" not in manifest.left_out
         self._catalogue = CatalogueFiles.of(bundle) if has_catalogue else None
 

@@ -9,6 +9,7 @@ import orjson
 from dinserve.bundle.reader import Bundle
 from dinserve.engines.devices import open_engine
 from dinserve.errors import RequestError
+from dinserve.rows.hiding import Hider, IsErased
 from dinserve.scoring.model import Model, run_here
 from dinserve.scoring.sampling import RequestSampler
 from dinserve.settings import Settings
@@ -16,7 +17,7 @@ from dinserve.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def open_model(bundle: Bundle, settings: Settings) -> Model:
+def open_model(bundle: Bundle, settings: Settings, is_erased: IsErased | None) -> Model:
     """It blocks. The caller must stop the model's source, once `start_model` has been called."""
     source = None
     engine = open_engine(bundle, settings)
@@ -28,6 +29,8 @@ def open_model(bundle: Bundle, settings: Settings) -> Model:
         if runs_in != settings.attention:
             log.warning("The fused kernel doesn't cover %r here, so it runs several times slower in ONNX", unit)
     model = Model(bundle, engine, settings.limits, source)
+    if is_erased:
+        model.source.hider = Hider(model.features, is_erased)
     engine.measure()
     return model
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import time
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from dinserve.arrays import Floats
+from dinserve.bundle.features import Features
 from dinserve.cores import usable_cores
 from dinserve.engines.engine import Engine
-from dinserve.errors import Conflict, Forbidden, RequestError, Unavailable
+from dinserve.errors import Conflict, Forbidden, RequestError, TooManyCandidates, Unavailable, UnknownVersion
 from dinserve.kernels.loading import load_kernels
 from dinserve.request.pacing import Pacer
 from dinserve.request.parsing import Request
 from dinserve.runtime.batching import Batcher
+from dinserve.runtime.event_keeper import FOUND, EventKeeper
 from dinserve.runtime.thread_share import ThreadShare, share_of_cores
 from dinserve.runtime.versions import Versions
 from dinserve.runtime.waiting_client import Caller
@@ -31,6 +34,8 @@ from dinserve.telemetry.metrics_exchange import REPORT_SECONDS, Exchange
 
 log = logging.getLogger(__name__)
 
+_NOT_OF_EVENTS = (Conflict, TooManyCandidates, UnknownVersion)
+
 
 class Service:
     """Belongs to the event loop that starts it."""
@@ -41,9 +46,14 @@ class Service:
         self.metrics = Metrics(settings.metrics)
         outcomes: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
         self.metrics.start_at_zero(("requests", each.code) for each in outcomes if each not in (Conflict, Forbidden))
+        self.events = EventKeeper(settings, self.metrics, self._scoring_so_far) if settings.events else None
+        self._read_events = self.events.read if self.events else None
+        if self.events:
+            self.metrics.start_at_zero(("event_requests", each.code) for each in outcomes if each not in _NOT_OF_EVENTS)
+            self.metrics.start_at_zero([("events",), ("erasures",), *(("event_reads", each) for each in FOUND)])
         self.metrics.start_at_zero(("degraded_requests", each) for each in REASONS)
-        self.versions = Versions(settings, self.metrics, shared_folder)
-        self._example = settings.example and json.loads(settings.example.read_bytes())
+        self.versions = Versions(settings, self.metrics, shared_folder, self.events.is_erased if self.events else None)
+        self._example: dict[str, Any] = json.loads(settings.example.read_bytes()) if settings.example else {}
         self._shared_folder, self._exchange = shared_folder, Exchange(shared_folder)
 
     @property
@@ -51,11 +61,27 @@ class Service:
         return self.versions.loaded[0].model
 
     def example_of(self, model: Model) -> dict[str, Any]:
-        return self._example or example_request(model.features)
+        hider = model.source.hider
+        if self._example and not (hider and hider.is_named_in(self._example)):
+            return self._example
+        return example_request(self.shown_features(model))
+
+    def shown_features(self, model: Model) -> Features:
+        return model.source.hider.shown_features() if model.source.hider else model.features
+
+    def event_keeper(self) -> EventKeeper:
+        if not self.events:
+            raise Conflict("this server keeps no events: start it with --events")
+        return self.events
 
     async def start(self) -> None:
         load_kernels(self._settings.redis_url is not None)
-        await self.versions.start()
+        async with AsyncExitStack() as if_it_fails:
+            if self.events:  # First, so that nothing is scored before the erasures are known.
+                await self.events.start(self._shared_folder)
+                if_it_fails.push_async_callback(self.events.stop)
+            await self.versions.start()
+            if_it_fails.pop_all()
         if fixed := self.model.engine.threads or self._settings.threads:
             share = ThreadShare(fixed)
         else:
@@ -71,6 +97,8 @@ class Service:
         self._exchange.close()
         await self.versions.stop()
         self._batcher.close()
+        if self.events:
+            await self.events.stop()
 
     async def check_alive(self) -> None:
         engine = self.model.engine
@@ -86,6 +114,9 @@ class Service:
     def seconds_in_batches(self) -> float:
         """For how long, in all, batches have held the event loop."""
         return self._batcher.execution.seconds_on_the_loop
+
+    def _scoring_so_far(self) -> object:
+        return self.seconds_in_batches(), self._batcher.admission.waiting
 
     def admit(self, caller: Caller) -> None:
         """Before the body is parsed."""
@@ -135,6 +166,7 @@ class Service:
             ("serving_workers", self.model.manifest.model_version): 1,
             ("gpu_fallback_workers",): int(self.model.engine.gpu_failure is not None),
             ("refused_versions",): len(self.versions.refused),
+            ("event_store_down_workers",): int(bool(self.events and self.events.fault)),
             ("queue_requests",): self._batcher.admission.waiting,
             ("queue_seconds",): self._batcher.admission.backlog_seconds,
         }

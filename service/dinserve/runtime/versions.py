@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from dinserve.bundle.copies import Copies
 from dinserve.errors import BundleError, Conflict, DinserveError, UnknownVersion
+from dinserve.rows.hiding import IsErased
 from dinserve.runtime.loading import open_model, start_model
 from dinserve.runtime.retiring import Retirement
 from dinserve.runtime.version_choice import Choice, Chooser
@@ -61,8 +62,10 @@ class Refusal(NamedTuple):
 class Versions:
     """Belongs to one event loop."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, shared_folder: Path) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(
+        self, settings: Settings, metrics: Metrics, shared_folder: Path, is_erased: IsErased | None = None
+    ) -> None:
+        self._settings, self._metrics, self._is_erased = settings, metrics, is_erased
         self.folder = VersionFolder(settings.bundle)
         self.loaded: list[Version] = []
         """The current one first."""
@@ -280,7 +283,7 @@ class Versions:
         """None if the folder still holds that version, and whole, as after a touch or a copy of the same bundle."""
         bundle = self._copies.open(self.folder.path(name))
         if not held or held.model.manifest != bundle.manifest:
-            return open_model(bundle, self._settings)
+            return open_model(bundle, self._settings, self._is_erased)
         for role in bundle.roles:
             bundle.check(role)
         return None

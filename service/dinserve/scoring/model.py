@@ -124,6 +124,8 @@ class Preparer:
             self._filler.fill(request, wanted, entries, unavailable, notes)
         derive(self.features, request)
         all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
+        if source.hider:
+            source.hider.hide(all_ids)
         notes.id_counts = tuple(map(len, all_ids.values()))
         patches = overlay.take_rows(all_ids) if overlay else None
         notes.last_update = overlay.last_update if overlay else None

@@ -1,7 +1,7 @@
 """A worker's metrics. The request path only appends to lists, which are counted in bulk a few times a second."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,10 +45,24 @@ FAMILIES = {
     "gpu_fallback_workers": Family("gauge", "Workers that score on the CPU because the card failed its start-up proof"),
     "refused_versions": Family("gauge", "Versions that were tried and refused, summed over workers"),
     "held_versions": Family("gauge", "Bundles that may be meant to serve but aren't promoted, summed over workers"),
+    "event_requests": Family("counter", "Requests that send events, by outcome", ("code",)),
+    "event_request_seconds": Family("histogram", "Time of a successful one, until its events are stored", (), _SECONDS),
+    "events": Family("counter", "Events acknowledged, with any repeats"),
+    "event_reads": Family("counter", "Reads of a user's events for scoring, by what they found", ("found",)),
+    "event_store_down_workers": Family("gauge", "Workers that can't reach the event store"),
+    "erasures": Family("counter", "Requests that erased a user"),
 }
 
 Series = tuple[str, ...]
 """A family's name, then its labels' values."""
+
+
+class Outcomes(NamedTuple):
+    """Where one kind of request is counted."""
+
+    family: str
+    """Of its refusals, by their codes."""
+    success: Callable[[Sequence[float]], None]
 
 
 def _histogram(series: Series, values: NDArray[Any]) -> list[float]:
@@ -66,6 +80,7 @@ class Metrics:
         self.gauges: dict[Series, float] = {}
         self._times: list[float] = []
         self._batches: list[float] = []
+        self._event_seconds: list[float] = []
         self._replies: defaultdict[str, tuple[list[Floats], list[tuple[int, ...]]]] = defaultdict(lambda: ([], []))
         self._outputs: defaultdict[str, list[dict[str, Floats]]] = defaultdict(list)
         self._features: dict[str, Features] = {}
@@ -90,6 +105,10 @@ class Metrics:
         if self.enabled:
             self._times += times
 
+    def events_stored(self, times: Sequence[float]) -> None:
+        if self.enabled:
+            self._event_seconds.append(times[-1] - times[0])
+
     def scored(self, reply: dict[str, Any], notes: Notes) -> None:
         if not self.enabled:
             return
@@ -108,7 +127,8 @@ class Metrics:
         """What each counter and histogram has gained since the last call, with `gauges` as they are now."""
         times = np.array(self._times).reshape(-1, len(STAGES) + 1).T
         self.counts["requests", "ok"] += times.shape[1]
-        observed: dict[Series, NDArray[Any]] = {}
+        self.counts["event_requests", "ok"] += len(self._event_seconds)
+        observed: dict[Series, NDArray[Any]] = {("event_request_seconds",): np.array(self._event_seconds)}
         for stage, seconds in zip((*STAGES, "total"), (*np.diff(times, axis=0), times[-1] - times[0]), strict=True):
             observed["stage_seconds", stage] = seconds
         batches = np.array(self._batches).reshape(-1, 3).T
@@ -128,7 +148,7 @@ class Metrics:
                 family = "output_probability" if output.is_probability else "output_value"
                 observed[family, version, output.name] = np.concatenate(sent) if sent else np.empty(0)
         gains = {**self.counts, **{series: _histogram(series, values) for series, values in observed.items()}}
-        self._times, self._batches = [], []
+        self._times, self._batches, self._event_seconds = [], [], []
         self._replies.clear()
         self._outputs.clear()
         self.counts.clear()

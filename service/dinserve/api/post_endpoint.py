@@ -1,4 +1,4 @@
-"""The POSTs that score, as a bare ASGI application."""
+"""The POSTs that score or bring events, as a bare ASGI application."""
 
 import asyncio
 import itertools
@@ -11,14 +11,14 @@ from contextlib import suppress
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from dinserve.api.access import Access
+from dinserve.api.access import Check
 from dinserve.api.protocols.base import JSON, Protocol
 from dinserve.api.refusal_brake import RefusalBrake
 from dinserve.api.uvicorn_parts import CONNECTION, GuardedProtocol
 from dinserve.errors import Abandoned, BodyTooLarge, InvalidRequest, Overloaded, RequestError
-from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
 from dinserve.settings import Settings
+from dinserve.telemetry.metrics import Metrics, Outcomes
 from dinserve.telemetry.request_log import RequestLog
 
 DEADLINE_HEADER = "X-Deadline-Ms"
@@ -38,9 +38,20 @@ def error_headers(status: int) -> dict[str, str]:
     return {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status, {})
 
 
-class ScoringEndpoint:
-    def __init__(self, service: Service, access: Access, request_log: RequestLog | None, settings: Settings) -> None:
-        self._service, self._access, self._request_log, self._settings = service, access, request_log, settings
+class PostEndpoint:
+    """Scoring and events have one each, so that neither uses up the other's room for bodies or sets off its brake."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        outcomes: Outcomes,
+        check_access: Check | None,
+        max_body_bytes: int,
+        request_log: RequestLog | None = None,
+    ) -> None:
+        self._settings, self._metrics, self._outcomes = settings, metrics, outcomes
+        self._check_access, self._max_body_bytes, self._request_log = check_access, max_body_bytes, request_log
         self._request_ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
         self._arriving_bytes, self._brake = 0, RefusalBrake()
         self._next_refusal_logged_at = 0.0
@@ -57,8 +68,8 @@ class ScoringEndpoint:
         request_id = request_id or next(self._request_ids)
         status, headers, connection = 200, [(b"x-request-id", request_id)], scope.get(CONNECTION)
         try:
-            if not self._access.is_open:
-                self._access.check(scope["headers"])
+            if self._check_access:
+                self._check_access(scope["headers"])
             self._check_size(int(length or 0))
             milliseconds = self._settings.deadline_ms if allowed is None else _milliseconds(allowed)
             body = await self._read_body(receive)
@@ -66,9 +77,9 @@ class ScoringEndpoint:
             caller = (connection.caller if connection else Caller)(times[0] + milliseconds / 1000)
             content, own_headers, parts = await protocol.answer(body, scope, caller, times)
             times.append(time.monotonic())
-            self._service.metrics.success(times)
+            self._outcomes.success(times)
             for number, (reply, notes, request) in enumerate(parts, 1):
-                self._service.metrics.scored(reply, notes)
+                self._metrics.scored(reply, notes)
                 if self._request_log:
                     self._request_log.offer(request_id, request, reply, notes.last_update)
                 if not number % _PARTS_IN_A_TURN:
@@ -110,7 +121,7 @@ class ScoringEndpoint:
                 "Request %s failed", request_id.decode(), exc_info=cause, extra={"request_id": request_id.decode()}
             )
             error = RequestError("the server failed; its log has the cause")
-        self._service.metrics.counts["requests", error.code] += 1
+        self._metrics.counts[self._outcomes.family, error.code] += 1
         if self._settings.access_log or arrived >= self._next_refusal_logged_at:  # The metrics count the rest.
             self._next_refusal_logged_at = (
                 max(self._next_refusal_logged_at, arrived - 1) + 1 / _LOGGED_REFUSALS_PER_SECOND
@@ -133,15 +144,15 @@ class ScoringEndpoint:
                     return b"".join(chunks)
                 self._arriving_bytes += size - held
                 held = size
-                if size > _SMALL_BODY and self._arriving_bytes > _BODIES_ARRIVING * self._settings.max_body_bytes:
+                if size > _SMALL_BODY and self._arriving_bytes > _BODIES_ARRIVING * self._max_body_bytes:
                     raise Overloaded("too many large bodies are arriving at once")
             raise Abandoned("the caller has gone")
         finally:
             self._arriving_bytes -= held
 
     def _check_size(self, size: int) -> None:
-        if size > self._settings.max_body_bytes:
-            raise BodyTooLarge(f"the body is over the limit of {self._settings.max_body_bytes} bytes")
+        if size > self._max_body_bytes:
+            raise BodyTooLarge(f"the body is over the limit of {self._max_body_bytes} bytes")
 
 
 def _milliseconds(header: bytes) -> float:
