@@ -15,6 +15,7 @@ demo-model: $(VENV)/.developing
 	$(BIN)/dinserve train build/demo.toml --data examples/demo --out build/demo
 	rm -r service/dinserve/cli/demo_bundle
 	cp -r build/demo/bundle service/dinserve/cli/demo_bundle
+	gzip -dc examples/demo/log.csv.gz | awk -F, 'NR == 1 || $$4 == 1' | cut -d, -f1-3 | gzip -9n > service/dinserve/cli/demo_clicks.csv.gz
 
 test: $(VENV)/.developing redis-server chromium
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -1,10 +1,14 @@
 # Publishes the synthetic demo model to Redis, and serves it through the cache on http://127.0.0.1:8000.
+# Redis also keeps users' events, beginning with the demo's clicks.
 # For your own model: BUNDLE=./my-bundle docker compose up
 x-dinserve: &dinserve
   build: .
   environment:
+    DINSERVE_ADMIN_KEY: ${DINSERVE_ADMIN_KEY:-}
     DINSERVE_ALLOW_ANONYMOUS: "true" # Safe here, because ports are published to loopback only.
     DINSERVE_BUNDLE: /bundle
+    DINSERVE_EVENTS: redis://redis:6379
+    DINSERVE_EVENTS_PREFIX: events${BUNDLE:+-own} # Your own model doesn't get the synthetic clicks.
     DINSERVE_REDIS_URL: redis://redis:6379
     DINSERVE_UPDATE_LOG: /home/dinserve/updates.sqlite
   volumes:
@@ -14,7 +18,7 @@ x-dinserve: &dinserve
 services:
   redis:
     image: redis:7.4-alpine
-    command: [redis-server, --appendonly, "yes"]
+    command: [redis-server, --appendonly, "yes", --appendfsync, always]
     volumes:
       - redis:/data
     healthcheck:
@@ -26,6 +30,15 @@ services:
   publish:
     <<: *dinserve
     command: [publish, /bundle]
+    healthcheck:
+      disable: true
+    depends_on:
+      redis:
+        condition: service_healthy
+
+  demo-clicks:
+    <<: *dinserve
+    command: [demo, --only-load, --events-prefix, events]
     healthcheck:
       disable: true
     depends_on:
@@ -48,8 +61,10 @@ services:
     <<: *dinserve
     ports:
       - 127.0.0.1:8000:8000
-    depends_on:
+    depends_on: &prepared
       publish:
+        condition: service_completed_successfully
+      demo-clicks:
         condition: service_completed_successfully
     restart: unless-stopped
 
@@ -62,9 +77,7 @@ services:
       target: gpu
     ports:
       - 127.0.0.1:8001:8000
-    depends_on:
-      publish:
-        condition: service_completed_successfully
+    depends_on: *prepared
     deploy:
       resources:
         reservations:

@@ -32,9 +32,10 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, run_demo
+    from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, load_clicks, run_demo
 
-    run_demo(_settings(arguments, bundle=DEMO_BUNDLE, example=DEMO_EXAMPLE))
+    run = load_clicks if arguments.only_load else run_demo
+    run(_settings(arguments, bundle=DEMO_BUNDLE, example=DEMO_EXAMPLE))
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
@@ -166,6 +167,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     demo = command("demo", _demo, "serve the shipped synthetic model and show a scored request")
+    demo.add_argument("--only-load", action="store_true", help="put its synthetic clicks in --events, and exit")
     _add_settings(demo)
     demo.set_defaults(workers=1, log_format="text")
 
