@@ -60,6 +60,21 @@ spec:
                   name: dinserve-keys
                   key: DINSERVE_ADMIN_KEY
                   optional: true
+            # The event store is on if the Secret has a Redis URL for it. A file can't be shared between machines.
+            - name: DINSERVE_EVENTS
+              valueFrom:
+                secretKeyRef:
+                  name: dinserve-keys
+                  key: DINSERVE_EVENTS
+                  optional: true
+            - name: DINSERVE_EVENT_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: dinserve-keys
+                  key: DINSERVE_EVENT_KEYS
+                  optional: true
+            - name: DINSERVE_CREATE_EVENTS # Or a new pod would take a Redis that lost its data for a new store.
+              value: "false"
           # One worker for each whole core of the limit. Each needs about 350 MB besides the tables, which they share.
           # While one version replaces another, the tables of both are in memory, which counts towards this limit.
           resources:

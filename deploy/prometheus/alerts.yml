@@ -68,6 +68,24 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of replies are scored with {{ $labels.reason }} rows."
 
+      - alert: DinserveEventStoreDown
+        expr: max by (job) (dinserve_event_store_down_workers) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The event store can't be reached, or has lost its data. GET /readyz says which.
+
+      - alert: DinserveEventsRefused
+        expr: |
+          sum by (job) (rate(dinserve_event_requests_total{code!="ok"}[5m]))
+            / sum by (job) (rate(dinserve_event_requests_total[5m])) > 0.01
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests that send events are refused."
+
       - alert: DinserveUnknownIds
         expr: |
           sum by (job, feature) (rate(dinserve_unknown_ids_total[15m]))

@@ -288,3 +288,28 @@ tests:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 11m
         exp_samples: []
+
+  - name: The event store is lost, and events are refused
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x60
+      - series: dinserve_event_store_down_workers{job="dinserve", instance="a"}
+        values: 2x60
+      - series: dinserve_event_requests_total{job="dinserve", instance="a", code="ok"}
+        values: 500x60
+      - series: dinserve_event_requests_total{job="dinserve", instance="a", code="unavailable"}
+        values: 0+600x60
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - labels: '{alertname="DinserveEventStoreDown"}'
+            value: 1
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - labels: '{alertname="DinserveEventStoreDown"}'
+            value: 1
+          - labels: '{alertname="DinserveEventsRefused"}'
+            value: 1
