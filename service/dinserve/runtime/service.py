@@ -129,7 +129,7 @@ class Service:
         if explain:
             model.explainer.check_size(request)
         times.append(time.monotonic())
-        reply, notes, assembled = await model.answer(request, partial(self._run, caller, times))
+        reply, notes, assembled = await model.answer(request, partial(self._run, caller, times), self._read_events)
         if explain:
             results = await self._batcher.run(model.explainer.step(request), assembled.jobs, caller)
             reply["attention"] = model.explainer.joined(assembled, results, notes.recalled)
