@@ -24,7 +24,7 @@ from dinserve.scoring.catalogue_values import Filler
 from dinserve.scoring.model import Model
 from dinserve.scoring.recall.recaller import Recaller
 from dinserve.scoring.reply_notes import Notes
-from loadtest.replay import STORES, empty_store, replay, steps_of
+from loadtest.by_user.replay import STORES, empty_store, replay, steps_of
 from tests.model_export.training.logs import DAY, FIRST_DAY, clicks, config_of, write
 from tests.servers import DINSERVE, running
 
@@ -119,22 +119,22 @@ def test_many_ties_are_told_of_only_for_a_model_that_reads_their_order(folder, c
 
 
 @pytest.fixture(scope="module")
-def gla(folder):
-    config, dataset, events = designed(folder, "gla")
+def run(folder):
+    config, dataset, events = designed(folder, "fb-palm")
     model, row = Trainer(config, dataset, 0).fit(), dataset.splits.test[0]
     requests = {row: raw_request(config, dataset, row)}
-    bundle = write_trained(model, dataset, folder / "bundle", "gla", requests, dataset.coded.items)
+    bundle = write_trained(model, dataset, folder / "bundle", "fb-palm", requests, dataset.coded.items)
     return config, dataset, events, bundle, predict(model, dataset, dataset.splits.test)[:, 0]
 
 
 @pytest.fixture(scope="module")
-def served(gla):
-    return Model(gla[3])
+def served(run):
+    return Model(run[3])
 
 
 @pytest.mark.parametrize("kind", STORES)
-def test_the_test_days_replayed_over_http_have_the_trainers_scores(gla, kind):
-    config, dataset, _, bundle, expected = gla
+def test_the_test_days_replayed_over_http_have_the_trainers_scores(run, kind):
+    config, dataset, _, bundle, expected = run
     options = ["--workers", 1]
     with empty_store(kind) as store, running([*DINSERVE, "serve", bundle.path, "--events", store, *options]) as server:
         replies = replay(server, steps_of(config, dataset, 2))
@@ -143,11 +143,9 @@ def test_the_test_days_replayed_over_http_have_the_trainers_scores(gla, kind):
     assert np.ptp(expected) > 1e-2
     np.testing.assert_allclose([each["scores"][0] for each in replies], expected, atol=1e-6)
 
-    clicked, cross = explained["attention to hist"], next(explained[name] for name in explained if "cross" in name)
-    sent = raw_request(config, dataset, dataset.splits.test[-1])["history"]
-    assert texts(clicked["events"]["item"]) == sent["hist_item"]
-    assert cross["events"]["action"] == sent["cross_action"]
-    assert len(cross["weights"][0]) == len(cross["events"]["time"]) == 9
+    unit, sent = explained["attention to skipped"], raw_request(config, dataset, dataset.splits.test[-1])["history"]
+    assert texts(unit["events"]["item"]) == sent["skipped_item"]
+    assert unit["events"]["action"] == ["not_clicked"] * len(unit["weights"][0]) == ["not_clicked"] * 6
 
 
 def body_for(user, **more):
@@ -155,10 +153,10 @@ def body_for(user, **more):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_order_repeats_and_batching_of_events_never_change_a_score(gla, served, seed):
+def test_order_repeats_and_batching_of_events_never_change_a_score(run, served, seed):
     """Each batch is folded into the record or left in its tail. A small bound makes some go."""
     random, user = shuffling.Random(seed), str(seed % USERS)
-    own = [each | {"id": at} if at % 3 == 0 else each for at, each in enumerate(gla[2][user])]
+    own = [each | {"id": at} if at % 3 == 0 else each for at, each in enumerate(run[2][user])]
     impressions = [each | {"action": "not_clicked"} for each in own if each["action"] == "clicked" and "id" in each]
     events, retention = validate_events(own + impressions), Retention(most_events=random.choice([8, 1000]))
     body = body_for(user, now=FIRST_DAY + random.uniform(3, 7) * DAY)
@@ -180,40 +178,52 @@ def flags(served, events, retention=None, **more):
     return set(reply.get("degraded", ()))
 
 
-def test_only_what_needed_a_dropped_event_is_flagged(gla, served):
-    events = gla[2]["3"]
+def test_only_what_needed_a_dropped_event_is_flagged(run, served):
+    events = run[2]["3"]
     assert not flags(served, events)
     maps = {"forgotten:liked", "forgotten:watched", "forgotten:skipped_tabs"}
     assert flags(served, events, Retention(most_events=18)) == maps
-    lists = {"forgotten:hist_item", "forgotten:skipped_item", "forgotten:cross_kind"}
+    lists = {"forgotten:hist_item", "forgotten:skipped_item"}
     assert flags(served, events, Retention(most_events=18), now=FIRST_DAY + DAY) == maps | lists
     assert not flags(served, events, Retention(most_events=18), now=FIRST_DAY - DAY)
 
 
-def test_values_that_events_lack_are_flagged(gla, served):
+def test_values_that_events_lack_are_flagged(run, served):
     def with_values(change):
-        return [each | {"values": change(each.get("values", {}))} for each in gla[2]["3"]]
+        return [each | {"values": change(each.get("values", {}))} for each in run[2]["3"]]
 
     def without(name):
         return with_values(lambda values: {key: each for key, each in values.items() if key != name})
 
     assert flags(served, without("stay")) == {"null:skipped_stay"}  # Training's earlier clicks lacked it too.
     assert flags(served, without("tab")) == {"null:skipped_tabs"}
-    assert flags(served, without("kind")) == {"stale:liked", "stale:cross_kind"}
+    assert flags(served, without("kind")) == {"stale:liked"}
     unreadable = with_values(lambda values: values | {"stay": "long"})
-    assert flags(served, unreadable) == {"null:hist_stay", "null:skipped_stay", "null:cross_stay"}
+    assert flags(served, unreadable) == {"null:hist_stay", "null:skipped_stay"}
 
 
-def test_an_action_that_training_never_saw_changes_nothing(gla, served):
-    events = gla[2]["3"]
-    more = [*events, {"user": 3, "time": FIRST_DAY + 8 * DAY, "action": "rated"}]
-    one, other = (served.predict(body_for(3), Past.of(validate_events(each))) for each in (events, more))
-    np.testing.assert_array_equal(one["scores"], other["scores"])
+def test_a_history_of_all_actions_has_only_trainings_and_is_flagged_only_within_its_own_cut(folder):
+    _, dataset, _ = designed(folder, "gla")
+    features = with_catalogue(dataset.features, dataset.coded.items)
+    recaller = Recaller(features, OnlyTheCatalogue(dataset.coded.items))
+
+    def cross(*actions):
+        events = [{"user": 1, "item": 9, "time": FIRST_DAY + at, "action": each} for at, each in enumerate(actions)]
+        request = RequestParser(features, Limits())(body_for(1))
+        past = Past.of(validate_events(events), Retention(most_events=5))
+        recalled = without_waiting(recaller.complete(request, past, None))
+        assert recalled.events_of("cross")["action"] == request.columns["cross_action"]
+        return request.columns["cross_action"], "forgotten:cross_kind" in request.doubts
+
+    newest = ["clicked", "not_clicked", "clicked"] + ["not_clicked", "clicked", "ordered"] * 2
+    assert cross(*["ordered"] * 7, *newest, "rated") == (newest, False)
+    assert cross(*["ordered"] * 7, "clicked") == (["ordered"] * 5 + ["clicked"], True)
+    assert cross(*["clicked"] * 4, *["ordered"] * 6)[1]
 
 
-def test_what_the_store_supplied_replays_without_it(gla, served):
+def test_what_the_store_supplied_replays_without_it(run, served):
     async def read_events(user):
-        return Past.of(validate_events(gla[2][user]))
+        return Past.of(validate_events(run[2][user]))
 
     _, notes = without_waiting(served.prepare(served.parse(body := body_for(3)), read_events))
     again = served.predict(orjson.dumps(notes.recalled.laid_over(body)))

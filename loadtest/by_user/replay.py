@@ -1,6 +1,6 @@
 """A training run's test days over HTTP, as events and as requests that hold the user, the context and the item.
 
-    python -m loadtest.replay RUN... --data DIR [--stores file redis]
+    python -m loadtest.by_user.replay RUN... --data DIR [--stores file redis]
 
 Each RUN is an --out of `dinserve train`. It fails unless the served scores have the report's AUC. Needs redis-server.
 """

@@ -31,7 +31,7 @@ from dinserve.request.pacing import without_waiting
 from dinserve.scoring.model import Model
 from loadtest.benchmarks.model import benchmark_din
 from loadtest.benchmarks.reporting import figure, heading, ratio, row, with_range
-from loadtest.replay import STORES, empty_store, read_run
+from loadtest.by_user.replay import STORES, empty_store, read_run
 from loadtest.traffic.driver import message, replies
 from loadtest.traffic.workloads import WORKLOADS, requests
 from loadtest.traffic.wrk import requests_per_second
