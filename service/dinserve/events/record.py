@@ -18,7 +18,7 @@ from xxhash import xxh3_64_digest, xxh32_intdigest
 
 from dinserve.errors import StoreError
 from dinserve.events.event import CLICKED, NOT_CLICKED, SECOND, Event
-from dinserve.events.trail import ID, NO_ID, NOTHING_DROPPED, Recent, Trail
+from dinserve.events.trail import COLUMNS, ID, NO_ID, NOTHING_DROPPED, Recent, Trail
 from dinserve.options import EVENTS_DAYS, EVENTS_PER_ACTION
 
 __all__ = ["FORMAT_VERSION", "MAX_ACTIONS", "Past", "Recent", "Retention", "tail_entry"]
@@ -118,26 +118,24 @@ class Past:
             return b""
         parts = [_BASE.pack(self._first_written, self.erased_through, *self._dropped_actions)]
         for action, trail in self._trails.items():
-            name = action.encode()
-            parts += [_TRAIL.pack(len(name), len(trail.times), *trail.dropped, *map(len, trail.columns)), name]
-            parts += [trail.times.tobytes(), bytes(trail.shown), *trail.columns]
+            name, columns = action.encode(), trail.columns()
+            parts += [_TRAIL.pack(len(name), len(trail.times), *trail.dropped, *map(len, columns)), name]
+            parts += [trail.times.tobytes(), bytes(trail.shown), *columns]
         body = b"".join(parts)
         return xxh3_64_digest(body) + body
 
     def _read_base(self, base: bytes) -> None:
-        view = memoryview(base)
-        if xxh3_64_digest(view[_CHECKSUM_BYTES:]) != base[:_CHECKSUM_BYTES]:
+        if xxh3_64_digest(memoryview(base)[_CHECKSUM_BYTES:]) != base[:_CHECKSUM_BYTES]:
             raise _damaged()
         self._first_written, self.erased_through, oldest, newest = _BASE.unpack_from(base, _CHECKSUM_BYTES)
         self._dropped_actions, at = (oldest, newest), _CHECKSUM_BYTES + _BASE.size
         while at < len(base):
             name_bytes, count, oldest, newest, *sizes = _TRAIL.unpack_from(base, at)
             at += _TRAIL.size
-            self._trails[base[at : (at := at + name_bytes)].decode()] = trail = Trail()
-            trail.dropped = oldest, newest
-            trail.times.frombytes(view[at : (at := at + 8 * count)])
-            trail.shown += view[at : (at := at + count)]
-            trail.columns = [base[at : (at := at + size)] for size in sizes]
+            name, times, shown, *columns = [
+                base[at : (at := at + size)] for size in (name_bytes, 8 * count, count, *sizes)
+            ]
+            self._trails[name.decode()] = Trail(times, shown, columns, (oldest, newest))
 
     def _read_tail(self, tail: bytes) -> None:
         at = 0
@@ -156,10 +154,8 @@ class Past:
             self._add(action.decode(), moment, lines)
 
     def _new_trail(self, action: str) -> Trail:
-        trail = Trail()
-        if action not in (CLICKED, NOT_CLICKED):
-            trail.dropped = self._dropped_actions
-        return trail
+        dropped = NOTHING_DROPPED if action in (CLICKED, NOT_CLICKED) else self._dropped_actions
+        return Trail(b"", b"", [b""] * len(COLUMNS), dropped)
 
     def _add(self, action: str, moment: int, lines: Sequence[bytes]) -> None:
         if not (trail := self._trails.get(action)):
@@ -172,6 +168,7 @@ class Past:
             trail.shown[trail.add(moment, lines)] = 0
         if len(trail.times) > 2 * self._most:  # So that a long tail takes linear time.
             trail.drop_oldest(len(trail.times) - self._most)
+            trail.columns()
 
     def _replaces(self, event_id: bytes, rank: tuple[int, bool]) -> bool:
         """Whether a new event stands for its id, in which case the one that did is hidden.

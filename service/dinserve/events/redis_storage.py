@@ -10,7 +10,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha1
 from itertools import count
@@ -24,14 +24,15 @@ from dinserve.errors import StoreError, first_line
 from dinserve.events.record import FORMAT_VERSION
 from dinserve.events.storage import BASE_IDENTITY_BYTES, SHARDS, Fold, Stored, check_format, shard_of
 from dinserve.rows.remote.connection import FAILURES, Link
-from dinserve.rows.remote.tasks import Tasks, finishes_within
+from dinserve.rows.remote.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 _GROUPS = 64
 """A group of shards is in one slot of a Cluster, so one script can write to all of them."""
 _MARKS_AT_ONCE = 10_000
-_MOST_READS = 64  # The client refuses more than 100 connections.
+_STEPS = 5
+_MOST_CALLS = 64  # The client refuses more than 100 connections.
 _IDENTITY, _TAIL = b"identity", b"+"
 _LOST = "LOST"
 
@@ -42,15 +43,6 @@ for _, key in ipairs(KEYS) do
 end
 """
 _CREATE = "for _, key in ipairs(KEYS) do redis.call('HSETNX', key, 'identity', ARGV[1]) end"
-_READ = f"""{_CHECK}
-local found = {{}}
-for n, key in ipairs(KEYS) do
-    local digest = ARGV[n + 1]
-    local stored = redis.call('HMGET', key, digest, digest .. '+')
-    found[n] = {{digest, stored[1] or '', stored[2] or ''}}
-end
-return found
-"""
 _APPEND = f"""{_CHECK}
 local long, found = tonumber(ARGV[2]), {{}}
 for n, key in ipairs(KEYS) do
@@ -119,19 +111,21 @@ class RedisStorage:
         self._identity = b""
         self._marks_seen, self._last_mark = 0, b""
         self._doubt = ""
-        self._reads, self._connections = Tasks(), asyncio.Semaphore(_MOST_READS)
+        self._asked: list[tuple[bytes, asyncio.Future[Stored]]] = []
+        self._tasks, self._connections = Tasks(), asyncio.Semaphore(_MOST_CALLS)
 
     def _lost(self) -> StoreError:
         return StoreError(f"{self._name} has lost data: it was flushed, evicted, or restarted without its files")
+
+    def _failure(self, error: Exception) -> StoreError:
+        return self._lost() if _LOST in str(error) else StoreError(f"can't use {self._name}: {first_line(error)}")
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
         except FAILURES as error:
-            if _LOST in str(error):
-                raise self._lost() from None
-            raise StoreError(f"can't use {self._name}: {first_line(error)}") from None
+            raise self._failure(error) from None
 
     @property
     def _client(self) -> Any:
@@ -159,7 +153,8 @@ class RedisStorage:
             keys, gathered = calls[shard % groups]
             keys.append(self._keys[shard])
             gathered += arguments
-        replies = await _all(self._run(script, keys, *first, *gathered) for keys, gathered in calls.values())
+        running = [self._run(script, keys, *first, *gathered) for keys, gathered in calls.values()]
+        replies = _unless_failed(await asyncio.gather(*running, return_exceptions=True))
         return [each for reply in replies for each in reply or ()]
 
     async def open(self, create: bool) -> bool:
@@ -209,27 +204,48 @@ class RedisStorage:
         return new or kept
 
     async def read(self, digest: bytes) -> Stored:
-        reading = self._reads.start(self._read(digest))
-        if not await finishes_within(reading, self._timeout):
-            reading.cancel()
-            raise StoreError(f"{self._name} didn't answer within {self._timeout * 1000:g} ms")
-        return reading.result()
+        """The reads of one turn of the loop share a call, since most of a call's cost is the client's own."""
+        if not self._asked:
+            self._tasks.start(self._answer_asked())
+        self._asked.append((digest, answer := asyncio.get_running_loop().create_future()))
+        return await answer
 
-    async def _read(self, digest: bytes) -> Stored:
+    async def _answer_asked(self) -> None:
+        asked, self._asked = self._asked, []
+        answers: list[Stored | StoreError] = []
+        failure = StoreError(f"{self._name} didn't answer within {self._timeout * 1000:g} ms")
+        try:
+            with _Patience(self._timeout):
+                answers = await self._stored([digest for digest, _ in asked])
+        except StoreError as error:
+            failure = error
+        finally:
+            for (_, waiting), answer in zip(asked, answers or [failure] * len(asked), strict=True):
+                if not waiting.done():
+                    waiting.set_exception(answer) if isinstance(answer, StoreError) else waiting.set_result(answer)
+
+    async def _stored(self, digests: Sequence[bytes]) -> list[Stored | StoreError]:
+        """One shard's failure isn't another's."""
+        calls = [("HMGET", self._keys[shard_of(each)], _IDENTITY, each, each + _TAIL) for each in digests]
         with self._failures():
             async with self._connections:
-                key = self._keys[shard_of(digest)]
-                identity, base, tail = await self._client.execute_command(
-                    "HMGET", key, _IDENTITY, digest, digest + _TAIL
-                )
-        if identity != self._identity:
-            raise self._lost()
-        return Stored(base or b"", tail or b"")
+                if len(calls) == 1:
+                    replies = [await self._client.execute_command(*calls[0])]
+                else:
+                    pipeline = self._client.pipeline(transaction=False)
+                    for call in calls:
+                        pipeline.execute_command(*call)
+                    replies = await pipeline.execute(raise_on_error=False)
+        return list(map(self._stored_in, replies))
+
+    def _stored_in(self, reply: list[bytes | None] | Exception) -> Stored | StoreError:
+        if isinstance(reply, Exception):
+            return self._failure(reply)
+        identity, base, tail = reply
+        return Stored(base or b"", tail or b"") if identity == self._identity else self._lost()
 
     async def read_many(self, digests: Sequence[bytes]) -> list[Stored]:
-        rows = await self._run_for_each(_READ, [(shard_of(each), (each,)) for each in digests])
-        found = {digest: Stored(base, tail) for digest, base, tail in rows}
-        return [found[each] for each in digests]
+        return _unless_failed(await self._stored(digests))
 
     async def append(self, tails: Mapping[bytes, bytes], long: int) -> list[bytes]:
         rows = [(shard_of(digest), (digest + tail,)) for digest, tail in tails.items()]
@@ -266,13 +282,30 @@ class RedisStorage:
         """Redis has done so."""
 
     async def close(self) -> None:
-        await self._reads.end()
+        await self._tasks.end()
         await self._link.close()
 
 
-async def _all(calls: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Every call has ended by the time that one's failure is raised."""
-    replies = await asyncio.gather(*calls, return_exceptions=True)
-    if failure := next((each for each in replies if isinstance(each, BaseException)), None):
+def _unless_failed(results: Sequence[Any]) -> list[Any]:
+    if failure := next((each for each in results if isinstance(each, BaseException)), None):
         raise failure
-    return replies
+    return list(results)
+
+
+class _Patience:
+    """Cancels the current task once it has waited so long. A pause of our own loop counts as one step of that."""
+
+    def __init__(self, seconds: float) -> None:
+        self._step = seconds / _STEPS
+
+    def __enter__(self) -> None:
+        self._wait(asyncio.current_task(), _STEPS)
+
+    def _wait(self, task: Any, steps: int) -> None:
+        if steps:
+            self._timer = task.get_loop().call_later(self._step, self._wait, task, steps - 1)
+        else:
+            task.cancel()
+
+    def __exit__(self, *exception: object) -> None:
+        self._timer.cancel()

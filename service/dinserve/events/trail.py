@@ -6,14 +6,14 @@ of bytes that one call parses, and adding an event leaves the others as they are
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import orjson
 
-ITEM, SEQUENCE, VALUES, ID = range(4)
+COLUMNS = ITEM, SEQUENCE, VALUES, ID = range(4)
 """The text columns."""
 NO_ID = b""
 NOTHING_DROPPED = (2**63 - 1, -(2**63))
@@ -26,68 +26,83 @@ class Trail:
     the bound drops doesn't depend on the order of arrival.
     """
 
-    __slots__ = "columns", "dropped", "shown", "times"
+    __slots__ = "_added", "_columns", "_stale", "dropped", "shown", "times"
 
-    def __init__(self) -> None:
-        self.times = array("q")
-        self.shown = bytearray()
+    def __init__(self, times: bytes, shown: bytes, columns: list[bytes], dropped: tuple[int, int]) -> None:
+        self.times = array("q", times)
+        self.shown = bytearray(shown)
         """For each event 1, or 0 if it was replaced."""
-        self.columns = [b""] * 4
-        self.dropped = NOTHING_DROPPED
+        self.dropped = dropped
         """The oldest and the newest time of the events that are gone."""
+        # Changes at the ends wait until the text is needed: lines to append, and how many to cut from the start.
+        self._columns, self._stale = columns, 0
+        self._added: list[Sequence[bytes]] = []
 
-    def _offset(self, text: bytes, place: int) -> int:
-        """Where an event's line starts, counted from the nearer end."""
-        after = len(self.times) - place
-        if not place or not after:
-            return place and len(text)
-        if after <= place:
-            return len(text.rsplit(b"\n", after)[0])
-        return len(text) - len(text.split(b"\n", place + 1)[-1]) - 1
+    def column(self, column: int) -> bytes:
+        text = self._columns[column]
+        if self._added:
+            text = b"\n".join([text, *[lines[column] for lines in self._added]])
+        return text[_offset(text, self._stale, len(self.times)) :] if self._stale else text
+
+    def columns(self) -> list[bytes]:
+        if self._added or self._stale:
+            self._columns, self._added, self._stale = list(map(self.column, COLUMNS)), [], 0
+        return self._columns
 
     def text(self, column: int, start: int, stop: int) -> bytes:
-        text = self.columns[column]
-        return text[self._offset(text, start) : self._offset(text, stop)]
+        text, count = self.column(column), len(self.times)
+        return text[_offset(text, start, count - start) : _offset(text, stop, count - stop)]
 
     def add(self, time: int, lines: Sequence[bytes]) -> int:
         """Returns its place. A new event is shown, and one that is here already is left as it is."""
-        times, columns = self.times, self.columns
+        times = self.times
         if not times or time > times[-1]:
             times.append(time)
             self.shown.append(1)
-            self.columns = list(map(b"\n".join, zip(columns, lines, strict=True)))
+            self._added.append(lines)
             return len(times) - 1
-        place, stop = bisect_left(times, time), bisect_right(times, time)
+        columns, place, stop = self.columns(), bisect_left(times, time), bisect_right(times, time)
         if place < stop:
-            tied = [self.text(column, place, stop).split(b"\n")[1:] for column in range(len(columns))]
-            rank = _rank(lines)
-            among = bisect_left(range(stop - place), rank, key=lambda at: _rank([each[at] for each in tied]))
+            tied = [self.text(column, place, stop).split(b"\n")[1:] for column in COLUMNS]
+            among = bisect_left(range(stop - place), _rank(lines), key=lambda at: _rank([each[at] for each in tied]))
             place += among
             if place < stop and [each[among] for each in tied] == list(lines):
                 return place
         for column, text in enumerate(columns):
-            offset = self._offset(text, place)
+            offset = _offset(text, place, len(times) - place)
             columns[column] = b"%b\n%b%b" % (text[:offset], lines[column], text[offset:])
         times.insert(place, time)
         self.shown.insert(place, 1)
         return place
 
-    def newest_with(self, event_id: bytes) -> Iterator[int]:
+    def newest_with(self, event_id: bytes) -> list[int]:
         """The places of the events that have this id, and among those the latest time."""
-        text, line, newest = self.columns[ID] + b"\n", b"\n%b\n" % event_id, None
-        end = len(text)
-        while (offset := text.rfind(line, 0, end)) >= 0:
+        line = b"\n" + event_id
+        if self._columns[ID].rfind(line) < 0 and event_id not in [lines[ID] for lines in self._added]:
+            return []
+        text, places = self.columns()[ID] + b"\n", list[int]()
+        offset = len(text)
+        while (offset := text.rfind(line + b"\n", 0, offset + 1)) >= 0:
             place = len(self.times) + 1 - text.count(b"\n", offset)
-            if newest is not None and self.times[place] < newest:
-                return
-            newest, end = self.times[place], offset + 1
-            yield place
+            if places and self.times[place] < self.times[places[0]]:
+                break
+            places.append(place)
+        return places
 
     def drop_oldest(self, count: int) -> None:
         if count > 0:
             self.dropped = min(self.dropped[0], self.times[0]), max(self.dropped[1], self.times[count - 1])
-            self.columns = [text[self._offset(text, count) :] for text in self.columns]
+            self._stale += count
             del self.times[:count], self.shown[:count]
+
+
+def _offset(text: bytes, before: int, after: int) -> int:
+    """The place with so many lines before and after it, found from the nearer end."""
+    if not before or not after:
+        return before and len(text)
+    if after <= before:
+        return len(text.rsplit(b"\n", after)[0])
+    return len(text) - len(text.split(b"\n", before + 1)[-1]) - 1
 
 
 def _rank(lines: Sequence[bytes]) -> tuple[int | bytes, ...]:
