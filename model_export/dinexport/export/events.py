@@ -14,7 +14,7 @@ def recall_of(features: Features, action: HistoryAction | None, user_id: str | N
     """A list that is named, and says nothing of the candidate, is the one that holds the events' items."""
     single_ids = [each.name for each in features.sent_inputs if each.kind == "id"]
     for option, name in (("--user-id", user_id), ("--item-key", item)):
-        if name is not None and name not in single_ids:
+        if name and name not in single_ids:
             raise ExportError(f"{option} is {name!r}: expected one of {', '.join(single_ids)}")
     history_of = {each.name: history.name for history in features.histories for each in history.features}
     if action and not history_of:

@@ -13,6 +13,7 @@ from dinexport.training.data.designing import prepare
 from dinexport.training.data.raw_rows import raw_request, request_by_user
 from dinexport.training.exporting import write_trained
 from dinexport.training.trainer import Trainer, predict
+from dinserve.cli import main
 from dinserve.events.event import validate_events
 from dinserve.events.record import Past, Retention, tail_entry
 from dinserve.options import Limits
@@ -24,9 +25,10 @@ from dinserve.scoring.catalogue_values import Filler
 from dinserve.scoring.model import Model
 from dinserve.scoring.recall.recaller import Recaller
 from dinserve.scoring.reply_notes import Notes
-from loadtest.by_user.replay import STORES, empty_store, replay, steps_of
+from dinserve.updates import Updater
+from loadtest.by_user.replay import empty_store, replay, steps_of
 from tests.model_export.training.logs import DAY, FIRST_DAY, clicks, config_of, write
-from tests.servers import DINSERVE, running
+from tests.servers import wait_for
 
 ROWS, USERS, ITEMS = 700, 12, 25
 SETTINGS = {
@@ -132,20 +134,44 @@ def served(run):
     return Model(run[3])
 
 
-@pytest.mark.parametrize("kind", STORES)
-def test_the_test_days_replayed_over_http_have_the_trainers_scores(run, kind):
-    config, dataset, _, bundle, expected = run
-    options = ["--workers", 1]
-    with empty_store(kind) as store, running([*DINSERVE, "serve", bundle.path, "--events", store, *options]) as server:
-        replies = replay(server, steps_of(config, dataset, 2))
-        body = request_by_user(config, dataset, dataset.splits.test[-1])
-        explained = server.client.post("/explain", json=body).json()["attention"]
+def assert_replays(server, run):
+    config, dataset, _, _, expected = run
+    replies = replay(server, steps_of(config, dataset, 2))
     assert np.ptp(expected) > 1e-2
     np.testing.assert_allclose([each["scores"][0] for each in replies], expected, atol=1e-6)
 
-    unit, sent = explained["attention to skipped"], raw_request(config, dataset, dataset.splits.test[-1])["history"]
-    assert texts(unit["events"]["item"]) == sent["skipped_item"]
+
+def test_the_test_days_replayed_over_http_have_the_trainers_scores(run, serve, tmp_path):
+    config, dataset, _, bundle, _ = run
+    assert_replays(server := serve(bundle.path, "--events", tmp_path / "events.db"), run)
+
+    body, sent = (each(config, dataset, dataset.splits.test[-1]) for each in (request_by_user, raw_request))
+    unit = server.client.post("/explain", json=body).json()["attention"]["attention to skipped"]
+    assert texts(unit["events"]["item"]) == sent["history"]["skipped_item"]
     assert unit["events"]["action"] == ["not_clicked"] * len(unit["weights"][0]) == ["not_clicked"] * 6
+    assert server.client.post("/explain", json=body | {"candidates": []}).json()["scores"] == []
+
+
+def test_they_do_with_everything_in_redis_and_hits_follow_live_updates(run, serve, needs_redis, tmp_path):
+    bundle, thin, log = run[3], tmp_path / "thin", tmp_path / "updates.sqlite"
+    with empty_store("redis") as url:
+        options = ["--redis-url", url, "--thin", thin, "--update-log", log, "--min-rows", 0]
+        main(list(map(str, ["publish", bundle.path, *options])))
+        server = serve(thin, "--events", url, "--redis-url", url, "--redis-timeout-ms", 5000)
+        assert_replays(server, run)
+
+        def scores(**body):
+            return server.client.post("/predict", json=body_for("new") | body).json()["scores"]
+
+        def is_counted_as(kind):
+            return scores() == scores(user={"tab": "a", "liked": {kind: 1}})
+
+        click = {"user": "new", "item": 9, "time": FIRST_DAY, "action": "clicked"}
+        server.client.post("/events", json={"events": [click]}).raise_for_status()
+        assert (is_counted_as("4"), is_counted_as("1")) == (True, False)
+        Updater(bundle.path, url, update_log=log).update(items={9: {"kind": 1}})
+        wait_for(lambda: is_counted_as("1"), 5)
+        assert not is_counted_as("4")
 
 
 def body_for(user, **more):

@@ -138,7 +138,7 @@ class _Designer:
         ]
         others = [each for each in readings if each.history and each.column not in (self._item, *self._attributes)]
         return Recall(
-            user=next(iter(users), None),
+            user=next(iter(users), ""),
             item=self._item,
             actions={
                 each.name: tuple(events.actions.texts) if each.of == "everything" else (each.of,)

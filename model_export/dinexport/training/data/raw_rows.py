@@ -68,7 +68,7 @@ def request_by_user(config: Config, dataset: Dataset, row: int) -> dict[str, Any
     return {
         "user_key": _raw(events.users, row),
         "now": int(events.times[row]) / SECOND,
-        "candidates": {name: values for name, values in candidate.items() if name != dataset.features.recall.user},
+        "candidates": {name: values for name, values in candidate.items() if name != dataset.features.user_id},
     }
 
 

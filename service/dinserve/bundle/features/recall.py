@@ -18,7 +18,7 @@ class Recall(Frozen):
     """What the trainer knew, or an export was told. The rest has defaults, which `tie_to_events` applies."""
 
     user: str | None = None
-    """The input that is the user's id."""
+    """The input that is the user's id, or "" if none is."""
     item: str | None = None
     """The input that says of a candidate what an event's item says."""
     actions: dict[str, tuple[str, ...]] = Field(default_factory=dict)
@@ -66,8 +66,8 @@ class FromEvents(NamedTuple):
 
 def user_id_of(features: "Features") -> str | None:
     """A row number is never taken for a user's key unless the export said so: it is most often an encoder's."""
-    if features.recall.user:
-        return features.recall.user
+    if features.recall.user is not None:
+        return features.recall.user or None
     raw = [
         each.name for each in features.sent_inputs if each.kind == "id" and each.coding.kind in ("vocabulary", "hash")
     ]
