@@ -66,7 +66,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $value | humanizePercentage }} of replies are scored with {{ $labels.reason }} rows."
+          summary: "{{ $value | humanizePercentage }} of replies are scored with {{ $labels.reason }} data."
 
       - alert: DinserveEventStoreDown
         expr: max by (job) (dinserve_event_store_down_workers) > 0

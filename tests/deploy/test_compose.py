@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from dinserve.bundle.reader import Bundle
+from dinserve.cli import _parser
 from dinserve.cli.demo import DEMO_BUNDLE
 from tests.servers import DINSERVE
 from tests.service.remote.days import Worker, dinserve
@@ -37,6 +38,13 @@ def test_the_gpu_image_finds_a_driver_where_gke_mounts_it():
         each for each in (ROOT / "Dockerfile").read_text().split("\nFROM ") if each.startswith("runtime AS gpu")
     ]
     assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in stage
+
+
+def test_the_demos_clicks_go_where_its_server_reads_and_another_models_does_not():
+    loader, server = SERVICES["demo-clicks"], SERVICES["dinserve"]
+    prefix = _parser().parse_args(loader["command"]).events_prefix
+    assert server["environment"]["DINSERVE_EVENTS_PREFIX"] == prefix + "${BUNDLE:+-own}"
+    assert server["depends_on"]["demo-clicks"] == {"condition": "service_completed_successfully"}
 
 
 def test_redis_is_not_published():

@@ -72,7 +72,11 @@ def test_keys(serve):
     )
     assert status("POST", "/admin/rollback", Authorization="Bearer admin-key") == 409
     assert "-key" not in server.log
-    assert serve(DEMO_BUNDLE).client.delete("/admin/pin", headers={"X-API-Key": ""}).status_code == 403
+    plain = serve(DEMO_BUNDLE).client
+    assert [plain.delete(path, headers={"X-API-Key": ""}).status_code for path in ("/admin/pin", "/users/1")] == [
+        403
+    ] * 2
+    assert "start it with --events" in plain.post("/events", json={"events": []}).json()["error"]["message"]
 
 
 def test_tls(key_and_certificate):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, DEMO_REQUEST
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_EXAMPLE, DEMO_REQUEST, DEMO_REQUEST_BY_USER
 from tests.cases import unavailable
 from tests.own_graphs import feed_request
 
@@ -22,8 +22,9 @@ def page():
         yield opened.new_page()
 
 
-def test_editing_ranking_and_removing_an_entry(page, serve):
-    server, fetched, failures = serve(DEMO_BUNDLE, "--example", DEMO_EXAMPLE, "--api-keys", "secret"), [], []
+def test_editing_ranking_and_removing_an_entry(page, serve, tmp_path):
+    options = "--api-keys", "other", "--admin-key", "secret", "--events", tmp_path / "events.db"
+    server, fetched, failures = serve(DEMO_BUNDLE, "--example", DEMO_EXAMPLE, *options), [], []
     page.on("request", lambda each: fetched.append(each.url))
     page.on("pageerror", failures.append)
 
@@ -43,6 +44,12 @@ def test_editing_ranking_and_removing_an_entry(page, serve):
     expect(page.locator(".down").first).to_contain_text("0.")
     page.get_by_role("button", name="Undo").click()
     expect_scores_of(DEMO_REQUEST)
+
+    event = {"user": "new", "item": 143, "time": 1, "action": "clicked"}
+    server.client.post("/events", json={"events": [event]}, headers={"x-api-key": "secret"}).raise_for_status()
+    page.get_by_label("Request").fill(json.dumps(DEMO_REQUEST_BY_USER | {"user_key": "new"}))
+    page.get_by_label("Request").press("Control+Enter")
+    expect(page.locator(".heat thead th").last).to_have_text("143")
 
     odd = {
         "history": {"hist_item_id": [MARKUP, 2**53 + 1, 34]},

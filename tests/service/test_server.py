@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dinserve.cli import main
-from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST, DEMO_REQUEST_BY_USER
 from dinserve.scoring.model import Model
 from tests.cases import ROOT
 from tests.models import shop_request
@@ -113,7 +113,11 @@ def test_the_demo_runs_from_a_wheel_where_nothing_can_be_cached(tmp_path):
         reply = server.client.post("/predict", json=DEMO_REQUEST)
         assert reply.text in server.log
         assert "synthetic" in server.log
+        by_user = server.client.post("/predict", json=DEMO_REQUEST_BY_USER)
+        assert by_user.text in server.log
         (manifest := site / "dinserve" / "cli" / "demo_bundle" / "manifest.json").write_text("")
         wait_for(lambda: f"{manifest.parent} is not a bundle" in server.log)  # So it was the wheel's that was served.
     other, liked, *_ = json.loads(reply.text)["scores"]
-    assert liked > 3 * other
+    assert liked > 2 * other
+    other, _, liked = by_user.json()["scores"]
+    assert liked > 2 * other

@@ -64,6 +64,10 @@ class Access:
         elif not _presents(headers, self._event_keys + self._admin_keys):
             raise Unauthorized(f"expected an event key or the admin key, {_WHERE}")
 
+    def may_see_events(self, headers: Headers) -> bool:
+        """In an explanation. Keys for scoring are spread too widely to read what each user did."""
+        return not self._keys or _presents(headers, self._admin_keys)
+
     def check_admin(self, headers: Headers) -> None:
         if not self._admin_keys:
             raise Forbidden("this is off, because the server has no admin key")

@@ -62,7 +62,7 @@ class App(FastAPI):
         )
         self.service, self._settings, self._access = Service(settings, shared_folder), settings, Access(settings)
         self._parent_watch = parent_watch
-        self._native, self._events = Native(self.service), Events(self.service)
+        self._native, self._events = Native(self.service, self._access), Events(self.service)
         inference, serving = OpenInference(self.service), TensorFlowServing(self.service)
         self._standard = {re.compile(f"/v2{_MODEL}/infer"): inference, re.compile(f"/v1{_MODEL}:predict"): serving}
         for router in (

@@ -46,6 +46,10 @@ class Weights(BaseModel):
     features: list[str] = Field(description="The history's features.")
     weights: list[list[float]] = Field(description="For each candidate, the weight of each entry that was sent.")
     padding: list[float] = Field(description="For each candidate, the weight of the padding.")
+    events: dict[str, list[Any]] = Field(
+        {},
+        description="By `user_key`: each entry's item, time and action. With API keys, only the admin key gets them.",
+    )
 
 
 class Explanation(Reply):

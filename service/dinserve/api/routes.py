@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from dinserve.bundle.features import Features, Frozen
+from dinserve.bundle.features.recall import in_words
 from dinserve.errors import Conflict
 from dinserve.options import AttentionChoice, Limits
 from dinserve.runtime.service import Service
@@ -29,6 +30,8 @@ class ModelInfo(Frozen):
     gpu_failure: str | None
     attention: dict[str, AttentionChoice]
     features: Features
+    by_user: str
+    """What a request's `user_key` fills in, or why it can't."""
     limits: Limits
     example: dict[str, Any]
 
@@ -98,6 +101,7 @@ def routes(service: Service) -> APIRouter:
         engine = current.engine
         described |= {"device": engine.device, "gpu_failure": engine.gpu_failure, "attention": engine.paths}
         described |= {"unverified": unverified_in(current.manifest), "features": service.shown_features(current)}
+        described["by_user"] = in_words(current.features)
         return ModelInfo(**described, limits=current.limits, example=service.example_of(current))
 
     @router.get("/cache", summary="This worker's caches of rows from Redis")

@@ -53,6 +53,8 @@ class Weights:
     weights: Floats
     """[candidates, history entries]"""
     padding: Floats
+    events: dict[str, list[Any]] | None = None
+    """If the history came from the store, and the key may see them: each entry's item, time and action."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Prediction:
             name: Weights(
                 unit["features"],
                 *(join(each["attention"][name][key] for each in replies) for key in ("weights", "padding")),
+                unit.get("events"),
             )
             for name, unit in replies[0].get("attention", {}).items()
         }

@@ -25,6 +25,7 @@ from dinserve.bundle.job import Job
 from dinserve.bundle.network import Network, Unit
 from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
+from dinserve.cli.demo import DEMO_BUNDLE, DEMO_REQUEST
 from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.engines.cuda.attention import FusedAttention, OnnxAttention
 from dinserve.engines.cuda.engine import GpuEngine
@@ -35,6 +36,7 @@ from dinserve.engines.engine import TOLERANCES, bounds_of
 from dinserve.engines.probes import replay_probes
 from dinserve.errors import BundleError, DeviceError, DinserveError, TrainingError, Unavailable
 from dinserve.rows.remote.redis_source import RedisSource
+from dinserve.runtime.loading import open_model
 from dinserve.scoring.model import Model
 from dinserve.scoring.sampling import RequestSampler
 from dinserve.settings import Settings
@@ -306,6 +308,15 @@ def test_an_own_graph_runs_with_user_rows_queries_and_fractional_counts(feed, at
     Case(feed.bundle.network(), feed.bundle.read("probes")).save(tmp_path / "feed.npz")
     case = Case.load(tmp_path / "feed.npz")
     replay_probes(case.probes, GpuEngine(case.network, card(), "onnx"))
+
+
+def test_an_erased_user_is_hidden_from_tables_on_the_card():
+    bundle = Bundle.open(DEMO_BUNDLE)
+    model = open_model(bundle, Settings(bundle=bundle.path, device="cuda", attention="onnx"), lambda each: each == 52)
+    assert "user_id" in model.engine.holds_rows_of
+    reply, stranger = model.predict(DEMO_REQUEST), DEMO_REQUEST | {"user": DEMO_REQUEST["user"] | {"user_id": "new"}}
+    assert reply["unknown"]["user_id"] == [52]
+    assert_close(reply["scores"], Model(bundle).predict(stranger)["scores"])
 
 
 def test_live_updates_reach_tables_on_the_card(stocked_shop, redis_server, tmp_path):

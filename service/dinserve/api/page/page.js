@@ -121,7 +121,7 @@ function without(request, features, entry) {
   return { ...request, history: Object.fromEntries(lists) };
 }
 
-function heatMap({ request }, names, order, { features, weights, padding }) {
+function heatMap({ request }, names, order, { features, weights, padding, events }) {
   const sent = features.filter((name) => Array.isArray(request.history?.[name]));
   const entries = [...weights[order[0]].keys()].slice(-MOST_ENTRIES);
   if (!entries.length) return [element("p", { className: "hint" }, "This history is empty.")];
@@ -129,6 +129,7 @@ function heatMap({ request }, names, order, { features, weights, padding }) {
   const rows = order.map((at) => [...entries.map((entry) => weights[at][entry]), ...(padded ? [padding[at]] : [])]);
   const strongest = Math.max(...rows.flat().map(Math.abs), 1e-9);
   const buttons = entries.map((entry) => {
+    if (!sent.length) return String(events?.item[entry] ?? `#${entry + 1}`);
     const values = sent.map((name) => String(request.history[name][entry]));
     const onclick = () => score(spell(without(request, features, entry)));
     return element("button", { type: "button", title: `Remove ${values.join(", ")}`, onclick }, values.join("\n"));
@@ -139,8 +140,9 @@ function heatMap({ request }, names, order, { features, weights, padding }) {
     return made;
   };
   const part = entries.length < weights[order[0]].length ? `The last ${entries.length} entries` : "The history";
+  const source = sent.length ? "in the order sent. Press an entry to remove it." : "from the user's events.";
   return [
-    element("p", { className: "hint" }, `${part}, in the order sent. Press an entry to remove it. Blue is a positive weight, and orange a negative one.`),
+    element("p", { className: "hint" }, `${part}, ${source} Blue is a positive weight, and orange a negative one.`),
     table("heat", [sent.join("\n"), ...buttons, ...(padded ? ["padding"] : [])], rows.map((row, at) => [names[order[at]], ...row.map(cell)])),
   ];
 }

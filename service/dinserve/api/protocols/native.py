@@ -8,12 +8,14 @@ import orjson
 from pydantic_core import from_json, to_json
 from starlette.types import Scope
 
+from dinserve.api.access import Access
 from dinserve.api.protocols.base import JSON, Answer, Protocol, Scored
 from dinserve.errors import RequestError
 from dinserve.json_lines import reply_to_json
 from dinserve.request.json_text import SMALL_BYTES, to_json_in_steps
 from dinserve.request.pacing import STEP_VALUES
 from dinserve.request.schema import named_version
+from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
 
 _LISTS = ("unknown", "degraded")
@@ -35,6 +37,10 @@ async def _with_long_notes_written(reply: dict[str, Any]) -> dict[str, Any]:
 class Native(Protocol):
     """Takes any Content-Type, since the body can only be JSON."""
 
+    def __init__(self, service: Service, access: Access | None = None) -> None:
+        super().__init__(service)
+        self._access = access
+
     async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         service, explain = self._service, scope["path"] == "/explain"
         if len(body) <= SMALL_BYTES:
@@ -46,6 +52,9 @@ class Native(Protocol):
                     model = held.enter_context(service.versions.named(named_version(parsed)))
                     request = await model.parse.read_large(parsed)
                 reply, notes = await service.score(model, request, caller, times, explain)
+        if explain and self._access and not self._access.may_see_events(scope["headers"]):
+            for unit in reply["attention"].values():
+                unit.pop("events", None)
         if notes.unknown or notes.degraded:
             reply = await _with_long_notes_written(reply)
         return Answer(reply_to_json(reply), JSON, (Scored(reply, notes, body),))
