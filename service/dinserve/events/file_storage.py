@@ -96,7 +96,9 @@ class FileStorage:
 
     def _connect(self, lock_seconds: float) -> sqlite3.Connection:
         address = f"{self._path.as_uri()}?mode=rw"
-        database = sqlite3.connect(address, lock_seconds, isolation_level=None, check_same_thread=False, uri=True)
+        database = sqlite3.connect(
+            address, timeout=lock_seconds, isolation_level=None, check_same_thread=False, uri=True
+        )
         self._connections.append(database)
         return database
 
@@ -107,6 +109,8 @@ class FileStorage:
         if create:
             with suppress(FileExistsError):  # SQLite gives its other two files the same mode.
                 self._path.touch(0o600, exist_ok=False)
+            if (found := self._path.stat()).st_size == 0 and found.st_mode & 0o077 and self._path.is_file():
+                self._path.chmod(0o600)
         elif not self._path.exists():
             raise StoreError(f"{self._name} doesn't exist")
         self._writer = self._connect(_LOCK_SECONDS)

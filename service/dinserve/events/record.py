@@ -14,7 +14,7 @@ from struct import Struct
 from typing import Any, Self
 
 import orjson
-from xxhash import xxh3_64_digest, xxh32_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from dinserve.errors import StoreError
 from dinserve.events.event import CLICKED, NOT_CLICKED, SECOND, Event
@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 MAX_ACTIONS = 32
 """For one user, beside clicked and not_clicked."""
 _NEVER, _FOREVER = -(2**63), 2**63 - 1
-_CHECKSUM_BYTES = 8
+_CHECKSUM_BYTES, _LOW_BITS = 8, 2**32 - 1
 _BASE = Struct("<Iqqq")  # When the user was first written, in seconds; erased through; the times of dropped actions
 _TRAIL = Struct("<HIqqIIII")  # The action's bytes; events; the times that were dropped; each text column's bytes
 _ENTRY = Struct("<IIIq")  # The checksum of its text, seeded with its times; the text's bytes; when received; its time
@@ -51,7 +51,7 @@ def tail_entry(event: Event, received: int) -> bytes:
         orjson.dumps(values, option=orjson.OPT_SORT_KEYS) if values else b"{}",
         NO_ID if event_id is None else orjson.dumps(event_id),
     )
-    return _ENTRY.pack(xxh32_intdigest(text, (received ^ moment) & 0xFFFFFFFF), len(text), received, moment) + text
+    return _ENTRY.pack(xxh3_64_intdigest(text, moment ^ received) & _LOW_BITS, len(text), received, moment) + text
 
 
 def _damaged() -> StoreError:
@@ -144,7 +144,7 @@ class Past:
                 raise _damaged()
             checksum, size, received, moment = _ENTRY.unpack_from(tail, at)
             text = tail[at + _ENTRY.size : (at := at + _ENTRY.size + size)]
-            if xxh32_intdigest(text, (received ^ moment) & 0xFFFFFFFF) != checksum:
+            if xxh3_64_intdigest(text, moment ^ received) & _LOW_BITS != checksum or at > len(tail):
                 raise _damaged()
             if moment <= self.erased_through:
                 self.has_lapsed = True

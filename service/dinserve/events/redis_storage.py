@@ -42,6 +42,8 @@ for _, key in ipairs(KEYS) do
     if redis.call('HGET', key, 'identity') ~= ARGV[1] then return redis.error_reply('{_LOST} data') end
 end
 """
+# A full Redis lets a script write once it has deleted. So erasing, folding and sweeping can still make room.
+_EVEN_IF_FULL = "redis.call('HDEL', KEYS[1], '')"
 _CREATE = "for _, key in ipairs(KEYS) do redis.call('HSETNX', key, 'identity', ARGV[1]) end"
 _APPEND = f"""{_CHECK}
 local long, found = tonumber(ARGV[2]), {{}}
@@ -60,7 +62,7 @@ for n, key in ipairs(KEYS) do
     local stored = redis.call('HMGET', key, digest, digest .. '+')
     local tail = stored[2] or ''
     if string.sub(stored[1] or '', 1, {BASE_IDENTITY_BYTES}) == identity and string.sub(tail, 1, #read) == read then
-        redis.call('HDEL', key, digest, digest .. '+')  -- After a deletion, a full Redis lets the script write.
+        redis.call('HDEL', key, digest, digest .. '+')
         if base ~= '' then redis.call('HSET', key, digest, base) end
         if #tail > #read then redis.call('HSET', key, digest .. '+', string.sub(tail, #read + 1)) end
     else
@@ -70,7 +72,9 @@ end
 return undone
 """
 # Erasures are numbered fields of the store's own hash, so they can't be lost without it.
-_MARK = f"{_CHECK} redis.call('HSET', KEYS[1], redis.call('HINCRBY', KEYS[1], 'erasures', 1), ARGV[2])"
+_MARK = f"""{_CHECK} {_EVEN_IF_FULL}
+redis.call('HSET', KEYS[1], redis.call('HINCRBY', KEYS[1], 'erasures', 1), ARGV[2])
+"""
 _MARKS = f"""{_CHECK}
 local first, last = tonumber(ARGV[2]), tonumber(redis.call('HGET', KEYS[1], 'erasures') or 0)
 local found = {{}}
@@ -81,7 +85,7 @@ return found
 """
 _TURN = f"""{_CHECK}
 if tonumber(redis.call('HGET', KEYS[1], 'turn') or 0) >= tonumber(ARGV[2]) then return false end
-redis.call('HDEL', KEYS[1], 'turn')
+{_EVEN_IF_FULL}
 redis.call('HSET', KEYS[1], 'turn', ARGV[2])
 return redis.call('HINCRBY', KEYS[1], 'turns', 1)
 """
