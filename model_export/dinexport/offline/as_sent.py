@@ -46,9 +46,9 @@ def carried_values(config: Config, events: Events) -> list[str]:
     ]
 
 
-def _rows(columns: dict[str, list[Any]], even_null: Container[str] = ()) -> Iterator[Sent]:
+def _rows(columns: dict[str, list[Any]], with_nulls: Container[str] = ()) -> Iterator[Sent]:
     for row in zip(*columns.values(), strict=True):
-        yield {name: each for name, each in zip(columns, row, strict=True) if each is not None or name in even_null}
+        yield {name: each for name, each in zip(columns, row, strict=True) if each is not None or name in with_nulls}
 
 
 def _each_event(config: Config, events: Events) -> Iterator[Sent]:
@@ -66,13 +66,14 @@ def _each_event(config: Config, events: Events) -> Iterator[Sent]:
         if events.event_ids is not None:
             columns["id"] = events.event_ids.gather(places).to_list()
         if names:
+            # The catalogue would fill in what is left out, though the item wasn't yet described at the time.
             values = _rows({name: raw_values(events.columns[name], places) for name in names}, events.item_changes)
             columns["values"] = [each or None for each in values]
         yield from _rows(columns)
 
 
 def events_by_user(config: Config, events: Events) -> Iterator[list[Sent]]:
-    """Each user's, in order of time. Events with no user are left out, and so is a null that no catalogue would fill.
+    """Each user's, in order of time. Events with no user are left out.
 
     Training counts a repeated row again, and a store takes equal events for one. So each further copy gets an id.
     """

@@ -16,6 +16,7 @@ import polars as pl
 from dinexport.tables.cells import plain_text
 from dinexport.tables.columns import places_of, plain
 from dinexport.tables.csv_file import read_csv
+from dinexport.tables.joined import SAMPLED_BY
 from dinserve.errors import TableError, first_line
 from dinserve.json_lines import read_json_lines
 
@@ -122,7 +123,8 @@ def read_every_row(
     with about(path):
         rows = pl.concat(frames, how="diagonal_relaxed", rechunk=len(frames) > 1)
     for part, frame in zip(parts, frames, strict=True):
-        if kind != "JSON Lines" and (lost := [name for name in rows.columns if name not in frame]):
+        may_differ = kind == "JSON Lines" or SAMPLED_BY in frame  # A joined day has the columns that its requests had.
+        if not may_differ and (lost := [name for name in rows.columns if name not in frame]):
             raise TableError(f"{part} has no column {lost[0]}, which other parts have")
     if missing := [name for name in required if name not in rows]:
         raise TableError(f"{path} has no column {missing[0]}. It has {', '.join(names)[:500] or 'none'}")

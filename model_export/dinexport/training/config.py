@@ -42,6 +42,8 @@ class Log(File):
     """The column of whole numbers that orders a user's rows of one time."""
     id: str | None = None
     """The column with the `id` that each row has as a live event."""
+    joined: Path | None = None
+    """Tables from `dinserve join`, with the rows that came after those of `file`."""
     drop: Filter = ()
     """Rows that are treated as if the log didn't have them."""
     train_on: Filter = ()
@@ -156,6 +158,11 @@ class Config(Frozen):
     def columns(self) -> dict[str, Column]:
         """The features, of which the item's id is always one."""
         return {self.log.item: Column()} | self.features
+
+    @property
+    def files(self) -> list[Path]:
+        tables = (self.log, self.items, self.users, self.item_vectors, *self.events)
+        return [*(each.file for each in tables if each), *filter(None, [self.log.joined])]
 
     @property
     def label_names(self) -> tuple[str, ...]:

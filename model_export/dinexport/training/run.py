@@ -201,6 +201,7 @@ class _Run:
         samples = (
             {"request": request, "scores": [score]}
             | ({"labels": [int(events.labels[row])], "group": int(events.users.codes[row])} if was_evaluated else {})
+            | ({"weight": float(events.weights[row])} if was_evaluated and events.weights is not None else {})
             for (row, request), score in zip(requests.items(), scores[:, 0].tolist(), strict=True)
         )
         replace_text(self._out / "test_sample.jsonl", "".join(json.dumps(each) + "\n" for each in samples))

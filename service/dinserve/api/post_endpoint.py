@@ -81,7 +81,7 @@ class PostEndpoint:
             for number, (reply, notes, request) in enumerate(parts, 1):
                 self._metrics.scored(reply, notes)
                 if self._request_log:
-                    self._request_log.offer(request_id, request, reply, notes.last_update)
+                    self._request_log.offer(request_id, request, reply, notes)
                 if not number % _PARTS_IN_A_TURN:
                     await asyncio.sleep(0)
             if self._settings.access_log:

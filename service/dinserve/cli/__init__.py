@@ -4,6 +4,8 @@ import argparse
 import io
 import os
 import sys
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +15,7 @@ from pydantic import ValidationError
 
 from dinserve.bundle.reader import Bundle
 from dinserve.errors import DinserveError, first_problem
-from dinserve.options import DEFAULT_PREFIX, MIN_ROWS
+from dinserve.options import DEFAULT_EVENTS_PREFIX, DEFAULT_PREFIX, MIN_ROWS
 from dinserve.settings import Settings
 
 
@@ -78,6 +80,20 @@ def _actions(argument: str) -> str | dict[str, str]:
     return {name: action for name, _, action in pairs} if "=" in argument or len(pairs) > 1 else pairs[0][2]
 
 
+def _wait(argument: str) -> tuple[str | None, float]:
+    label, _, minutes = _utf8(argument).rpartition("=")
+    with suppress(ValueError):
+        if 0 <= float(minutes) < 10**7:
+            return label or None, float(minutes)
+    raise argparse.ArgumentTypeError("expected a number of minutes, or LABEL=MINUTES")
+
+
+def _choices(arguments: argparse.Namespace) -> Any:
+    from dinexport.offline.questions import Choices
+
+    return Choices(**{name: value for name, value in vars(arguments).items() if name in Choices._fields})
+
+
 def _with_updates(arguments: argparse.Namespace) -> tuple[Bundle, Any]:
     from dinexport.offline.replaying import Replay
     from dinserve.rows.remote.log_places import beside
@@ -92,7 +108,7 @@ def _score(arguments: argparse.Namespace) -> None:
     from dinexport.offline.scoring import score_file
 
     bundle, replay = _with_updates(arguments)
-    score_file(bundle, arguments.file, arguments.out, arguments.label, arguments.group, replay)
+    score_file(bundle, arguments.file, arguments.out, _choices(arguments), replay)
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:
@@ -100,7 +116,22 @@ def _calibrate(arguments: argparse.Namespace) -> None:
     from dinexport.offline.calibrating import calibrate
 
     bundle, replay = _with_updates(arguments)
-    calibrate(bundle, arguments.file, arguments.out, arguments.label, replay)
+    calibrate(bundle, arguments.file, arguments.out, _choices(arguments), replay)
+
+
+def _join(arguments: argparse.Namespace) -> None:
+    _need_export_extra("joining")
+    from dinexport.offline.joining import Options, join_files
+
+    options = Options(**{name: getattr(arguments, name) for name in Options._fields})
+    join_files(Bundle.open(arguments.bundle), arguments.requests, arguments.clicks, arguments.out, options)
+
+
+def _load_events(arguments: argparse.Namespace) -> None:
+    _need_export_extra("loading events")
+    from dinexport.offline.loading import load_config
+
+    load_config(arguments.config, arguments.data or arguments.config.parent, arguments.events, arguments.events_prefix)
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -131,13 +162,22 @@ def _in_redis(arguments: argparse.Namespace) -> None:
     getattr(redis_commands, f"{arguments.command}_command")(arguments)
 
 
-def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool, with_url: bool = True) -> None:
-    def add(name: str, text: str, default: str | None = None, required: bool = False) -> None:
-        variable = f"DINSERVE_{name.upper()}"
-        value = os.environ.get(variable) or default
-        flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, default=value, required=required and not value, help=f"{text} (or {variable})")
+def _add_variable(
+    parser: argparse.ArgumentParser, name: str, text: str, default: str | None = None, required: bool = False
+) -> None:
+    variable = f"DINSERVE_{name.upper()}"
+    value = os.environ.get(variable) or default
+    flag = f"--{name.replace('_', '-')}"
+    parser.add_argument(flag, default=value, required=required and not value, help=f"{text} (or {variable})")
 
+
+def _add_store_options(parser: argparse.ArgumentParser, text: str, required: bool) -> None:
+    _add_variable(parser, "events", text, required=required)
+    _add_variable(parser, "events_prefix", "of its keys in Redis", DEFAULT_EVENTS_PREFIX)
+
+
+def _add_redis_options(parser: argparse.ArgumentParser, with_log: bool, with_url: bool = True) -> None:
+    add = partial(_add_variable, parser)
     if with_url:
         text = "redis[s]://... of a standalone Redis or any node of a Cluster, or redis[s]+sentinel://HOSTS/NAME"
         add("redis_url", text, required=True)
@@ -214,10 +254,12 @@ def _parser() -> argparse.ArgumentParser:
 
     score = command("score", _score, "score a file offline, with metrics if it has labels")
     score.add_argument("bundle", type=Path)
-    score.add_argument(
-        "file", type=Path, help="a table with a row for each candidate, or a request log: a file, folder or quoted glob"
-    )
-    score.add_argument("--out", type=Path, help="a CSV or Parquet file for the scores (default: standard output)")
+    text = "a training config (.toml); or a table of candidates or a request log, as a file, folder or quoted glob"
+    score.add_argument("file", type=Path, help=text)
+    text = "a .csv, .parquet or .jsonl file for the scores (default: CSV on standard output)"
+    score.add_argument("--out", type=Path, help=text)
+    text = "a column to carry through to the output, such as an id; repeat it for several"
+    score.add_argument("--keep", type=_utf8, action="append", default=[], metavar="COLUMN", help=text)
     score.add_argument(
         "--group", type=_utf8, help="a table's column of users, for GAUC (default: group, if there is one)"
     )
@@ -232,7 +274,41 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--label", type=_utf8, action="append", default=[], help=text)
         text = "apply all live updates, or none (default: those that a logged request's server had)"
         each.add_argument("--updates", action=argparse.BooleanOptionalAction, help=text)
+        weights = each.add_mutually_exclusive_group()
+        text = "the column of row weights (default: a config's log.weight, or else none)"
+        weights.add_argument("--weight", type=_utf8, metavar="COLUMN", help=text)
+        weights.add_argument("--no-weight", dest="weight", action="store_const", const="", help="count each row once")
+        each.add_argument("--data", type=Path, metavar="DIR", help="where a config's files are (default: beside it)")
+        text = "take a config's rows from this date or time on (default: from where the model's test began)"
+        each.add_argument("--since", metavar="TIME", help=text)
+        each.add_argument("--until", metavar="TIME", help="and only those before this one")
         _add_redis_options(each, with_log=True, with_url=False)
+
+    join = command("join", _join, "join a request log with the clicks that came later, into a labelled table")
+    join.add_argument("bundle", type=Path, help="any version of the model that was served")
+    join.add_argument("requests", type=Path, help="the request log: a file, folder or quoted glob")
+    join.add_argument("clicks", type=Path, help="a table with request_id and the item, and if it can the time")
+    join.add_argument("--out", type=Path, required=True, help="a .parquet, .jsonl or .csv file")
+    text = "a table of what was shown, with request_id and the item (default: a request's top_k, or all its candidates)"
+    join.add_argument("--shown", type=Path, metavar="FILE", help=text)
+    text = "how long a click may take, or one label; 0 if all have come (default: 30 for clicks, and 1440 for others)"
+    join.add_argument("--wait", type=_wait, action="append", default=[], metavar="[LABEL=]MINUTES", help=text)
+    join.add_argument(
+        "--item", type=_utf8, metavar="FEATURE", help="what identifies a candidate (default: the model's item)"
+    )
+    text = "a column of 0 and 1 among the clicks: COLUMN for the click, or LABEL=COLUMN for another label"
+    join.add_argument("--label", type=_utf8, action="append", default=[], help=text)
+    text = "a column to carry through from the clicks or --shown, such as the time watched"
+    join.add_argument("--keep", type=_utf8, action="append", default=[], metavar="COLUMN", help=text)
+    _add_store_options(join, "the event store, whose erased users are left out", required=False)
+
+    events = command("events", None, "work on the event store").add_subparsers(required=True, metavar="COMMAND")
+    text = "fill the event store from a training config's files; it is safe to repeat, and beside a server"
+    load = events.add_parser("load", help=text, description=text)
+    load.set_defaults(run=_load_events)
+    load.add_argument("config", type=Path, help="TOML, as `train` takes it")
+    load.add_argument("--data", type=Path, metavar="DIR", help="where its files are (default: beside the config)")
+    _add_store_options(load, "a file or a Redis URL, as for `serve`", required=True)
 
     serve = command("serve", _serve, "serve a bundle, or the newest in a folder of them")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)

@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 
 from dinserve.bundle.features import Attention, DenseFeature, Feature, Features, FusedUnit, History, MultiIdFeature
+from dinserve.bundle.features.recall import in_words
 from dinserve.bundle.reader import Bundle, Manifest
 from dinserve.bundle.summary import Distribution, Histogram, Period
 from dinserve.scoring.sampling import example_request
@@ -117,6 +118,7 @@ def describe(bundle: Bundle) -> str:
         f"A version of {manifest.model}, with weights {manifest.weights_digest}",
         f"Format version {manifest.format_version}, {sum(megabytes.values()):,.2f} MB, checksums match",
         f"It is {manifest.verification}.",
+        in_words(features),
     ]
     calibrated = {place: f"calibrated {each.description}" for place, each in bundle.calibrations().items()}
     sections['Outputs, of which the first gives "scores"'] = {

@@ -15,15 +15,23 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+import xxhash
+from pydantic_core import from_json, to_json
 
 from dinserve.errors import DinserveError
 from dinserve.json_lines import read_json_lines, reply_to_json
+from dinserve.scoring.recall.recalled import Recalled
+from dinserve.scoring.reply_notes import Notes
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+NOT_SAMPLED, BY_USER, BY_REQUEST = "none", "user", "request"
+"""A record's `sampled_by`. Release 0.1.0 didn't write one."""
 _PATTERN = "requests-*.jsonl"
 _MAX_QUEUED_BYTES = 32 * 2**20
+_RECALLED_BYTES = 2**14  # Roughly what a user's histories and hits hold in memory
+_SAMPLING_SEED = 0x106  # Its own, so that no other split of users by their keys' hashes lines up with the sample.
 _SECONDS_BETWEEN_ERRORS = 600
 _ABANDONED_AFTER_SECONDS = 60
 
@@ -38,6 +46,10 @@ def read_request_log(path: Path) -> Iterator[dict[str, Any]]:
             yield record
 
 
+def _weight(body: bytes, recalled: Recalled | None) -> int:
+    return len(body) + _RECALLED_BYTES * (recalled is not None)
+
+
 class RequestLog:
     """If the disk can't keep up, samples are dropped. Each worker has its own files, and deletes the oldest of all."""
 
@@ -48,23 +60,28 @@ class RequestLog:
         self._folder, self._rate = folder, rate
         self._file_bytes = max_bytes // (4 * workers)
         self._closed_bytes = max_bytes - workers * self._file_bytes
-        self._queue: queue.SimpleQueue[tuple[dict[str, Any], bytes] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[dict[str, Any], bytes, Recalled | None] | None] = queue.SimpleQueue()
         self._offered_bytes = self._taken_bytes = 0  # Each is written by one thread.
         self._file: FileIO | None = None
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
-    def offer(
-        self, request_id: bytes, body: bytes | dict[str, Any], reply: dict[str, Any], last_update: int | None
-    ) -> None:
-        if random.random() < self._rate and self._offered_bytes - self._taken_bytes < _MAX_QUEUED_BYTES:
-            body = body if isinstance(body, bytes) else orjson.dumps(body)
-            self._offered_bytes += len(body)
-            record = {"format_version": FORMAT_VERSION, "time": time.time(), "request_id": request_id.decode()}
-            record |= {key: each for key, each in reply.items() if key != "attention"}
-            if last_update is not None:
-                record["last_update"] = last_update
-            self._queue.put((record, body))
+    def offer(self, request_id: bytes, body: bytes | dict[str, Any], reply: dict[str, Any], notes: Notes) -> None:
+        """Every worker and server samples the same users, so that each has their whole past in the log."""
+        user = notes.user_key
+        draw = random.random() if user is None else xxhash.xxh3_64_intdigest(user.encode(), _SAMPLING_SEED) / 2**64
+        if draw >= self._rate or self._offered_bytes - self._taken_bytes >= _MAX_QUEUED_BYTES:
+            return
+        body = body if isinstance(body, bytes) else orjson.dumps(body)
+        self._offered_bytes += _weight(body, notes.recalled)
+        record = {"format_version": FORMAT_VERSION, "time": time.time(), "request_id": request_id.decode()}
+        record["sampled_by"] = NOT_SAMPLED if self._rate == 1 else BY_REQUEST if user is None else BY_USER
+        record |= reply
+        if record.pop("attention", None) is not None:
+            record["explained"] = True
+        if notes.last_update is not None:
+            record["last_update"] = notes.last_update
+        self._queue.put((record, body, notes.recalled))
 
     def close(self) -> None:
         self._queue.put(None)
@@ -73,8 +90,10 @@ class RequestLog:
     def _write_all(self) -> None:
         next_error_at = 0.0
         while item := self._queue.get():
-            record, body = item
-            self._taken_bytes += len(body)
+            record, body, recalled = item
+            self._taken_bytes += _weight(body, recalled)
+            if recalled:  # Unlike orjson, pydantic keeps ids of over 64 bits.
+                body = to_json(recalled.laid_over(from_json(body)))
             # Valid JSON has line ends only between its tokens.
             record["request"] = orjson.Fragment(body.replace(b"\n", b" ").replace(b"\r", b" "))
             try:

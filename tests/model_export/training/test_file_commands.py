@@ -61,7 +61,7 @@ def test_a_tables_scores_are_the_same_in_every_form(trained, tmp_path, capsys):
     assert len(pl.read_csv(io.StringIO(printed[0]))) == len(ROWS)
     run("calibrate", trained / "bundle", tmp_path / "lines", "--out", tmp_path / "calibrated")
     assert "on 400 labelled rows" in Bundle.open(tmp_path / "calibrated").calibrations()[0].description
-    with pytest.raises(SystemExit, match="--out is the file to be scored"):
+    with pytest.raises(SystemExit, match=r"--out would replace .*, which is to be read"):
         run("score", trained / "bundle", tmp_path / "tabs", "--out", tmp_path / "tabs/part-1.tsv")
 
 

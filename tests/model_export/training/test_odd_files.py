@@ -69,7 +69,7 @@ def test_features_are_not_mistaken_for_labels_groups_or_floats(tmp_path):
     log = LOG.with_columns(label=pl.lit("a"), group=pl.lit("b"), version=pl.format("2.{}", pl.col("item") % 2))
     features = dict.fromkeys(("label", "group", "version"), "id")
     frame, (request,) = echoed(tmp_path, "item,label,group,version\n1,a,b,2.0\n", log, features=features)
-    assert frame.select("label", "group").row(0) == (None, None)
+    assert frame.columns == ["score"]
     assert request["candidates"]["version"] == ["2.0"]
 
 

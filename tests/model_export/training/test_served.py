@@ -205,7 +205,7 @@ def test_a_table_is_scored_as_the_server_scores_it(shop_files, run_of, tmp_path,
 
 def test_a_request_log_is_scored(run_of):
     sample = run_of("palm") / "test_sample.jsonl"
-    frame, _ = scored(Model(Bundle.open(sample.with_name("bundle"))), sample)
+    frame = scored(Model(Bundle.open(sample.with_name("bundle"))), sample).rows
     records = [json.loads(line) for line in sample.read_text().splitlines()]
     assert_close(frame["score"], [each["scores"][0] for each in records])
     assert frame["label"].to_list() == [each["labels"][0] for each in records]

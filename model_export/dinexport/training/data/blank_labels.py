@@ -26,7 +26,7 @@ def still_arriving(outcomes: NDArray[np.int8], clicks: NDArray[np.int8], times: 
 
 def _known_shares(is_known: NDArray[np.bool_], clicks: NDArray[Any], weights: Floats | None) -> Floats:
     """Of the unclicked rows and of the clicks, for each label in `is_known`, which is [rows, labels]."""
-    by_class = np.stack([clicks == each for each in (0, 1)]) * (1.0 if weights is None else weights)
+    by_class = np.stack([clicks == each for each in (0, 1)]) * (1.0 if weights is None else weights.astype(np.float64))
     totals = by_class.sum(1, keepdims=True)
     shares: Floats = by_class @ is_known / np.where(totals, totals, 1)
     return shares
@@ -47,3 +47,9 @@ def click_weights(targets: Floats, weights: Floats | None) -> Floats:
     of_others, of_clicks = _known_shares(~np.isnan(targets), targets[:, 0], weights)
     ratios: Floats = np.divide(of_others, of_clicks, out=np.ones(targets.shape[1]), where=of_others * of_clicks > 0)
     return ratios
+
+
+def label_weights(targets: Floats, weights: Floats | None) -> Floats:
+    """[rows, labels]: `weights`, but 0 where a label is unknown, and such that the others stand for these rows."""
+    counted: Floats = np.where(targets[:, :1] == 1, click_weights(targets, weights), 1) * ~np.isnan(targets)
+    return counted if weights is None else counted * weights[:, None]

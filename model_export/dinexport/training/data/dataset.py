@@ -12,7 +12,7 @@ from dinexport.export.writing import with_catalogue
 from dinexport.nn.model import Batch
 from dinexport.tables.items import Items
 from dinexport.tables.times import SECOND
-from dinexport.training.data.blank_labels import click_weights
+from dinexport.training.data.blank_labels import label_weights
 from dinexport.training.data.events import Events, Ids, Values, values_at
 from dinexport.training.data.fitting import FittedTable
 from dinexport.training.data.past import Window
@@ -65,19 +65,14 @@ class Dataset:
     coded: Coded
 
     def targets(self, rows: Ints) -> Floats:
-        """[rows, labels], in the order of the config's `label_names`. NaN where a label is unknown."""
-        labels = np.column_stack([each[rows] for each in (self.events.labels, *self.events.other_labels.values())])
-        return np.where(labels < 0, np.nan, labels).astype(np.float32)
+        return self.events.targets(rows)
 
     def weights(self, rows: Ints) -> Floats | None:
         """None if the log has none. Those of the training rows have a mean of 1, so that their unit doesn't matter."""
         return None if self.events.weights is None else self.events.weights[rows] / self._mean_weight
 
     def label_weights(self, rows: Ints) -> Floats:
-        """[rows, labels]: `weights`, but 0 where a label is unknown, and such that the others stand for these rows."""
-        targets, weights = self.targets(rows), self.weights(rows)
-        counted = np.where(targets[:, :1] == 1, click_weights(targets, weights), 1) * ~np.isnan(targets)
-        return counted if weights is None else counted * weights[:, None]
+        return label_weights(self.targets(rows), self.weights(rows))
 
     @cached_property
     def _mean_weight(self) -> np.float32:

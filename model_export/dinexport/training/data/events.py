@@ -1,6 +1,7 @@
 """The config's files as one sequence of events, in which each user's are together and in order of time."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,38 +12,21 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.tables.cells import (
-    as_ids,
-    as_labels,
-    as_lists,
-    as_numbers,
-    as_sequences,
-    as_weights,
-    flattened,
-    is_blank,
-    read_listed,
-    refuse,
-    taken_from_rows,
-    without_null_words,
-)
+from dinexport.tables.cells import as_ids, as_lists, as_numbers, flattened, read_listed
 from dinexport.tables.columns import plain
-from dinexport.tables.row_filter import columns_of, matching
 from dinexport.tables.table_file import about, read_table
-from dinexport.tables.times import as_times, moment_text
-from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, KeyedFile, Log, SideTable
+from dinexport.tables.times import moment_text
+from dinexport.training.config import Config, KeyedFile
 from dinexport.training.data.blank_labels import still_arriving, strays
+from dinexport.training.data.files import ACTION, ID, KEPT, LABEL, SEQUENCE, TIME, USER, WEIGHT, FileReader
 from dinexport.training.data.side_tables import KEY, SINCE, Changes, SideRows, Timeline
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import TableError, TrainingError
-from dinserve.request.schema import MAX_ID_LENGTH
 
 log = logging.getLogger(__name__)
 
 NULL, PADDING = -1, -2
 _FEWEST_PAIRS = 30  # Of successive rows, to tell how often a column changes
-# No feature's name can be one of these.
-_USER, _TIME, _LABEL, _ACTION, _WEIGHT = (f"\0{name}" for name in ("user", "time", "label", "action", "weight"))
-_SEQUENCE, _ID = "\0sequence", "\0id"
 
 
 class Ids(NamedTuple):
@@ -105,11 +89,20 @@ class Events:
     """The order among a user's events of one time, from `log.sequence` and list cells. None if all are 0."""
     event_ids: pl.Series | None = None
     """From `log.id`."""
+    kept: dict[str, pl.Series] = field(default_factory=dict)
+    """Columns of the log that were asked for, as it has them."""
+    places: Ints | None = None
+    """Where each event stands in the files."""
 
     @cached_property
     def item_places(self) -> dict[str, int]:
         """In `item_table`, by the item's id."""
         return {item: at for at, item in enumerate(next(iter(self.item_table.values()), ()))}
+
+    def targets(self, rows: Ints) -> Floats:
+        """[rows, labels], in the order of the config's `label_names`. NaN where a label is unknown."""
+        labels = np.column_stack([each[rows] for each in (self.labels, *self.other_labels.values())])
+        return np.where(labels < 0, np.nan, labels).astype(np.float32)
 
     def with_action(self, action: str) -> NDArray[np.bool_]:
         return np.equal(self.actions.codes, self.actions.code(action))
@@ -118,119 +111,6 @@ class Events:
         column = self.columns[name]
         assert isinstance(column, Ids)
         return column
-
-
-def _user_ids(cells: pl.Series) -> pl.Series:
-    """Otherwise everyone whom a database wrote as NULL would share one history."""
-    return as_ids(without_null_words(cells) if cells.dtype == pl.String else cells)
-
-
-def _parsed(feature: Column, cells: pl.Series) -> pl.Series:
-    if feature.kind in ("number", "buckets"):
-        return as_numbers(cells)
-    if feature.kind == "id":
-        ids = as_ids(as_lists(cells, feature.first_of).list.first() if feature.first_of else cells)
-        longest = ids.str.len_chars()
-    else:
-        lists = as_lists(cells, feature.separator).list.head(feature.max_length)
-        if (values := lists.head(0).explode()).dtype.is_float() or values.dtype.is_nested():
-            read_listed(lists, as_ids)  # It refuses those that can't be ids.
-            lists = lists.list.eval(pl.element().fill_nan(None).cast(pl.Int128))
-        ids = lists.list.eval(pl.element().cast(pl.String))
-        longest = ids.list.eval(pl.element().str.len_chars()).list.max()
-    refuse(cells, longest > MAX_ID_LENGTH, f"ids of at most {MAX_ID_LENGTH} characters, as in a request")
-    return ids
-
-
-def _chosen(table: pl.DataFrame, given: Log) -> tuple[pl.Series, pl.Series]:
-    """Which of the log's rows are events, and which are trained on."""
-    kept = trained = pl.repeat(True, len(table), eager=True)
-    if given.drop:
-        kept = trained = ~matching(table, given.drop, "log.drop")
-        log.info("log.drop leaves out %s of %s rows", f"{(~kept).sum():,}", f"{len(table):,}")
-    if given.train_on:
-        trained = kept & matching(table, given.train_on, "log.train_on")
-        log.info("log.train_on chooses %s of %s rows", f"{trained.sum():,}", f"{kept.sum():,}")
-        kept &= trained | ~is_blank(table[given.label])  # Without a label, there is no telling which history it is of.
-    if not trained.any():
-        raise TableError("log.drop leaves no row to train on")
-    return kept, trained
-
-
-class _Reader:
-    def __init__(self, config: Config, folder: Path) -> None:
-        self._config, self._folder = config, folder
-        self._file_columns = {name: each.column or name for name, each in config.columns.items()}
-
-    def _features(self, table: pl.DataFrame, names: list[str]) -> dict[str, pl.Series]:
-        present = [name for name in names if self._file_columns[name] in table]
-        return {name: _parsed(self._config.columns[name], table[self._file_columns[name]]) for name in present}
-
-    def log(self) -> pl.DataFrame:
-        given = self._config.log
-        others = {name: each.column or name for name, each in self._config.labels.items()}
-        required = [given.user, given.item, given.time, given.label, *others.values()]
-        required += filter(None, [given.weight, given.sequence, given.id])
-        required += columns_of((*given.drop, *given.train_on))
-        with about(path := self._folder / given.file):
-            table = read_table(path, required, self._file_columns.values(), header=given.header)
-            if table.is_empty():
-                raise TrainingError(f"{path} has no rows")
-            kept, trained = _chosen(table, given)
-            table, trained = table.filter(kept), trained.filter(kept)
-            with taken_from_rows(kept.cast(pl.UInt32)):
-                labels = as_labels(table[given.label], given.positive_from)
-                own = {
-                    _USER: _user_ids(table[given.user]),
-                    _TIME: as_times(table[given.time], given.time_format),
-                    _LABEL: labels.cast(pl.Int8).set(~trained, -1),
-                    _ACTION: labels.replace_strict({True: CLICKED, False: NOT_CLICKED}),
-                }
-                for name, each in self._config.labels.items():
-                    outcomes = as_labels(table[others[name]], each.positive_from, may_be_blank=True)
-                    own[_LABEL + name] = outcomes.cast(pl.Int8).set(~trained, -1)
-                if given.weight:
-                    own[_WEIGHT] = as_weights(table[given.weight].set(~trained, None), trained).cast(pl.Float32)
-                if given.sequence:
-                    own[_SEQUENCE] = as_sequences(table[given.sequence])
-                if given.id:
-                    own[_ID] = as_ids(table[given.id])
-                return pl.DataFrame(own | self._features(table, list(self._file_columns)))
-
-    def earlier(self, given: EarlierEvents) -> pl.DataFrame:
-        names = self._config.log
-        user, time, item = given.user or names.user, given.time or names.time, given.item or names.item
-        needs_item = given.item or given.action in (CLICKED, NOT_CLICKED)
-        with about(path := self._folder / given.file):
-            required = (user, time, *([item] if needs_item else []))
-            table = read_table(path, required, self._file_columns.values(), header=given.header)
-            counts = pl.ones(len(table), pl.UInt32, eager=True)
-            if has_lists := bool(needs_item and given.item_separator):
-                assert given.item_separator
-                counts = (lists := as_lists(table[item], given.item_separator)).list.len().fill_null(0)
-                table = table.with_columns(lists.alias(item)).filter(counts > 0).explode(item)
-            table = table.with_columns(pl.col(item).alias(names.item)) if needs_item else table
-            with taken_from_rows(counts):
-                own = {_USER: _user_ids(table[user]), _TIME: as_times(table[time], given.time_format)}
-                frame = pl.DataFrame(own | self._features(table, list(self._file_columns)))
-            if has_lists:  # A second cell of the same user and time goes on from the first.
-                frame = frame.with_columns(pl.int_range(pl.len(), dtype=pl.Int32).over(_USER, _TIME).alias(_SEQUENCE))
-            return frame.with_columns(pl.lit(-1, pl.Int8).alias(_LABEL), pl.lit(given.action).alias(_ACTION))
-
-    def side_table(self, given: SideTable | None, key: str, names: list[str], now: int) -> SideRows | None:
-        """With those of these features that it has. None if it has none."""
-        if not given:
-            return None
-        key, optional = given.key or key, [self._file_columns[name] for name in names]
-        with about(path := self._folder / given.file):
-            table = read_table(path, [key, *filter(None, [given.time])], optional, header=given.header)
-            if table.is_empty():
-                raise TrainingError(f"{path} has no rows")
-            own = {KEY: as_ids(table[key])}
-            if given.time:
-                own[SINCE] = as_times(table[given.time], given.time_format)
-            rows = SideRows.checked(path, pl.DataFrame(own | self._features(table, names)), key, now)
-        return rows if rows.names else None
 
 
 def _may_be_of_items(config: Config, name: str) -> bool:
@@ -243,11 +123,11 @@ def _goes_with_the_user(rows: pl.DataFrame, name: str, item: str) -> bool:
     """Whether a column of the log changes far less often between one user's rows than between one item's."""
 
     def share_of_changes(key: str) -> float:
-        known = rows.select(key, _TIME, name).drop_nulls().sort(key, _TIME, maintain_order=True)
+        known = rows.select(key, TIME, name).drop_nulls().sort(key, TIME, maintain_order=True)
         changes = (known[name] != known[name].shift()).filter(known[key] == known[key].shift())
         return int(changes.sum()) / len(changes) if len(changes) >= _FEWEST_PAIRS else np.nan
 
-    return 2 * share_of_changes(_USER) < share_of_changes(item)
+    return 2 * share_of_changes(USER) < share_of_changes(item)
 
 
 def _without_namesakes(items: SideRows, rows: pl.DataFrame, item: str) -> SideRows | None:
@@ -295,10 +175,25 @@ def _settle_other_labels(events: Events, config: Config) -> None:
             )  # fmt: skip
 
 
-def read_events(config: Config, folder: Path) -> Events:
-    reader, item = _Reader(config, folder), config.log.item
+def _check_joined(config: Config, later: pl.DataFrame, supplied: list[str]) -> None:
+    """`supplied` are the features that the tables of items and users have."""
+    lacking = [name for name in config.columns if name not in later and name not in supplied]
+    if needed := [name for name in lacking if not config.columns[name].history_only]:
+        raise TrainingError(f"{config.log.joined} has no column {needed[0]}: its requests didn't send that feature")
+    if lacking:
+        log.warning(
+            "%s has no column %s, which is null in its rows. `join --keep` takes a column from the clicks",
+            *(config.log.joined, ", ".join(lacking)),
+        )
+
+
+def read_events(config: Config, folder: Path, keep: Sequence[str] | None = None) -> Events:
+    """With `keep`, which names some of the log's columns or none, the events have `kept` and `places`."""
+    reader, item = FileReader(config, folder, keep or ()), config.log.item
     rows = reader.log()
-    logged, now = set(rows.columns), max(time_ns() // 1000, rows[_TIME].to_numpy().max())
+    later = [reader.joined(int(rows[TIME].to_numpy().max()))] if config.log.joined else []
+    logged = set(rows.columns)
+    now = max(each[TIME].to_numpy().max(initial=time_ns() // 1000) for each in (rows, *later))
     elsewhere = [name for name in config.columns if name not in logged]
     if refused := [name for name in elsewhere if config.columns[name].log_only]:
         raise TrainingError(f"features.{refused[0]} is log_only, and {config.log.file} has no such column")
@@ -307,31 +202,33 @@ def read_events(config: Config, folder: Path) -> Events:
     items = items and _without_namesakes(items, rows, item)
     elsewhere = [name for name in elsewhere if not (items and name in items.names)]
     users = reader.side_table(config.users, config.log.user, elsewhere, now)
-    frame = pl.concat([*map(reader.earlier, config.events), rows], how="diagonal")
-    del rows
+    if later:
+        _check_joined(config, later[0], [name for each in (items, users) if each for name in each.names])
+    frame = pl.concat([*map(reader.earlier, config.events), rows, *later], how="diagonal_relaxed")
+    del rows, later
     for name in elsewhere:
         if not (users and name in users.names) and not (name in frame and config.columns[name].history_only):
             files = ", ".join(str(each.file) for each in (config.log, config.items, config.users) if each)
             raise TrainingError(f"there is no column {config.columns[name].column or name} in {files}")
 
-    users_ids = Ids.of(frame[_USER])
+    users_ids = Ids.of(frame[USER])
     anonymous = users_ids.codes == NULL
     codes = np.where(anonymous, len(users_ids.texts) + anonymous.cumsum(dtype=np.int32) - 1, users_ids.codes)
-    sequences = frame[_SEQUENCE].fill_null(0).to_numpy() if _SEQUENCE in frame else None
-    order = np.lexsort((frame[_TIME].to_numpy(), codes))  # It is stable, so ties stay in the files' order.
+    sequences = frame[SEQUENCE].fill_null(0).to_numpy() if SEQUENCE in frame else None
+    order = np.lexsort((frame[TIME].to_numpy(), codes))  # It is stable, so ties stay in the files' order.
 
     def in_order(values: pl.Series) -> Values:
         return values_at(_values_of(values), order)
 
-    columns, item_changes, times = {}, {}, frame[_TIME].to_numpy()
-    for table, key in ((items, item), (users, _USER)):
+    columns, item_changes, times = {}, {}, frame[TIME].to_numpy()
+    for table, key in ((items, item), (users, USER)):
         if not table:
             continue
-        table.check_covers(frame[key], frame[_TIME])
+        table.check_covers(frame[key], frame[TIME])
         keys = users_ids if table is users else Ids.of(frame[key])
         for name in table.names:
             shown = (
-                frame.select(pl.col(key).alias(KEY), pl.col(_TIME).alias(SINCE), name).drop_nulls()
+                frame.select(pl.col(key).alias(KEY), pl.col(TIME).alias(SINCE), name).drop_nulls()
                 if name in logged
                 else None
             )
@@ -341,20 +238,22 @@ def read_events(config: Config, folder: Path) -> Events:
             if table is items and (table.is_dated or name in logged) and config.columns[name].kind in ("id", "buckets"):
                 item_changes[name] = changes.timeline, _values_of(changes.values)
     columns = {name: columns[name] if name in columns else in_order(frame[name]) for name in config.columns}
-    actions = Ids.of(frame[_ACTION])
+    actions = Ids.of(frame[ACTION])
     events = Events(
         Ids(codes[order], users_ids.texts),
-        frame[_TIME].to_numpy()[order],
-        frame[_LABEL].to_numpy()[order],
+        frame[TIME].to_numpy()[order],
+        frame[LABEL].to_numpy()[order],
         Ids(actions.codes[order], actions.texts),
         columns,
         items.latest().rename({KEY: item}).to_dict() if items else {},
-        {name: frame[_LABEL + name].fill_null(-1).to_numpy()[order] for name in config.labels},
-        frame[_WEIGHT].fill_null(0).to_numpy()[order] if config.log.weight else None,
+        {name: frame[LABEL + name].fill_null(-1).to_numpy()[order] for name in config.labels},
+        frame[WEIGHT].fill_null(0).to_numpy()[order] if config.log.weight else None,
         item_changes,
         tuple(users.names if users else ()),
         sequences=None if sequences is None else sequences[order],
-        event_ids=frame[_ID].gather(order) if _ID in frame else None,
+        event_ids=frame[ID].gather(order) if ID in frame else None,
+        kept={name: frame[KEPT + name].gather(order).alias(name) for name in keep or ()},
+        places=None if keep is None else order,
     )
     _settle_other_labels(events, config)
     return events

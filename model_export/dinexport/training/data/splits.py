@@ -68,19 +68,22 @@ def _fault(events: Events, config: Config, members: Ints, needs_all_labels: bool
     return None
 
 
-def split(events: Events, config: Config, learnt_until: int | None = None) -> Splits:
-    """By default, the test is the log's last day in UTC, and the validation is the last day before the test.
-
-    An earlier run has trained on the rows up to the time `learnt_until`, which are in no split.
-    """
-    rows = np.flatnonzero(events.labels >= 0)
-    times, given, starts = events.times[rows], config.split, list[int]()
+def period_starts(times: Ints, config: Config) -> list[int]:
+    """Of the validation and the test, which by default are the last two days in UTC that have rows."""
+    starts = list[int]()
     for name in ("test_from", "validation_from"):
-        if (moment := getattr(given, name)) is not None:
+        if (moment := getattr(config.split, name)) is not None:
             starts.append(_moment(name, moment, config.log.time_format))
         else:
             starts.append(int((times[times < starts[0]] if starts else times).max(initial=times.min())) // DAY * DAY)
-    test_from, validation_from = starts
+    return starts[::-1]
+
+
+def split(events: Events, config: Config, learnt_until: int | None = None) -> Splits:
+    """An earlier run has trained on the rows up to the time `learnt_until`, which are in no split."""
+    rows = np.flatnonzero(events.labels >= 0)
+    times, given = events.times[rows], config.split
+    validation_from, test_from = period_starts(times, config)
     periods = [times < validation_from, (times >= validation_from) & (times < test_from), times >= test_from]
     if learnt_until is not None:
         _check_start(validation_from, learnt_until, times, given)

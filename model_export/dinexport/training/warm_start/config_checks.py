@@ -12,7 +12,7 @@ from dinserve.errors import TrainingError
 _FILE = {"file", "header", "key"}
 _MAY_CHANGE: Any = {
     **dict.fromkeys(["name", "description", "split", "events", "items", "users"], True),
-    "log": {*_FILE, "time", "time_format", "weight", "sequence", "id", "drop", "train_on"},
+    "log": {*_FILE, "time", "time_format", "weight", "sequence", "id", "joined", "drop", "train_on"},
     "labels": {"__all__": {"loss_weight"}},
     "item_vectors": _FILE,
     "features": {"__all__": {"min_count", "regularise", "separator", "log_only"}},

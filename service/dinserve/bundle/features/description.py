@@ -11,7 +11,7 @@ from dinserve.bundle.features.checks import check_features
 from dinserve.bundle.features.histories import Attention, History
 from dinserve.bundle.features.inputs import DenseFeature, Feature, Frozen, Hit, IdFeature, MultiIdFeature, Table
 from dinserve.bundle.features.own_graph import OwnGraph
-from dinserve.bundle.features.recall import FromEvents, Recall, tie_to_events, user_id_of
+from dinserve.bundle.features.recall import FromEvents, Recall, item_id_of, tie_to_events, user_id_of
 from dinserve.bundle.features.seen import Seen
 from dinserve.bundle.padding import Padding
 
@@ -66,6 +66,11 @@ class Features(Frozen):
     def user_id(self) -> str | None:
         """The input that is the user's id, if that is known."""
         return user_id_of(self)
+
+    @cached_property
+    def item_id(self) -> str | None:
+        """The input that is a candidate's item, if that is known."""
+        return item_id_of(self)
 
     @cached_property
     def from_events(self) -> FromEvents:

@@ -84,7 +84,7 @@ def attributes_of(features: "Features") -> dict[str, str]:
     return found | {each.name: each.attribute for each in features.history_features if each.attribute}
 
 
-def _item_of(features: "Features") -> str | None:
+def item_id_of(features: "Features") -> str | None:
     """Without a catalogue it is the candidate's id with the largest table, provided that a history has it."""
     if known := features.recall.item or (features.catalogue and features.catalogue.key):
         return known
@@ -100,7 +100,7 @@ def _item_of(features: "Features") -> str | None:
 
 def tie_to_events(features: "Features") -> FromEvents:
     """Raises a ValueError that says what the bundle doesn't tell."""
-    said, item = features.recall, _item_of(features)
+    said, item = features.recall, item_id_of(features)
     names = attributes_of(features) | said.values
     attributes = features.catalogue.attributes if features.catalogue and features.catalogue.key == item else ()
     present = {name for targets in features.from_catalogue.values() for name in targets}

@@ -1,0 +1,156 @@
+"""A table or a request log as the requests to score, with what it says of their candidates."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from dinexport.offline.labels import default_columns, label_columns, logged_labels
+from dinexport.offline.logged_requests import Candidates, Record, cell_text, records_in
+from dinexport.tables import joined
+from dinexport.tables.cells import as_flags, as_ids, as_weights, refuse
+from dinexport.tables.columns import plain
+from dinexport.tables.table_file import about, read_every_row
+from dinexport.tables.table_requests import columns_for, table_requests
+from dinserve.bundle.features import Features
+from dinserve.errors import DinserveError, TableError
+
+log = logging.getLogger(__name__)
+
+
+class Choices(NamedTuple):
+    """The flags that say how to read a file."""
+
+    label: Sequence[str] = ()
+    group: str | None = None
+    weight: str | None = None
+    """An empty one says that no weights count."""
+    keep: Sequence[str] = ()
+    data: Path | None = None
+    since: str | None = None
+    until: str | None = None
+
+    def refuse(self, kind: str, *names: str) -> None:
+        if given := [name for name in names if getattr(self, name)]:
+            raise DinserveError(f"--{given[0]} isn't for {kind}")
+
+
+class Question(NamedTuple):
+    place: str
+    body: bytes | dict[str, Any] | None
+    rows: range = range(0)
+    """Of a table. Empty ones have no body."""
+    last_update: int | None = None
+    model_version: str | None = None
+    scores: Any = None
+    outputs: Any = None
+    """Like the three before, what a request log says of the reply."""
+
+
+class Questions(NamedTuple):
+    """Each series has a value for each candidate, in the order that they are asked."""
+
+    each: Iterable[Question]
+    candidates: int
+    labels: dict[int, pl.Series]
+    weights: dict[int, pl.Series]
+    """Both by the output's place."""
+    groups: pl.Series | None
+    carried: list[pl.Series]
+    """For the output."""
+    places: pl.Series | None = None
+    """What the output is sorted by, if not by that order."""
+
+
+def _carried_from(record: Record, candidates: Candidates, name: str) -> list[str | None] | None:
+    if name in candidates:
+        return candidates.cells(name, range(candidates.count))
+    if name == joined.SCORE and isinstance(scores := record.get("scores"), list) and len(scores) == candidates.count:
+        return list(map(cell_text, scores))
+    holders = (each for each in (record, record["request"]) if isinstance(each, dict) and name in each)
+    return next(([cell_text(each[name])] * candidates.count for each in holders), None)
+
+
+def from_log(path: Path, features: Features, choices: Choices) -> Questions:
+    choices.refuse("a request log", "weight", "data", "since", "until")
+    questions, numbers, groups, weights = list[Question](), list[int](), list[str](), list[float]()
+    labels, kept = defaultdict[int, list[Any]](list), {name: list[str | None]() for name in choices.keep}
+    unseen = set(kept)
+    for number, record in enumerate(records_in(path), 1):
+        where, candidates = f"{path} record {number}", Candidates(record["request"], features)
+        count = candidates.count
+        for output, own in logged_labels(record.get("labels"), features, where).items():
+            if len(own) != count:
+                raise TableError(f"{path}, record {number}: {len(own)} labels for {count} candidates")
+            labels[output] += [None] * (len(numbers) - len(labels[output])) + own
+        if not isinstance(last_update := record.get("last_update"), int | None):
+            raise DinserveError(f"{where}: expected last_update to be a number")
+        if type(weight := record.get("weight", 1)) not in (int, float) or not 0 <= weight < 2**127:
+            raise DinserveError(f"{where}: expected weight to be a number of 0 or more")
+        for name, cells in kept.items():
+            found = _carried_from(record, candidates, name)
+            unseen -= {name} if found is not None else set()
+            cells += found or [None] * count
+        numbers += [number] * count
+        groups += [str(record.get("group", f"request {number}"))] * count
+        weights += [weight] * count
+        reply = last_update, record.get("model_version"), record.get("scores"), record.get("outputs")
+        questions.append(Question(f"record {number}", json.dumps(record["request"]).encode(), range(0), *reply))
+    if unseen and questions:
+        raise DinserveError(f"--keep {min(unseen)}: no record or request of {path} has it")
+    count, counted = len(numbers), pl.Series(weights, dtype=pl.Float64)
+    return Questions(
+        questions,
+        count,
+        {
+            output: pl.Series([None if each is None else int(each) for each in own]).extend_constant(
+                None, count - len(own)
+            )
+            for output, own in labels.items()
+        },
+        dict.fromkeys(labels, counted) if choices.weight is None and (counted != 1).any() else {},
+        pl.Series(groups, dtype=pl.String),
+        [pl.Series("record", numbers, pl.Int64), *(pl.Series(name, each, pl.String) for name, each in kept.items())],
+    )
+
+
+def _labels(cells: pl.Series) -> pl.Series:
+    refuse(cells, (flags := as_flags(cells)).is_null() & cells.is_not_null(), "0, 1 or an empty cell")
+    return flags
+
+
+def _table_questions(path: Path, table: pl.DataFrame, features: Features) -> Iterator[Question]:
+    with about(path):
+        for rows, request in table_requests(table, features):
+            yield Question(f"the rows from {rows.start + 1}", json.dumps(request).encode() if request else None, rows)
+
+
+def from_table(path: Path, features: Features, choices: Choices) -> Questions:
+    choices.refuse("a table, but for a training config", "data", "since", "until")
+    required, optional = columns_for(features)
+    named, read = label_columns(choices.label, features), [*required, *optional]
+    required += filter(None, (*named, choices.group, choices.weight, *choices.keep))
+    # A feature with such a name is no label or group unless the caller says so.
+    taken = {plain(each.name) for each in features.sent_inputs}
+    columns = named or {name: output for name, output in default_columns(features).items() if plain(name) not in taken}
+    groups = [choices.group] if choices.group else [name for name in ("group", joined.USER_KEY) if name not in taken]
+    with about(path):
+        table, unread = read_every_row(path, required, [*optional, *columns, *groups, joined.SAMPLED_BY])
+        if unread and joined.SAMPLED_BY not in table:
+            log.warning("Columns that the model doesn't use: %s", ", ".join(unread))
+        if supplied := [name for name in optional if name not in table]:
+            log.warning("Taken from the catalogue, since they have no column: %s", ", ".join(supplied))
+        labels = {output: _labels(table[name]) for name, output in columns.items() if name in table}
+        weights = {}
+        if choices.weight:
+            weights = {output: as_weights(table[choices.weight], each.is_not_null()) for output, each in labels.items()}
+        group = next((as_ids(table[name]) for name in groups if name in table), None)
+        carried = [table[name] for name in choices.keep]
+        table = joined.with_unsent_lists_null(table, set(optional) & set(features.padding_of))
+        # A row that has only a label or a group is a candidate with null features, and one that has nothing is empty.
+        table = table.select(name for name in dict.fromkeys([*read, *columns, *groups]) if name in table)
+    return Questions(_table_questions(path, table, features), len(table), labels, weights, group, carried)
