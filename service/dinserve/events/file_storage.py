@@ -63,14 +63,14 @@ def _rows(count: int, width: int) -> str:
 class FileStorage:
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
-        self._name = f"the event store {path}"
+        self.name = f"the event store {path}"
         self._thread = ThreadPoolExecutor(1, "events")
         self._connections: list[sqlite3.Connection] = []
         self._inodes: dict[str, int] = {}
         self._last_mark = 0
 
     def _failure(self, error: sqlite3.Error | OSError) -> StoreError:
-        return StoreError(f"can't use {self._name}: {error.strerror if isinstance(error, OSError) else error}")
+        return StoreError(f"can't use {self.name}: {error.strerror if isinstance(error, OSError) else error}")
 
     def _check_files(self) -> None:
         """SQLite would carry on with a deleted file, whose writes nobody will read again."""
@@ -78,7 +78,7 @@ class FileStorage:
             with suppress(FileNotFoundError):
                 if os.stat(name).st_ino == inode:  # noqa: PTH116 (It takes half the time.)
                     continue
-            raise StoreError(f"can't use {self._name}: {Path(name).name} was deleted or replaced")
+            raise StoreError(f"can't use {self.name}: {Path(name).name} was deleted or replaced")
 
     async def _on_thread[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -112,7 +112,7 @@ class FileStorage:
             if (found := self._path.stat()).st_size == 0 and found.st_mode & 0o077 and self._path.is_file():
                 self._path.chmod(0o600)
         elif not self._path.exists():
-            raise StoreError(f"{self._name} doesn't exist")
+            raise StoreError(f"{self.name} doesn't exist")
         self._writer = self._connect(_LOCK_SECONDS)
         self._writer.executescript(
             f"PRAGMA secure_delete = ON; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY; "
@@ -120,7 +120,7 @@ class FileStorage:
         )
         is_new = self._is_empty() and create and self._create()
         if self._is_empty():
-            raise StoreError(f"{self._name} is an empty file")
+            raise StoreError(f"{self.name} is an empty file")
         self._writer.executescript(_FOLDS)
         self._reader = self._connect(_READ_LOCK_SECONDS)
         (self._identity,) = self._reader.execute("SELECT identity FROM store").fetchone()
@@ -133,7 +133,7 @@ class FileStorage:
         if objects and application != _APPLICATION_ID:
             raise StoreError(f"{self._path} isn't a dinserve event store")
         if objects:
-            check_format(version, self._name)
+            check_format(version, self.name)
         return not objects
 
     def _create(self) -> bool:
@@ -215,7 +215,7 @@ class FileStorage:
 
     async def new_marks(self) -> list[bytes]:
         if self._query("SELECT identity FROM store") != [(self._identity,)]:
-            raise StoreError(f"can't use {self._name}: it was overwritten")
+            raise StoreError(f"can't use {self.name}: it was overwritten")
         query = "SELECT number, data FROM erasures WHERE number > ? ORDER BY number LIMIT ?"
         if rows := self._query(query, self._last_mark, _MARKS_AT_ONCE):
             self._last_mark = rows[-1][0]

@@ -108,7 +108,7 @@ class RedisStorage:
     def __init__(self, url: str, prefix: str, timeout: float) -> None:
         if not re.fullmatch(r"[\w.-]+", prefix, re.ASCII):
             raise StoreError("a Redis prefix may hold only letters, digits, '.', '-' and '_'")
-        self._link, self._timeout, self._name = Link(url), timeout, f"the event store {prefix} in Redis"
+        self._link, self._timeout, self.name = Link(url), timeout, f"the event store {prefix} in Redis"
         tags = _tags()
         self._own_key = f"{prefix}:store".encode()
         self._keys = [f"{prefix}:{{{tags[shard % _GROUPS]}}}:{shard}".encode() for shard in range(SHARDS)]
@@ -119,10 +119,10 @@ class RedisStorage:
         self._tasks, self._connections = Tasks(), asyncio.Semaphore(_MOST_CALLS)
 
     def _lost(self) -> StoreError:
-        return StoreError(f"{self._name} has lost data: it was flushed, evicted, or restarted without its files")
+        return StoreError(f"{self.name} has lost data: it was flushed, evicted, or restarted without its files")
 
     def _failure(self, error: Exception) -> StoreError:
-        return self._lost() if _LOST in str(error) else StoreError(f"can't use {self._name}: {first_line(error)}")
+        return self._lost() if _LOST in str(error) else StoreError(f"can't use {self.name}: {first_line(error)}")
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -135,7 +135,7 @@ class RedisStorage:
     def _client(self) -> Any:
         """What a deposed primary acknowledges is lost, and what it answers is stale."""
         if self._doubt:
-            raise StoreError(f"can't use {self._name}: {self._doubt}")
+            raise StoreError(f"can't use {self.name}: {self._doubt}")
         return self._link.client
 
     async def _run(self, script: str, keys: Sequence[bytes], *arguments: object) -> Any:
@@ -168,7 +168,7 @@ class RedisStorage:
             fields = _IDENTITY, "format", "complete"
             if is_new := not await self._client.exists(self._own_key):
                 if not create:
-                    raise StoreError(f"{self._name} doesn't exist")
+                    raise StoreError(f"{self.name} doesn't exist")
                 found = await self._run_for_each("return {redis.call('EXISTS', unpack(KEYS))}", every_shard)
                 if any(found) and not await self._client.exists(self._own_key):
                     raise self._lost()
@@ -176,7 +176,7 @@ class RedisStorage:
                 await self._run(_BEGIN, [self._own_key], FORMAT_VERSION)
             identity, version, is_complete = await self._client.hmget(self._own_key, fields)
             is_new, self._identity = is_new and identity == self._identity, identity
-            check_format(int(version or 0), self._name)
+            check_format(int(version or 0), self.name)
             if not is_complete:
                 await self._run_for_each(_CREATE, every_shard)
                 await self._client.hset(self._own_key, "complete", 1)
@@ -217,7 +217,7 @@ class RedisStorage:
     async def _answer_asked(self) -> None:
         asked, self._asked = self._asked, []
         answers: list[Stored | StoreError] = []
-        failure = StoreError(f"{self._name} didn't answer within {self._timeout * 1000:g} ms")
+        failure = StoreError(f"{self.name} didn't answer within {self._timeout * 1000:g} ms")
         try:
             with _Patience(self._timeout):
                 answers = await self._stored([digest for digest, _ in asked])

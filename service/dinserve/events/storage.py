@@ -30,6 +30,9 @@ class Fold(NamedTuple):
 class Storage(Protocol):
     """Many processes use one at once. Every failure is a StoreError, and so is finding that it has lost data."""
 
+    name: str
+    """For messages. It holds no password."""
+
     async def open(self, create: bool) -> bool:
         """Returns whether it made a new, empty store."""
 

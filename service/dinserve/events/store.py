@@ -28,7 +28,7 @@ ERASURE_SECONDS = 0.5
 """Every worker that can reach the store knows of an erasure within this time."""
 _POLL_SECONDS = 0.2
 _TURN_SECONDS = 86400 / SHARDS  # Each shard is swept once a day.
-_LONG_TAIL_BYTES = 512
+LONG_TAIL_BYTES = 512
 """A longer tail makes reads dearer, and a shorter one writes."""
 _FOLDS_AT_ONCE = 64
 _MARK = Struct("<16sq")  # The user's digest, and the time that they are erased through
@@ -91,7 +91,7 @@ class EventStore:
         for digest, entry in entries:
             by_user[digest].append(entry)
         tails = {digest: b"".join(each) for digest, each in by_user.items()}
-        return await self._storage.append(tails, _LONG_TAIL_BYTES) if tails else []
+        return await self._storage.append(tails, LONG_TAIL_BYTES) if tails else []
 
     async def _fold(self, digests: Sequence[bytes], every: bool) -> None:
         """Unless `every`, only those of which something has lapsed. One that loses a race is left to the winner."""
@@ -174,6 +174,10 @@ class EventStore:
         await self._storage.close()
 
 
+def storage_at(location: str | Path, prefix: str = DEFAULT_EVENTS_PREFIX, timeout: float = 1.0) -> Storage:
+    return RedisStorage(str(location), prefix, timeout) if "://" in str(location) else FileStorage(Path(location))
+
+
 async def open_store(
     location: str | Path,
     retention: Retention | None = None,
@@ -185,11 +189,10 @@ async def open_store(
 
     `timeout` is the seconds that a read waits for Redis.
     """
-    is_redis = "://" in str(location)
-    storage: Storage = RedisStorage(str(location), prefix, timeout) if is_redis else FileStorage(Path(location))
+    storage = storage_at(location, prefix, timeout)
     try:
         if await storage.open(create):
-            log.warning("Made a new, empty event store %s", f"{prefix} in Redis" if is_redis else location)
+            log.warning("Made %s, which is new and empty", storage.name)
         kept = await storage.retention(retention and orjson.dumps(asdict(retention)))
         store = EventStore(storage, Retention(**orjson.loads(kept or b"{}")))
         await store.follow()
