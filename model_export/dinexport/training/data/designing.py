@@ -159,7 +159,7 @@ class _Designer:
         """Whether an item had two values, or was shown before it had one."""
         items, times = self._events.ids(self._item).codes, self._events.times
         return timeline.most_rows > 1 or bool(
-            (timeline.places(items, times) != timeline.places(items, times.max())).any()
+            (timeline.places(items, times) != timeline.places(items, times.max(keepdims=True))).any()
         )
 
     def _order(self, history: History, dataset: Dataset) -> None:

@@ -36,8 +36,10 @@ class Window(NamedTuple):
 
     def in_order(self, events: Events, history: History, columns: list[Values]) -> Self:
         """With a user's members of one time as the server orders them. Ids' codes follow their text."""
-        ranks = [each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in columns]
-        keys = [events.users.codes, *deciding(history, events.times, events.sequences, ranks)]
+        ranks: list[Any] = [
+            each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in columns
+        ]
+        keys: list[Any] = [events.users.codes, *deciding(history, events.times, events.sequences, ranks)]
         return self._replace(members=self.members[np.lexsort([each[self.members] for each in keys[::-1]])])
 
     def tied_share(self, events: Events) -> float:

@@ -76,7 +76,7 @@ def user_id_of(features: "Features") -> str | None:
 
 def attributes_of(features: "Features") -> dict[str, str]:
     """By list of a history, the input that says the same of a candidate: its `attribute`, or else its query."""
-    found = {}
+    found: dict[str, str] = {}
     for unit in features.attention:
         if len(lists := features.history_of(unit).features) == len(unit.query):
             pairs = zip(lists, map(features.by_name.__getitem__, unit.query), strict=True)

@@ -83,8 +83,8 @@ class _Map:
         if by_value.pop(None, 0) and not self._may_lack and "unavailable" not in reasons:
             reasons.add("null")
         counts: dict[str, int] = {}
-        for value, count in by_value.items():
-            counts[key] = counts.get(key := str(value), 0) + count
+        for key, count in zip(map(str, by_value), by_value.values(), strict=True):
+            counts[key] = counts.get(key, 0) + count
         request.columns[self.name] = [counts]
         request.doubts += [f"{reason}:{self.name}" for reason in sorted(reasons)]
         return counts
