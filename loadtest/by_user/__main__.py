@@ -51,10 +51,11 @@ class Traffic(NamedTuple):
     sent: list[dict[str, Any]]
 
 
-def standard_traffic(folder: Path, count: int) -> Traffic:
+def standard_traffic(folder: Path, count: int, candidates: int) -> Traffic:
     """The model has no catalogue, so each event carries its category. Users have skips too, which it doesn't read."""
     export_model(benchmark_din(), folder)
-    sent = requests(Bundle.open(folder).manifest.features, WORKLOADS["standard"], count, seed=0)
+    workload = WORKLOADS["standard"]._replace(candidates=candidates)
+    sent = requests(Bundle.open(folder).manifest.features, workload, count, seed=0)
     events, by_user = [], []
     for number, body in enumerate(sent):
         clicks = list(zip(*body["history"].values(), strict=True))
@@ -67,8 +68,8 @@ def standard_traffic(folder: Path, count: int) -> Traffic:
     return Traffic(folder, events, by_user, sent)
 
 
-def long_pasts(run: Path, data: Path) -> Traffic:
-    """Each user has a thousand of the log's events, and the candidates of 200 test rows, all drawn at random."""
+def long_pasts(run: Path, data: Path, candidates: int) -> Traffic:
+    """Each user has a thousand of the log's events, and the items of some test rows, all drawn at random."""
     _, config, dataset = read_run(run, data)
     logged = [event for own in events_by_user(config, dataset.events) for event in own]
     model, random = Model(Bundle.open(run / "bundle")), np.random.default_rng(0)
@@ -76,7 +77,7 @@ def long_pasts(run: Path, data: Path) -> Traffic:
     for user in dataset.events.users.texts[:_LONG_PASTS]:
         drawn = [logged[place] | {"user": user} for place in random.choice(len(logged), _LONG_PAST, replace=False)]
         events = validate_events(sorted(drawn, key=lambda each: each["time"]))
-        rows = random.choice(dataset.splits.test, WORKLOADS["standard"].candidates)
+        rows = random.choice(dataset.splits.test, candidates)
         first, *_ = shown = [request_by_user(config, dataset, each)["candidates"] for each in rows]
         body = {
             "user_key": user,
@@ -145,18 +146,21 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=2, help="of each round")
     parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
     parser.add_argument("--users", type=int, default=1_000_000, help="in the larger stores, or 0 for none")
+    text = "with 1, little hides what the store adds"
+    parser.add_argument("--candidates", type=int, default=WORKLOADS["standard"].candidates, help=text)
     parser.add_argument("--run", type=Path, help="an --out of dinserve train")
     parser.add_argument("--data", type=Path, help="where the files of its config are")
     arguments = parser.parse_args()
     if bool(arguments.run) != bool(arguments.data):
         parser.error("--run and --data go together")
-    if arguments.run:
-        compare(long_pasts(arguments.run, arguments.data), [_LONG_PASTS], arguments.seconds, arguments.rounds)
-        return
     with tempfile.TemporaryDirectory() as folder:
-        count = _MOST_PER_SECOND * arguments.seconds
-        populations = [count, *[arguments.users] * (arguments.users > count)]
-        compare(standard_traffic(Path(folder, "bundle"), count), populations, arguments.seconds, arguments.rounds)
+        if arguments.run:
+            traffic, populations = long_pasts(arguments.run, arguments.data, arguments.candidates), [_LONG_PASTS]
+        else:
+            count = _MOST_PER_SECOND * arguments.seconds
+            traffic = standard_traffic(Path(folder, "bundle"), count, arguments.candidates)
+            populations = [count, *[arguments.users] * (arguments.users > count)]
+        compare(traffic, populations, arguments.seconds, arguments.rounds)
 
 
 if __name__ == "__main__":
