@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dinexport.training.data.events import NULL, Events, Ids, Values
+from dinexport.training.data.events import NULL, Events, Ids, Values, values_at
 from dinserve.arrays import Ints
 from dinserve.bundle.features import History
 from dinserve.request.timeline import deciding
@@ -19,6 +19,12 @@ def _members_before(is_member: Flags, *keys: NDArray[Any]) -> Counts:
     starts_run = np.r_[True, np.logical_or.reduce([each[1:] != each[:-1] for each in keys])]
     before: Counts = np.maximum.accumulate((is_member.cumsum(dtype=np.int32) - is_member) * starts_run)
     return before
+
+
+def _equal_to_the_last(members: Ints, *keys: NDArray[Any]) -> Flags:
+    """For each member but the first."""
+    equal: Flags = np.logical_and.reduce([np.diff(each[members]) == 0 for each in keys])
+    return equal
 
 
 class Window(NamedTuple):
@@ -36,16 +42,22 @@ class Window(NamedTuple):
 
     def in_order(self, events: Events, history: History, columns: list[Values]) -> Self:
         """With a user's members of one time as the server orders them. Ids' codes follow their text."""
+        as_before = _equal_to_the_last(self.members, events.users.codes, events.times)
+        places = np.flatnonzero(np.r_[False, as_before] | np.r_[as_before, False])
+        tied, members = self.members[places], self.members.copy()
+        values = [values_at(each, tied) for each in columns]
         ranks: list[Any] = [
-            each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in columns
+            each.codes if isinstance(each, Ids) else np.nan_to_num(each, nan=-np.inf) for each in values
         ]
-        keys: list[Any] = [events.users.codes, *deciding(history, events.times, events.sequences, ranks)]
-        return self._replace(members=self.members[np.lexsort([each[self.members] for each in keys[::-1]])])
+        sequences = None if events.sequences is None else events.sequences[tied]
+        keys = [events.users.codes[tied], *deciding(history, events.times[tied], sequences, ranks)]
+        members[places] = tied[np.lexsort(keys[::-1])]
+        return self._replace(members=members)
 
     def tied_share(self, events: Events) -> float:
         """Of the members, those that neither time nor sequence puts after the one before."""
-        keys = [each[self.members] for each in (events.users.codes, events.times, events.sequences) if each is not None]
-        return float(np.logical_and.reduce([each[1:] == each[:-1] for each in keys]).sum() / len(self.members))
+        keys = [each for each in (events.users.codes, events.times, events.sequences) if each is not None]
+        return float(_equal_to_the_last(self.members, *keys).sum() / len(self.members))
 
     def padded(self, rows: Ints) -> tuple[Ints, Counts]:
         """The rows' histories as events, oldest first and padded with any event, and their lengths."""
