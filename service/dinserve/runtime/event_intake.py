@@ -29,6 +29,25 @@ class Intake:
         self._line, self._all_stored = asyncio.Lock(), asyncio.Event()
         self._waiting_bytes = self._round_bytes = self._unstored = 0
         self._seconds_per_byte = self._began = self._cpu_at_beginning = 0.0
+        self._busy_seconds = self._clock_read_at = 0.0
+
+    def seconds_busy(self) -> float:
+        """For how long, in all, some batch has been in."""
+        now = time.monotonic()
+        if self._unstored:
+            self._busy_seconds += now - self._clock_read_at
+        self._clock_read_at = now
+        return self._busy_seconds
+
+    def _count_unstored(self, change: int) -> None:
+        self.seconds_busy()
+        self._unstored += change
+        if self._unstored:
+            self._all_stored.clear()
+        else:
+            self._all_stored.set()
+            if not self._waiting_bytes:
+                self._round_bytes = 0
 
     @asynccontextmanager
     async def admitted(self, size: int, caller: Caller) -> AsyncIterator[None]:
@@ -37,16 +56,11 @@ class Intake:
         if not self._round_bytes:
             self._began, self._cpu_at_beginning = time.monotonic(), time.thread_time()
         self._round_bytes += size
-        self._unstored += 1
-        self._all_stored.clear()
+        self._count_unstored(1)
         try:
             yield
         finally:
-            self._unstored -= 1
-            if not self._unstored:
-                self._all_stored.set()
-                if not self._waiting_bytes:
-                    self._round_bytes = 0
+            self._count_unstored(-1)
 
     async def _wait_in_line(self, size: int, caller: Caller) -> None:
         longest = min(self._max_queue_seconds, _HEADROOM * max(caller.deadline - time.monotonic(), 0))
@@ -68,6 +82,7 @@ class Intake:
         if self._scoring_last_seen != self._scoring_so_far():
             self._scoring_last_seen = self._scoring_so_far()
             await asyncio.sleep(min(time.thread_time() - self._cpu_at_beginning, _LONGEST_REST))
-        seconds_per_byte = (time.monotonic() - self._began) / self._round_bytes
+        seconds = min(time.monotonic() - self._began, self._max_queue_seconds)  # One stall mustn't be felt for long.
+        seconds_per_byte = seconds / self._round_bytes
         self._seconds_per_byte += _SMOOTHING * (seconds_per_byte - self._seconds_per_byte)
         self._round_bytes = 0

@@ -28,7 +28,7 @@ class EventKeeper:
 
     def __init__(self, settings: Settings, metrics: Metrics, scoring_so_far: Callable[[], object]) -> None:
         self._settings, self._metrics = settings, metrics
-        self._intake = Intake(settings.max_queue_ms / 1000, scoring_so_far)
+        self.intake = Intake(settings.max_queue_ms / 1000, scoring_so_far)
 
     async def start(self, shared_folder: Path) -> None:
         """Only a server's first workers may make a store. To one that replaces another, a missing store was lost."""
@@ -56,7 +56,7 @@ class EventKeeper:
     async def add(self, body: bytes, caller: Caller) -> int:
         """Returns the count of its events once they are durable. After an error, any of them may have been stored."""
         try:
-            async with asyncio.timeout(caller.deadline - time.monotonic()), self._intake.admitted(len(body), caller):
+            async with asyncio.timeout(caller.deadline - time.monotonic()), self.intake.admitted(len(body), caller):
                 await self._store.add(events := parse_events(body))
         except TimeoutError:
             raise DeadlinePassed("the events were stored") from None

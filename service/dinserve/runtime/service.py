@@ -112,11 +112,11 @@ class Service:
             raise Unavailable(problem)
 
     def seconds_in_batches(self) -> float:
-        """For how long, in all, batches have held the event loop."""
-        return self._batcher.execution.seconds_on_the_loop
+        """For how long, in all, batches of candidates or of events have held the event loop."""
+        return self._batcher.execution.seconds_on_the_loop + (self.events.intake.seconds_busy() if self.events else 0)
 
     def _scoring_so_far(self) -> object:
-        return self.seconds_in_batches(), self._batcher.admission.waiting
+        return self._batcher.execution.seconds_on_the_loop, self._batcher.admission.waiting
 
     def admit(self, caller: Caller) -> None:
         """Before the body is parsed."""
