@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import logging
 import shlex
 import tempfile
 import threading
@@ -80,6 +81,7 @@ def run_demo(settings: Settings) -> None:
     with tempfile.TemporaryDirectory(prefix="demo-events-") as folder:
         if not settings.events:
             settings = settings.model_copy(update={"events": SecretStr(f"{folder}/events.db"), "create_events": False})
+            logging.getLogger("dinserve").addHandler(logging.NullHandler())  # That the store is new needs no warning.
             load_clicks(settings)
         _serve_and_show(settings)
 
