@@ -99,9 +99,10 @@ async def _fill(location: str, traffic: Traffic, users: int, events_each: int) -
     tails = [each for each in itertools.accumulate(entries, initial=b"") if len(each) < LONG_TAIL_BYTES]
     await (storage := storage_at(location)).open(create=False)
     for digests in itertools.batched(sorted(map(user_digest, range(users))), 2000):
-        await storage.fold([Fold(each, Stored(b"", b""), base) for each in digests])
+        # Folding part of each tail away leaves the file's pages with the room that they have in use.
         chosen = zip(digests, traffic.random.choices(tails, k=len(digests)), strict=True)
-        await storage.append({digest: tail for digest, tail in chosen if tail}, LONG_TAIL_BYTES)
+        await storage.append({digest: tails[2] + tail for digest, tail in chosen}, 2**30)
+        await storage.fold([Fold(each, Stored(b"", tails[2]), base) for each in digests])
     await storage.close()
 
 

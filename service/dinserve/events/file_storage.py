@@ -25,7 +25,9 @@ _READ_LOCK_SECONDS = 0.05  # Only recovery after a crash, or another program, lo
 _USERS_IN_A_STATEMENT = 500
 _MARKS_AT_ONCE = 10_000
 _PAGES_RELEASED_AT_ONCE = 4096
-_LOG_PAGES = 4096
+_PAGE_BYTES = 2048  # Each event puts a whole page in the log. A smaller one wouldn't hold a long tail in its row.
+_LOG_PAGES = 8192
+_CACHE_KIB = 32 * 1024  # The writer's, for the inner pages of a million users' tails
 _TABLES = """
 CREATE TABLE bases (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
 CREATE TABLE tails (digest BLOB PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID;
@@ -116,7 +118,8 @@ class FileStorage:
         self._writer = self._connect(_LOCK_SECONDS)
         self._writer.executescript(
             f"PRAGMA secure_delete = ON; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY; "
-            f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {4 * 4096 * _LOG_PAGES}"
+            f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {2 * _PAGE_BYTES * _LOG_PAGES}; "
+            f"PRAGMA cache_size = -{_CACHE_KIB}"
         )
         is_new = self._is_empty() and create and self._create()
         if self._is_empty():
@@ -137,7 +140,8 @@ class FileStorage:
         return not objects
 
     def _create(self) -> bool:
-        self._retrying(lambda: self._writer.executescript("PRAGMA auto_vacuum = 2; PRAGMA journal_mode = WAL"))
+        layout = f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL"
+        self._retrying(lambda: self._writer.executescript(layout))
         with self._transaction() as database:
             if not self._is_empty():  # Another process got the lock first.
                 return False

@@ -165,6 +165,8 @@ class RedisStorage:
         every_shard = [(shard, ()) for shard in range(SHARDS)]
         with self._failures():
             self._doubt = await self._link.open()
+            if await self._link.is_replica():
+                raise StoreError(f"can't use {self.name}: this is a replica, whose events may be out of date")
             fields = _IDENTITY, "format", "complete"
             if is_new := not await self._client.exists(self._own_key):
                 if not create:

@@ -28,7 +28,7 @@ ERASURE_SECONDS = 0.5
 """Every worker that can reach the store knows of an erasure within this time."""
 _POLL_SECONDS = 0.2
 _TURN_SECONDS = 86400 / SHARDS  # Each shard is swept once a day.
-LONG_TAIL_BYTES = 512
+LONG_TAIL_BYTES = 420
 """A longer tail makes reads dearer, and a shorter one writes."""
 _FOLDS_AT_ONCE = 64
 _MARK = Struct("<16sq")  # The user's digest, and the time that they are erased through
@@ -142,6 +142,8 @@ class EventStore:
     async def _read_marks(self) -> None:
         while marks := await self._storage.new_marks():
             for mark in marks:
+                if len(mark) != _MARK.size:
+                    raise StoreError(f"{self._storage.name} is damaged: an erasure can't be read")
                 self._note_erasure(*_MARK.unpack(mark))
 
     async def _keep_polling(self) -> None:

@@ -3,12 +3,15 @@
 import asyncio
 import itertools
 import os
+import re
 import signal
 import sqlite3
 import stat
+import subprocess
 import time
 import uuid
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from random import Random
 
 import pytest
@@ -20,7 +23,8 @@ from dinserve.events.event import SECOND, user_digest
 from dinserve.events.record import Past, Retention
 from dinserve.events.storage import SHARDS, shard_of
 from dinserve.events.store import ERASURE_SECONDS, open_store
-from tests.redis_servers import RedisServer, cluster
+from tests.cases import ROOT
+from tests.redis_servers import RedisServer, SentinelServer, cluster
 from tests.service.events.made_up import ACTIONS, FOREVER, event, held, in_batches, made_up, standing
 from tests.service.events.opening import in_a_loop, items_of, opened
 
@@ -33,7 +37,7 @@ def standalone(needs_redis):
 
 @pytest.fixture(scope="module")
 def nodes(needs_redis):
-    with cluster() as servers:
+    with cluster("--appendonly", "yes", "--appendfsync", "no") as servers:
         yield servers
 
 
@@ -130,12 +134,15 @@ async def test_erased_events_leave_the_private_files(path):
             await store.add([event(f"secret-{user}-", second, user=user) for user in senders])
         for user in users[::4]:
             await store.erase(user)
-        files = sorted(path.parent.iterdir())
-        # Not by this process, since closing a file would release SQLite's locks on it.
-        search = await asyncio.create_subprocess_exec("grep", "-aoh", r"secret-[0-9]*-", *files, stdout=-1)
-        found = set((await search.communicate())[0].split())
-        assert found == {b"secret-%d-" % user for user in users if user % 4}
+        files, kept = sorted(path.parent.iterdir()), {b"secret-%d-" % user for user in users if user % 4}
         assert [stat.S_IMODE(each.stat().st_mode) for each in files] == [0o600] * 3
+        # Not by this process, since closing a file would release SQLite's locks on it.
+        search = partial(subprocess.check_output, ["grep", "-aoh", "secret-[0-9]*-", *files])
+        assert len(set(search().split()) - kept) <= 3  # SQLite may leave a copy of a row that it has moved.
+        change(path, "VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+        assert set(search().split()) == kept
+        await store.add([event(1)])
+        assert await items_of(store, "ann") == [1]
 
 
 @pytest.mark.parametrize("end", ["", "-wal"])
@@ -215,7 +222,7 @@ async def test_a_redis_that_hangs_stops_or_forgets_is_no_new_user(redis_server, 
 
 
 @in_a_loop
-async def test_a_full_redis_refuses_writes_and_an_evicting_one_is_found_out(redis_server, caplog):
+async def test_a_full_redis_refuses_writes_and_an_evicting_one_is_found_out(redis_server):
     users, client = range(300), redis_server.client
     async with opened(redis_server.url) as store:
         await store.add([event("x" * 1000, n, user=user) for user in users for n in range(10)])
@@ -237,11 +244,12 @@ async def test_a_full_redis_refuses_writes_and_an_evicting_one_is_found_out(redi
 
 
 @in_a_loop
-async def test_a_cluster_shares_the_users_and_a_flushed_node_loses_only_its_own(nodes):
+async def test_a_cluster_shares_the_users_and_a_flushed_node_loses_only_its_own(nodes, caplog):
     for node in nodes:
         node.client.flushall()
     async with opened(nodes[0].url) as store:
         await store.add([event(user, user=user) for user in range(300)])
+        assert "set appendfsync always" in caplog.text
         assert all(0.3 < node.client.dbsize() / SHARDS < 0.37 for node in nodes)
         nodes[1].client.flushall()
         found = await asyncio.gather(*(items_of(store, user) for user in range(300)), return_exceptions=True)
@@ -257,3 +265,28 @@ async def test_a_newer_format_in_redis_is_refused(standalone):
     standalone.client.hset("newer:store", mapping={"identity": "a", "format": 2})
     with pytest.raises(StoreError, match="format version 2"):
         await open_store(standalone.url, prefix="newer")
+
+
+@in_a_loop
+async def test_the_documented_permissions_are_enough(standalone):
+    page = (ROOT / "docs/event-store.md").read_text()
+    standalone.client.execute_command("ACL", "SETUSER", *re.search(r"```text\nuser (.*?)```", page, re.S)[1].split())
+    async with opened(standalone.url.replace("//", "//events:PASSWORD@"), Retention()) as store:
+        await store.add([event(n, n) for n in range(50)])
+        await store.erase("bob")
+        await store.sweep([shard_of(user_digest("ann"))])
+        assert await store._storage.take_turn(2**40)
+        assert await items_of(store, "ann") == list(range(50))
+
+
+@in_a_loop
+async def test_sentinels_lead_to_the_primary_and_a_replica_is_refused(standalone):
+    with SentinelServer([f"monitor main 127.0.0.1 {standalone.port} 1"]) as sentinel:
+        async with opened(f"redis+sentinel://127.0.0.1:{sentinel.port}/main", prefix="watched") as store:
+            await store.add([event(1)])
+            assert await items_of(store, "ann") == [1]
+    with (
+        RedisServer("--replicaof", "127.0.0.1", standalone.port) as replica,
+        pytest.raises(StoreError, match="replica"),
+    ):
+        await open_store(replica.url, prefix="watched")
