@@ -14,11 +14,11 @@ from dinexport.exactness import exact_float32
 from dinexport.export.building import build
 from dinexport.export.check_rows import read_check
 from dinexport.export.doubts import Doubt, doubts_about, facts_about
-from dinexport.export.events import HistoryAction, recall_of
 from dinexport.export.preprocessing import preprocessed_features, with_examples, with_preprocessing
 from dinexport.export.sides import lists_of, with_sides
 from dinexport.export.writing import Assurance, Original, Vocabularies, with_catalogue, write_bundle
 from dinexport.importers import IMPORTERS, Importer
+from dinexport.importers.event_sources import HistoryAction, recall_of
 from dinexport.importers.interface import NEEDS_CONFIG, Trained
 from dinexport.negative_rates import NegativeRate, check_rates
 from dinexport.nn.model import Din

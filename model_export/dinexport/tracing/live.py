@@ -13,10 +13,10 @@ from torch import nn
 
 from dinexport.exactness import exact_float32
 from dinexport.export.checks import Mismatch
-from dinexport.export.events import HistoryAction
 from dinexport.export.importing import Options, Unlike, export_trained, importer_for
 from dinexport.export.writing import Original
 from dinexport.importers import IMPORTERS, deepctr_torch, fuxictr, torch_rechub
+from dinexport.importers.event_sources import HistoryAction
 from dinexport.importers.interface import Config, Trained
 from dinexport.importers.torch_modules import unwrapped
 from dinexport.negative_rates import NegativeRate

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from dinexport.export.events import recall_of
+from dinexport.importers.event_sources import recall_of
 from dinserve.bundle.features import Features, Recall
 from dinserve.bundle.features.recall import in_words
 from dinserve.bundle.reader import Bundle
