@@ -89,7 +89,8 @@ class Prediction:
         attention = {
             name: Weights(
                 unit["features"],
-                *(join(each["attention"][name][key] for each in replies) for key in ("weights", "padding")),
+                join(each["attention"][name]["weights"] for each in replies),
+                join(each["attention"][name]["padding"] for each in replies),
                 unit.get("events"),
             )
             for name, unit in replies[0].get("attention", {}).items()
