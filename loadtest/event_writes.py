@@ -75,6 +75,13 @@ class Place(NamedTuple):
             wait_for(lambda: not node.client.info("persistence")["aof_rewrite_in_progress"], 600)
         os.sync()
 
+    def bring_into_memory(self) -> None:
+        """Some kernels drop a file's pages after a few idle seconds, however much memory is free."""
+        if not self.nodes:
+            with Path(self.location).open("rb", buffering=0) as file:
+                while file.read(2**20):
+                    pass
+
 
 @contextmanager
 def _empty_place(kind: str) -> Iterator[Place]:
@@ -83,8 +90,10 @@ def _empty_place(kind: str) -> Iterator[Place]:
             yield Place(f"{stack.enter_context(tempfile.TemporaryDirectory())}/events.db")
         else:
             options = "--appendfsync", "always"
-            started = cluster(*options) if kind == "cluster" else RedisServer(*options)
-            nodes = each if isinstance(each := stack.enter_context(started), list) else [each]
+            if kind == "cluster":
+                nodes = stack.enter_context(cluster(*options))
+            else:
+                nodes = [stack.enter_context(RedisServer(*options))]
             yield Place(nodes[0].url, nodes)
 
 
@@ -119,14 +128,15 @@ def _rates(kind: str, traffic: Traffic, many_users: int, rounds: int) -> None:
     }
     rates, costs = ({title: list[float]() for title in cases} for _ in range(2))
     with ExitStack() as stack:
-        servers = {}
+        places, servers = {}, {}
         for title, sizes in cases.items():
-            place = stack.enter_context(_empty_place(kind))
+            places[title] = place = stack.enter_context(_empty_place(kind))
             asyncio.run(_fill(place.location, traffic, *sizes))
             place.make_durable()
             servers[title] = stack.enter_context(ours(DEMO_BUNDLE, "--events", place.location)).server
         for _, (title, server) in itertools.product(range(rounds), servers.items()):
             batches = [traffic.batch(cases[title][0]) for _ in range(_BATCHES_IN_A_ROUND)]
+            places[title].bring_into_memory()
             before = _cpu_seconds(server)
             rates[title].append(_BATCH / seconds_each(server, batches))
             costs[title].append(1e6 * (_cpu_seconds(server) - before) / (_BATCH * len(batches)))

@@ -77,9 +77,11 @@ class FileStorage:
     def _check_files(self) -> None:
         """SQLite would carry on with a deleted file, whose writes nobody will read again."""
         for name, inode in self._inodes.items():
-            with suppress(FileNotFoundError):
-                if os.stat(name).st_ino == inode:  # noqa: PTH116 (It takes half the time.)
+            try:
+                if os.stat(name).st_ino == inode:  # noqa: PTH116 (Every request calls this.)
                     continue
+            except FileNotFoundError:
+                pass
             raise StoreError(f"can't use {self.name}: {Path(name).name} was deleted or replaced")
 
     async def _on_thread[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:

@@ -94,11 +94,10 @@ class Past:
         events = []
         for action in sorted(self._trails):
             held = self.before(action, _FOREVER)
-            for item, moment, *others in zip(
-                held.items, held.times, held.ids, held.sequences, held.values, strict=True
-            ):
-                event = {"item": item, "time": moment / SECOND, "action": action}
-                event |= {"id": others[0], "sequence": others[1] or None, "values": others[2] or None}
+            rows = zip(held.items, held.times, held.ids, held.sequences, held.values, strict=True)
+            for item, moment, event_id, sequence, values in rows:
+                event: dict[str, Any] = {"item": item, "time": moment / SECOND, "action": action, "id": event_id}
+                event |= {"sequence": sequence or None, "values": values or None}
                 events.append({name: value for name, value in event.items() if value is not None})
         trails = sorted(self._trails.items())
         return {

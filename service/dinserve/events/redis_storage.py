@@ -213,7 +213,8 @@ class RedisStorage:
         """The reads of one turn of the loop share a call, since most of a call's cost is the client's own."""
         if not self._asked:
             self._tasks.start(self._answer_asked())
-        self._asked.append((digest, answer := asyncio.get_running_loop().create_future()))
+        answer: asyncio.Future[Stored] = asyncio.get_running_loop().create_future()
+        self._asked.append((digest, answer))
         return await answer
 
     async def _answer_asked(self) -> None:

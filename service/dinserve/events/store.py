@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import batched
 from pathlib import Path
 from struct import Struct
@@ -177,7 +177,10 @@ class EventStore:
 
 
 def storage_at(location: str | Path, prefix: str = DEFAULT_EVENTS_PREFIX, timeout: float = 1.0) -> Storage:
-    return RedisStorage(str(location), prefix, timeout) if "://" in str(location) else FileStorage(Path(location))
+    """A mistyped URL isn't taken for a file, whose name would be logged with the password in it."""
+    if re.search(r"://|^\s*redis[\w+]*:|:.*@", str(location)):
+        return RedisStorage(str(location), prefix, timeout)
+    return FileStorage(Path(location))
 
 
 async def open_store(
@@ -195,7 +198,7 @@ async def open_store(
     try:
         if await storage.open(create):
             log.warning("Made %s, which is new and empty", storage.name)
-        kept = await storage.retention(retention and orjson.dumps(asdict(retention)))
+        kept = await storage.retention(orjson.dumps(retention) if retention else None)
         store = EventStore(storage, Retention(**orjson.loads(kept or b"{}")))
         await store.follow()
     except BaseException:

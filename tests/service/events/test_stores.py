@@ -16,7 +16,7 @@ from random import Random
 
 import pytest
 
-from dinserve.errors import StoreError
+from dinserve.errors import RemoteError, StoreError
 from dinserve.events import file_storage
 from dinserve.events import store as store_module
 from dinserve.events.event import SECOND, user_digest
@@ -290,3 +290,11 @@ async def test_sentinels_lead_to_the_primary_and_a_replica_is_refused(standalone
         pytest.raises(StoreError, match="replica"),
     ):
         await open_store(replica.url, prefix="watched")
+
+
+@pytest.mark.parametrize("url", ["redis:/:hunter2@localhost", "reddis://:hunter2@localhost", ":hunter2@localhost"])
+@in_a_loop
+async def test_a_mistyped_url_is_no_file_and_its_password_is_not_shown(url):
+    with pytest.raises(RemoteError, match="expected a Redis URL") as refusal:
+        await open_store(url)
+    assert "hunter2" not in str(refusal.value)
