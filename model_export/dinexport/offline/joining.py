@@ -148,8 +148,11 @@ def _settled(rows: pl.DataFrame, happened: Happened, waits: dict[str, int]) -> p
     return rows.drop_nulls(joined.LABEL)
 
 
-def _without_gaps(rows: pl.DataFrame) -> pl.DataFrame:
-    """A run of requests that is too long to have no click by chance is one that the clicks don't cover."""
+def _without_gaps(rows: pl.DataFrame, wait: int) -> pl.DataFrame:
+    """A run of requests that is too long to have no click by chance is one that the clicks don't cover.
+
+    Those within `wait` of it go too, since only some of their clicks are in the file.
+    """
     requests = rows.group_by(RECORD, maintain_order=True).agg(pl.col(joined.LABEL).max(), pl.col(TIME).first())
     clicked, times = np.flatnonzero(requests[joined.LABEL].to_numpy()), requests[TIME].to_numpy()
     if not len(clicked):
@@ -159,10 +162,12 @@ def _without_gaps(rows: pl.DataFrame) -> pl.DataFrame:
     bounds = np.r_[-1, clicked, len(requests)]
     runs, is_covered = np.diff(bounds) - 1, np.ones(len(requests), bool)
     for at in np.flatnonzero(runs * (len(clicked) - 1) > _MOST_MISSED * (len(requests) - runs)):
-        is_covered[gap := slice(bounds[at] + 1, bounds[at + 1])] = False
+        gap = times[bounds[at] + 1 : bounds[at + 1]]
+        is_covered &= (times < gap.min() - wait) | (times > gap.max() + wait)
         log.warning(
-            "Left out the %s requests from %s to %s, which have no click at all: the clicks seem to lack that period",
-            *(f"{runs[at]:,}", moment_text(int(times[gap].min())), moment_text(int(times[gap].max()))),
+            "The %s requests from %s to %s have no click at all, so the clicks seem to lack that period. Those "
+            "requests are left out, and so are any within --wait of them",
+            *(f"{runs[at]:,}", moment_text(int(gap.min())), moment_text(int(gap.max()))),
         )
     return rows.filter(pl.col(RECORD).is_in(requests[RECORD].filter(is_covered).implode()))
 
@@ -217,7 +222,8 @@ def join_files(bundle: Bundle, requests: Path, clicks: Path, out: Path, options:
         shown = happened.rows
     rows = _labelled(shown_rows(requests, features, item, shown, counts), happened, clicks, counts)
     _check_delays(rows, waits)
-    rows = _without_erased(_without_gaps(_settled(rows, happened, waits)), options, counts)
+    rows = _without_gaps(_settled(rows, happened, waits), waits[joined.LABEL])
+    rows = _without_erased(rows, options, counts)
     for name, text in _NOTES.items():
         if counts[name]:
             log.info("%s", text.format(f"{counts[name]:,}"))
