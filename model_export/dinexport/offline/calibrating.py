@@ -90,7 +90,7 @@ def calibrate(bundle: Bundle, path: Path, out: Path, choices: Choices, replay: R
             lines.append(f"{when}, on these {len(labels):,} {rows}{title}: {summary(metrics)}")
     if not fitted:
         raise DinserveError(
-            f"{path} has no labels: name a table's column with --label, or add labels to a log's records"
+            f"{path} has no labels that count: name a table's column with --label, or add labels to a log's records"
         )
     with writer:
         for role in (each for each in manifest.files if each not in fitted):

@@ -10,6 +10,7 @@ import polars as pl
 from dinexport.offline.labels import probabilities
 from dinexport.tables import joined
 from dinexport.tables.cells import as_flags, as_ids, as_labels, refuse
+from dinexport.tables.columns import plain
 from dinexport.tables.table_file import about, read_every_row
 from dinexport.tables.times import as_times
 from dinserve.bundle.features import Features
@@ -73,14 +74,16 @@ def read_shown(path: Path, item: str, keep: Sequence[str]) -> pl.DataFrame:
         return _pairs(_read(path, item, (), keep)[0], item, keep)
 
 
-def _by_action(actions: pl.Series, features: Features) -> dict[str, pl.Series]:
-    refuse(actions, actions.is_null(), f"{CLICKED}, {NOT_CLICKED} or the name of another label")
-    names = {action: label_name(action, features) for action in actions.unique().sort() if action != NOT_CLICKED}
-    if joined.LABEL not in names.values():
-        found = ", ".join(names)[:200] or NOT_CLICKED
-        raise TableError(f"no row's action is {CLICKED}: they are {found}")
-    columns = actions.replace_strict(names, default="")
-    return {name: columns == name for name in names.values()}
+def _by_action(actions: pl.Series, features: Features, new_labels: Sequence[str]) -> tuple[dict[str, pl.Series], bool]:
+    """As in `Happened`. An action that nobody named may be a click or an impression under another word."""
+    outputs = probabilities(features).values() if features.outputs else ()
+    known = {plain(name): label_name(name, features) for name in (CLICKED, *outputs, *new_labels)}
+    meanings = known | {NOT_CLICKED: ""}
+    spellings = {each: meanings.get(plain(each)) for each in actions.drop_nulls().unique()}
+    columns = actions.replace_strict(spellings, default=None, return_dtype=pl.String)
+    refuse(actions, columns.is_null(), f"{', '.join(meanings)}, or a name that --new-label gives")
+    # An outcome that the file never has may be one that it doesn't record.
+    return {name: columns == name for name in known.values() if name == joined.LABEL or name in columns}, "" in columns
 
 
 def _check_unread(path: Path, unread: list[str]) -> None:
@@ -98,7 +101,9 @@ def _is_flag(cells: pl.Series) -> bool:
     return not flags.has_nulls() and flags.n_unique() > 1
 
 
-def read_clicks(path: Path, features: Features, item: str, label: Sequence[str], keep: Sequence[str]) -> Happened:
+def read_clicks(
+    path: Path, features: Features, item: str, label: Sequence[str], new_labels: Sequence[str], keep: Sequence[str]
+) -> Happened:
     """Each row is a click, unless a column of actions or of 0 and 1 says otherwise."""
     asked, usual = _asked_columns(label, features), _usual_columns(features)
     optional = [*_TIMES, _ACTION, *keep, *(each for names in usual.values() for each in names)]
@@ -113,8 +118,8 @@ def read_clicks(path: Path, features: Features, item: str, label: Sequence[str],
         labels = {label: as_labels(table[column], may_be_blank=True) for label, column in found.items()}
         lists_all = joined.LABEL in labels and not labels[joined.LABEL].fill_null(False).all()
         if _ACTION in table and joined.LABEL not in labels:
-            actions = table[_ACTION].cast(pl.String)
-            labels, lists_all = _by_action(actions, features) | labels, NOT_CLICKED in actions
+            by_action, lists_all = _by_action(table[_ACTION].cast(pl.String), features, new_labels)
+            labels = by_action | labels
         elif joined.LABEL not in labels:
             labels[joined.LABEL] = pl.repeat(True, len(table), eager=True)
             if unread:

@@ -1,6 +1,5 @@
 """The rows of a training config's log as requests, with each user's past as the trainer and the server build it."""
 
-import logging
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -11,11 +10,12 @@ import polars as pl
 
 from dinexport.offline.as_sent import raw_values
 from dinexport.offline.labels import probabilities
+from dinexport.offline.periods import in_period
 from dinexport.offline.questions import Choices, Question, Questions
-from dinexport.tables.times import SECOND, as_times, moment_text
+from dinexport.tables.times import SECOND, moment_text
 from dinexport.training.config import Config, read_config
 from dinexport.training.data.blank_labels import label_weights
-from dinexport.training.data.events import Events, Ids, Values, read_events
+from dinexport.training.data.events import NULL, Events, Ids, Values, read_events
 from dinexport.training.data.past import Window, earlier_alike
 from dinexport.training.data.splits import period_starts
 from dinserve.arrays import Ints
@@ -24,46 +24,7 @@ from dinserve.bundle.features.recall import Column, TiedHistory
 from dinserve.bundle.reader import Bundle
 from dinserve.errors import DinserveError
 
-log = logging.getLogger(__name__)
-
 _ROWS_AT_ONCE = 1000
-_FOREVER = np.iinfo(np.int64).max
-
-
-def _moment(flag: str, text: str) -> int:
-    return int(as_times(pl.Series(flag, [text]), unix_expected=True)[0])
-
-
-def _chosen_rows(bundle: Bundle, config: Config, events: Events, choices: Choices) -> Ints:
-    """By default, from where the model's test began. Those before that taught it, or chose its epoch."""
-    rows, summary = np.flatnonzero(events.labels >= 0), bundle.summary()
-    times, learnt = events.times[rows], round(summary.training.last * SECOND) if summary else -_FOREVER
-    if choices.since:
-        since, reason = _moment("--since", choices.since), ""
-    elif summary and summary.test:
-        since, reason = round(summary.test.first * SECOND), ", from where the model's test began"
-    elif summary:
-        since, reason = learnt + 1, ", after those that the model was trained on"
-    else:
-        since = period_starts(times, config)[1]
-        reason = ": the config's test period, since the bundle doesn't say what it was trained on"
-    until = _moment("--until", choices.until) if choices.until else _FOREVER
-    if not len(chosen := rows[(times >= since) & (times < until)]):
-        end = f" and before {moment_text(until)}" if choices.until else ""
-        trained = f" The model was trained on rows up to {moment_text(learnt)}." if summary else ""
-        raise DinserveError(
-            f"the log runs from {moment_text(int(times.min()))} to {moment_text(int(times.max()))}, and has no rows "
-            f"from {moment_text(since)} on{end}.{trained} Add newer rows, or name a period with --since and --until"
-        )
-    first, last = (moment_text(int(each(events.times[chosen]))) for each in (np.min, np.max))
-    log.info("Taking the %s rows of %s to %s%s", f"{len(chosen):,}", first, last, reason)
-    if old := int((events.times[chosen] <= learnt).sum()):
-        log.warning(
-            "%s of them are from the model's training period, which ended at %s. If it was trained on them, their "
-            "figures flatter it, and a calibration on them is wrong for new rows",
-            f"{old:,}", moment_text(learnt),
-        )  # fmt: skip
-    return chosen
 
 
 def _kind(feature: Feature) -> str:
@@ -83,7 +44,7 @@ class _Requests:
         self._events, self._items = events, events.ids(config.log.item)
         self._columns = dict(events.columns)
         if features.user_id:
-            self._columns.setdefault(features.user_id, events.users._replace(codes=_known_users(events)))
+            self._columns.setdefault(features.user_id, _users(events))
         if features.item_id:
             self._columns.setdefault(features.item_id, self._items)
         self._supplied = {name for targets in features.from_catalogue.values() for name in targets}
@@ -168,29 +129,27 @@ class _Requests:
                 yield Question(f"a row of {moment_text(int(times[start]))}", request)
 
 
-def _known_users(events: Events) -> Any:
-    return np.where(events.users.codes < len(events.users.texts), events.users.codes, -1).astype(np.int32)
+def _users(events: Events) -> Ids:
+    """Null for an event that has none."""
+    codes, texts = events.users
+    return Ids(np.where(codes < len(texts), codes, NULL).astype(np.int32), texts)
+
+
+def _label_places(features: Features, config: Config) -> dict[int, int]:
+    """By an output's place, that of its label. The first is the click's, unless the names say otherwise."""
+    names = probabilities(features)
+    named = {place: config.label_names.index(name) for place, name in names.items() if name in config.label_names}
+    return ({0: 0} if 0 in names and 0 not in named.values() else {}) | named
 
 
 def _labels(features: Features, config: Config, events: Events, rows: Ints) -> tuple[dict[int, Any], dict[int, Any]]:
-    """By the output's place, the labels and their weights, which are those of the report."""
-    targets = events.targets(rows)
+    """By the output's place, the labels, and the weights that they have in a report unless those are all 1."""
+    targets, places = events.targets(rows), _label_places(features, config)
     weights = label_weights(targets, None if events.weights is None else events.weights[rows])
-    places = {name: place for place, name in probabilities(features).items()}
-    if (
-        0 in places.values()
-        and not places.keys() & {config.log.label}
-        and config.label_names[1:].count(next(iter(places))) == 0
-    ):
-        places[config.log.label] = 0
-    labelled = {places[name]: at for at, name in enumerate(config.label_names) if name in places}
+    is_weighted = ((weights != 1) & ~np.isnan(targets)).any(0)
     return (
-        {place: pl.Series(targets[:, at]).fill_nan(None) for place, at in labelled.items()},
-        {
-            place: pl.Series(weights[:, at])
-            for place, at in labelled.items()
-            if not np.isin(weights[:, at][~np.isnan(targets[:, at])], 1).all()
-        },
+        {place: pl.Series(targets[:, at]).fill_nan(None) for place, at in places.items()},
+        {place: pl.Series(weights[:, at]) for place, at in places.items() if is_weighted[at]},
     )
 
 
@@ -201,8 +160,12 @@ def from_config(path: Path, bundle: Bundle, choices: Choices) -> tuple[Questions
     if choices.weight is not None:
         config = config.model_copy(update={"log": config.log.model_copy(update={"weight": choices.weight or None})})
     events = read_events(config, choices.data or path.parent, choices.keep)
-    requests, rows = _Requests(features, config, events), _chosen_rows(bundle, config, events, choices)
-    users = pl.Series(config.log.user, raw_values(events.users._replace(codes=_known_users(events)), rows), pl.String)
+    requests, rows = _Requests(features, config, events), np.flatnonzero(events.labels >= 0)
+    times = events.times[rows]
+    rows = rows[
+        in_period(times, bundle.summary(), choices.since, choices.until, lambda: period_starts(times, config)[1])
+    ]
+    users = pl.Series(config.log.user, raw_values(_users(events), rows), pl.String)
     own = [
         users,
         pl.Series(config.log.item, raw_values(events.columns[config.log.item], rows), pl.String),

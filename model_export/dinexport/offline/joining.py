@@ -32,7 +32,7 @@ _CLICK_MINUTES, _OTHER_MINUTES = 30, 1440
 _MOST_MISSED = 30  # Where so many clicked requests are expected, chance gives none about once in 10^13 times.
 _LATE_SHARE = 0.02
 _CLOCK_SKEW = _MINUTE
-_CAME_AT, _KEPT = "\0came at ", "\0kept "
+_CAME_AT, _KEPT, _IS_LISTED = "\0came at ", "\0kept ", "\0is listed"
 _NOTES = {
     "explained": "Left out {} requests to /explain.",
     "retried": "Left out {} rows that a later try of their request repeats or replaces.",
@@ -53,6 +53,7 @@ class Options(NamedTuple):
     wait: Sequence[tuple[str | None, float]]
     item: str | None
     label: Sequence[str]
+    new_label: Sequence[str]
     keep: Sequence[str]
     events: str | None
     events_prefix: str
@@ -101,15 +102,13 @@ def _labelled(rows: pl.DataFrame, happened: Happened, clicks: Path, counts: Coun
         ours, theirs = (each.select(PAIR).head(2).rows() for each in (rows, clicked))
         raise DinserveError(
             f"no click in {clicks} is on a candidate that was shown. By request id and item, the clicks have {theirs}, "
-            f"and the request log has {ours}. A request's id is the X-Request-Id of its reply"
+            f"and the shown candidates are {ours or 'none'}. A request's id is the X-Request-Id of its reply"
         )
     counts["repeated"] = int(happened.labels[joined.LABEL].sum()) - len(clicked)
     counts["not shown"] = len(unplaced.join(rows, joined.REQUEST_ID, "semi"))
     counts["no request"] = len(unplaced) - counts["not shown"]
-    rows = rows.join(
-        outcomes.with_columns(is_listed=True).rename({"is_listed": _KEPT}), PAIR, "left", maintain_order="left"
-    )
-    return rows.with_columns(pl.when(_KEPT).then(name).otherwise(0).alias(name) for name in happened.labels).drop(_KEPT)
+    rows = rows.join(outcomes.with_columns(pl.lit(True).alias(_IS_LISTED)), PAIR, "left", maintain_order="left")
+    return rows.with_columns(pl.when(_IS_LISTED).then(name).otherwise(0).alias(name) for name in happened.labels)
 
 
 def _check_delays(rows: pl.DataFrame, waits: dict[str, int]) -> None:
@@ -145,6 +144,8 @@ def _settled(rows: pl.DataFrame, happened: Happened, waits: dict[str, int]) -> p
         else:
             log.info("Left out the %s rows whose clicks may be still to come, %s", f"{waiting.sum():,}", within)
             rows = rows.filter(~waiting)
+    if blank := rows[joined.LABEL].null_count():
+        log.info("Left out the %s rows whose click is blank", f"{blank:,}")
     return rows.drop_nulls(joined.LABEL)
 
 
@@ -214,7 +215,7 @@ def join_files(bundle: Bundle, requests: Path, clicks: Path, out: Path, options:
     features, counts = bundle.manifest.features, Counter[str]()
     if not (item := options.item or features.item_id):
         raise DinserveError("the bundle doesn't say which feature identifies a candidate: give --item")
-    happened = read_clicks(clicks, features, item, options.label, options.keep)
+    happened = read_clicks(clicks, features, item, options.label, options.new_label, options.keep)
     waits, shown = _waits(options.wait, labels := list(happened.labels), features), None
     if options.shown:
         shown = read_shown(options.shown, item, options.keep)

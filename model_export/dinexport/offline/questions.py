@@ -11,12 +11,15 @@ import polars as pl
 
 from dinexport.offline.labels import default_columns, label_columns, logged_labels
 from dinexport.offline.logged_requests import Candidates, Record, cell_text, records_in
+from dinexport.offline.periods import EmptyPeriod, in_period
 from dinexport.tables import joined
 from dinexport.tables.cells import as_flags, as_ids, as_weights, refuse
 from dinexport.tables.columns import plain
 from dinexport.tables.table_file import about, read_every_row
 from dinexport.tables.table_requests import columns_for, table_requests
+from dinexport.tables.times import as_times
 from dinserve.bundle.features import Features
+from dinserve.bundle.summary import Summary
 from dinserve.errors import DinserveError, TableError
 
 log = logging.getLogger(__name__)
@@ -64,6 +67,8 @@ class Questions(NamedTuple):
     """For the output."""
     places: pl.Series | None = None
     """What the output is sorted by, if not by that order."""
+    counted: pl.Series | None = None
+    """Whose labels count, if not everyone's."""
 
 
 def _carried_from(record: Record, candidates: Candidates, name: str) -> list[str | None] | None:
@@ -129,8 +134,23 @@ def _table_questions(path: Path, table: pl.DataFrame, features: Features) -> Ite
             yield Question(f"the rows from {rows.start + 1}", json.dumps(request).encode() if request else None, rows)
 
 
-def from_table(path: Path, features: Features, choices: Choices) -> Questions:
-    choices.refuse("a table, but for a training config", "data", "since", "until")
+def _counted(table: pl.DataFrame, features: Features, summary: Summary | None, choices: Choices) -> pl.Series | None:
+    """A joined table is dated, and its parts may overlap."""
+    if joined.SAMPLED_BY not in table or joined.NOW not in table or table.is_empty():
+        choices.refuse("a table that `join` didn't write", "since", "until")
+        return None
+    times = as_times(table[joined.NOW], unix_expected=True).to_numpy()
+    try:
+        chosen = pl.Series(in_period(times, summary, choices.since, choices.until, times.min))
+    except EmptyPeriod as error:
+        log.warning("No label counts: %s", error)
+        chosen = pl.repeat(False, len(table), eager=True)
+    item = features.item_id
+    return chosen & joined.newest_copies(table, item) if item and item in table else chosen
+
+
+def from_table(path: Path, features: Features, choices: Choices, summary: Summary | None) -> Questions:
+    choices.refuse("a table", "data")
     required, optional = columns_for(features)
     named, read = label_columns(choices.label, features), [*required, *optional]
     required += filter(None, (*named, choices.group, choices.weight, *choices.keep))
@@ -139,7 +159,7 @@ def from_table(path: Path, features: Features, choices: Choices) -> Questions:
     columns = named or {name: output for name, output in default_columns(features).items() if plain(name) not in taken}
     groups = [choices.group] if choices.group else [name for name in ("group", joined.USER_KEY) if name not in taken]
     with about(path):
-        table, unread = read_every_row(path, required, [*optional, *columns, *groups, joined.SAMPLED_BY])
+        table, unread = read_every_row(path, required, [*optional, *columns, *groups, *joined.MARKS])
         if unread and joined.SAMPLED_BY not in table:
             log.warning("Columns that the model doesn't use: %s", ", ".join(unread))
         if supplied := [name for name in optional if name not in table]:
@@ -149,8 +169,10 @@ def from_table(path: Path, features: Features, choices: Choices) -> Questions:
         if choices.weight:
             weights = {output: as_weights(table[choices.weight], each.is_not_null()) for output, each in labels.items()}
         group = next((as_ids(table[name]) for name in groups if name in table), None)
-        carried = [table[name] for name in choices.keep]
+        carried, counted = [table[name] for name in choices.keep], _counted(table, features, summary, choices)
         table = joined.with_unsent_lists_null(table, set(optional) & set(features.padding_of))
         # A row that has only a label or a group is a candidate with null features, and one that has nothing is empty.
         table = table.select(name for name in dict.fromkeys([*read, *columns, *groups]) if name in table)
-    return Questions(_table_questions(path, table, features), len(table), labels, weights, group, carried)
+    return Questions(
+        _table_questions(path, table, features), len(table), labels, weights, group, carried, None, counted
+    )

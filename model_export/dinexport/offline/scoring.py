@@ -89,8 +89,10 @@ def _files_of(path: Path, choices: Choices) -> list[Path]:
 
 
 def _questions(model: Model, path: Path, choices: Choices, bundle: Bundle | None, replay: Replay | None) -> Questions:
+    if is_request_log(path):
+        return from_log(path, model.features, choices)
     if not _is_config(path):
-        return (from_log if is_request_log(path) else from_table)(path, model.features, choices)
+        return from_table(path, model.features, choices, bundle.summary() if bundle else None)
     from dinexport.offline.impressions import from_config  # It brings torch, which takes seconds.
 
     assert bundle and replay
@@ -144,7 +146,11 @@ def _labelled(features: Features, questions: Questions, scores: Floats) -> Itera
         if (labels := questions.labels.get(place)) is None:
             continue
         counts, weights = labels.is_not_null(), questions.weights.get(place)
-        if (counts := counts if weights is None else counts & (weights > 0)).any():
+        if weights is not None:
+            counts &= weights > 0
+        if questions.counted is not None:
+            counts &= questions.counted
+        if counts.any():
             yield Labelled(
                 place,
                 f" for {name}" if features.outputs else "",

@@ -279,7 +279,7 @@ def _parser() -> argparse.ArgumentParser:
         weights.add_argument("--weight", type=_utf8, metavar="COLUMN", help=text)
         weights.add_argument("--no-weight", dest="weight", action="store_const", const="", help="count each row once")
         each.add_argument("--data", type=Path, metavar="DIR", help="where a config's files are (default: beside it)")
-        text = "take a config's rows from this date or time on (default: from where the model's test began)"
+        text = "count a config's or a joined table's rows from this time on (default: the model's test on)"
         each.add_argument("--since", metavar="TIME", help=text)
         each.add_argument("--until", metavar="TIME", help="and only those before this one")
         _add_redis_options(each, with_log=True, with_url=False)
@@ -298,6 +298,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     text = "a column of 0 and 1 among the clicks: COLUMN for the click, or LABEL=COLUMN for another label"
     join.add_argument("--label", type=_utf8, action="append", default=[], help=text)
+    text = "an action among the clicks that is an outcome, though the model has no output for it"
+    join.add_argument("--new-label", type=_utf8, action="append", default=[], metavar="ACTION", help=text)
     text = "a column to carry through from the clicks or --shown, such as the time watched"
     join.add_argument("--keep", type=_utf8, action="append", default=[], metavar="COLUMN", help=text)
     _add_store_options(join, "the event store, whose erased users are left out", required=False)

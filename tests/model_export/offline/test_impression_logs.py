@@ -43,7 +43,7 @@ def test_calibrating_takes_only_rows_that_taught_nothing_unless_a_period_is_name
     days = (pl.read_csv(shop / "log.csv")["time"] - FIRST_DAY) // DAY
     assert f"these {days.is_in([3, 4]).sum()} rows for click" in said
     assert f"{(days == 3).sum()} of them are from the model's training period" in said
-    with pytest.raises(SystemExit, match="has no rows from 2026-02-01"):
+    with pytest.raises(SystemExit, match="there are none from 2026-02-01"):
         run(*command, "--since", "2026-02-01")
 
 

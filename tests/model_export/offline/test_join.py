@@ -15,7 +15,8 @@ START = FIRST_DAY + 7 * DAY
 
 
 def record(request_id, second, items, user="1", order=None, **more):
-    request = {"user_key": user, "user": {"age": 30, "tab": "a"}, "candidates": {"item": items}}
+    request = {"user_key": user, "candidates": {"item": items}, "now": START + second}
+    request["user"] = {"age": 30, "tab": "a", "liked": {}, "skipped_tabs": {}}
     reply = {"scores": [0.5] * len(items), "model_version": "v"} | ({"order": order} if order else {})
     request |= {"top_k": len(order)} if order else {}
     logged = {"format_version": 1, "time": START + second, "request_id": request_id, "sampled_by": "none"}
@@ -69,7 +70,7 @@ def test_a_file_of_impressions_says_what_was_shown(join, tmp_path):
     assert table["slot"].to_list() == ["top", "side"]
     for clicks in (
         "request_id,item,clicked\na,2,0\na,3,0\na,3,1\n",
-        "request_id,item,action\na,2,not_clicked\na,3,clicked\n",
+        "request_id,item,action\na,2,Not clicked\na,3,CLICKED\n",
     ):
         assert labels(join(records, clicks, "--wait", 0)[0]) == {"a 2": 0, "a 3": 1}
     assert "though tapped has only 0 and 1" in join(records, "request_id,item,tapped\na,1,0\nb,1,1\n", "--wait", 0)[1]
@@ -93,6 +94,8 @@ def test_a_label_is_unknown_until_its_wait_is_over(join):
     assert join(records, clicks, "--wait", "bought=60")[0]["label_bought"].to_list() == [1, 0, 1, 0]
     with pytest.raises(SystemExit, match="its clicks may be still to come"):
         join(records[-1:], "request_id,item\nnew,1\n")
+    renamed = join(records, clicks.replace("bought", "shared"), "--new-label", "shared")[0]
+    assert labels(renamed, "label_shared") == labels(table, "label_bought")
     assert "raise --wait" in join(records, clicks, "--wait", 0.1)[1]
 
 
@@ -102,6 +105,8 @@ def test_a_period_that_the_clicks_lack_is_left_out(join):
     table, said = join(records, clicks, "--wait", 0)
     assert table["request_id"].to_list() == [f"r{at}" for at in range(400) if not 99 < at < 297]
     assert "seem to lack that period" in said
+    table, _ = join(records, clicks, "--wait", 0.5)
+    assert table["request_id"].to_list() == [f"r{at}" for at in (*range(70), *range(327, 370))]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +114,7 @@ def test_a_period_that_the_clicks_lack_is_left_out(join):
     [
         ("request_id,item\nA,1\n", (), r"no click in .* the clicks have \[\('A', '1'\)\]"),
         ("request_id,ad\na,1\n", (), "no column item"),
-        ("request_id,item,action\na,1,view\n", (), "no row's action is clicked: they are view"),
+        ("request_id,item,action\na,1,view\n", (), "'view' in row 1: expected clicked, click, bought, not_clicked"),
         ("request_id,item\na,1\n", ("--wait", "sold=5"), "no such label"),
         ("request_id,item\na,1\n", ("--keep", "slot"), "neither the clicks nor --shown"),
     ],
@@ -134,11 +139,14 @@ def test_training_builds_no_histories_from_a_sample_of_requests(join, shop, tmp_
     assert "doesn't say how it was sampled" in caplog.text
 
 
-def test_joined_days_follow_the_log_with_each_row_once(join, shop, tmp_path):
+def test_joined_days_follow_the_log_with_each_row_once(join, run, shop, tmp_path):
     records = [record("early", -3 * DAY, [1]), record("a", 0, [1, 2]), record("b", 1, [3])]
     records[2]["request"]["candidates"]["tags"] = [["own"]]
     join(records[:2], "request_id,item\na,1\n", "--wait", 0, out="day-1.parquet")
     join(records[1:], "request_id,item\na,2\n", "--wait", 0, out="day-2.parquet")
+    said = run("score", shop / "run/bundle", tmp_path / "day-*", "--out", tmp_path / "scores.csv")
+    assert "Scored 6 candidates" in said
+    assert "On the 3 with labels" in said
     before = read_events(read_config(shop / "shop.toml"), shop)
     events = read_events(read_config(config_with(tmp_path, log={"joined": str(tmp_path / "day-*")})), shop)
     new = events.times >= START * 10**6
