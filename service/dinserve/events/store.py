@@ -5,7 +5,7 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import batched
 from pathlib import Path
@@ -45,6 +45,7 @@ class EventStore:
         """Set while polls fail. Anyone may be shown it, so the cause, which may name a host, is only in the log."""
         self._waiting: list[tuple[list[tuple[bytes, bytes]], asyncio.Future[None]]] = []
         self._writing: asyncio.Task[None] | None = None
+        self._folding: asyncio.Task[None] | None = None
         self._tasks = Tasks()
 
     async def read(self, user: int | str) -> Past:
@@ -68,7 +69,7 @@ class EventStore:
         return len(events) - len(entries)
 
     async def _write(self) -> None:
-        """Whatever arrives during one commit shares the next."""
+        """Whatever arrives during one commit shares the next. Its folds overlap that, and fall no further behind."""
         while self._waiting:
             group, self._waiting = self._waiting, []
             long: list[bytes] = []
@@ -80,11 +81,16 @@ class EventStore:
             for _, added in group:
                 if not added.done():
                     added.set_exception(failure) if failure else added.set_result(None)
-            await asyncio.sleep(0)
-            try:
-                await self._fold(long, every=True)
-            except StoreError as error:  # The events are safe in their tails.
-                log.warning("%s", error)
+            if long:
+                if self._folding:
+                    await asyncio.wait([self._folding])
+                self._folding = self._tasks.start(self._fold_long(long))
+
+    async def _fold_long(self, digests: Sequence[bytes]) -> None:
+        try:
+            await self._fold(digests, lambda stored, _: len(stored.tail) >= LONG_TAIL_BYTES)
+        except StoreError as error:  # The events are safe in their tails.
+            log.warning("%s", error)
 
     async def _append(self, entries: Iterable[tuple[bytes, bytes]]) -> list[bytes]:
         by_user = defaultdict(list)
@@ -93,14 +99,14 @@ class EventStore:
         tails = {digest: b"".join(each) for digest, each in by_user.items()}
         return await self._storage.append(tails, LONG_TAIL_BYTES) if tails else []
 
-    async def _fold(self, digests: Sequence[bytes], every: bool) -> None:
-        """Unless `every`, only those of which something has lapsed. One that loses a race is left to the winner."""
+    async def _fold(self, digests: Sequence[bytes], is_due: Callable[[Stored, Past], bool]) -> None:
+        """One that loses a race is left to the winner."""
         for some in batched(digests, _FOLDS_AT_ONCE):
             folds, clock = [], time.time()
             for digest, stored in zip(some, await self._storage.read_many(some), strict=True):
                 with suppress(StoreError):  # A damaged record stays, so that reading it fails.
                     past = Past(*stored, self.retention, clock)
-                    if every or past.has_lapsed:
+                    if is_due(stored, past):
                         folds.append(Fold(digest, stored, past.as_base()))
             if folds:
                 await self._storage.fold(folds)
@@ -130,7 +136,7 @@ class EventStore:
     async def sweep(self, shards: Iterable[int]) -> None:
         """Deletes what has expired. Reads already leave it out."""
         for shard in shards:
-            await self._fold(await self._storage.digests_in(shard), every=False)
+            await self._fold(await self._storage.digests_in(shard), lambda _, past: past.has_lapsed)
         await self._storage.release_space()
 
     async def follow(self) -> None:
@@ -172,6 +178,8 @@ class EventStore:
         """Finishes the writes that it has been given."""
         if self._writing:
             await asyncio.wait([self._writing])
+        if self._folding:
+            await asyncio.wait([self._folding])
         await self._tasks.end()
         await self._storage.close()
 
