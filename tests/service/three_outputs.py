@@ -26,7 +26,7 @@ def with_three_outputs(out, seconds_off_by=0):
     head.graph.CopyFrom(compose.merge_graphs(head.graph, parser.parse_graph(_TAIL), [("demo.logits", "first")]))
     jobs, scores = probes_from_bytes(DEMO.read("probes"))
     with BundleWriter(out) as writer:
-        for role in DEMO.manifest.files.keys() - {"head", "probes"}:
+        for role in DEMO.manifest.files.keys() - {"head", "probes", "summary"}:
             writer.add(role, DEMO.read(role))
         writer.add("head", head.SerializeToString())
         writer.add("probes", probes_to_bytes(jobs, np.float32(from_scores(scores) + np.array([0, 0, seconds_off_by]))))

@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from dinserve.cli import main
 from tests.model_export.offline.shop import ITEMS, SETTINGS, USERS
 from tests.model_export.training.logs import DAY, FIRST_DAY, as_toml, clicks, write
 
 
-@pytest.fixture(scope="session")
-def shop(tmp_path_factory):
+def train_shop(folder):
+    folder.mkdir(exist_ok=True)
     random, rows = np.random.default_rng(0), 1500
     log = {"time": FIRST_DAY + 3 * 3600 * random.integers(48, size=rows), "user": random.integers(USERS, size=rows)}
     log |= {"item": random.integers(ITEMS, size=rows), "tab": random.choice(["a", "b", "007"], rows)}
@@ -19,7 +20,7 @@ def shop(tmp_path_factory):
     twice, items = np.r_[np.arange(rows), np.arange(40)], np.r_[np.arange(ITEMS), np.arange(8)]
     since = FIRST_DAY + DAY * np.r_[[-9] * (ITEMS - 2), 5.5, 5.5, [5.25] * 8].astype(float)
     write(
-        folder := tmp_path_factory.mktemp("shop"),
+        folder,
         log={
             name: [values[at] for at in twice] if name in ("bought", "note") else values[twice]
             for name, values in log.items()
@@ -35,6 +36,14 @@ def shop(tmp_path_factory):
     )
     (folder / "shop.toml").write_text(as_toml(SETTINGS))
     main(["train", str(folder / "shop.toml"), "--out", str(folder / "run")])
+
+
+@pytest.fixture(scope="session")
+def shop(shared_folder):
+    folder = shared_folder / "offline-shop"
+    with FileLock(f"{folder}.lock"):  # The workers of one run share it.
+        if not (folder / "run/state.pt").exists():
+            train_shop(folder)
     return folder
 
 
