@@ -29,6 +29,7 @@ from dinserve.api.protocols.open_inference import OpenInference
 from dinserve.api.protocols.tensorflow_serving import TensorFlowServing
 from dinserve.api.routes import ADMIN_PREFIX, OPEN_PATHS, routes
 from dinserve.api.user_routes import USERS_PREFIX, user_routes
+from dinserve.api.version_routes import version_routes
 from dinserve.errors import Conflict, DinserveError, InvalidRequest, RequestError, field_path
 from dinserve.events.event import MAX_BODY_BYTES
 from dinserve.runtime.allocator import keep_freed_memory
@@ -67,6 +68,7 @@ class App(FastAPI):
         self._standard = {re.compile(f"/v2{_MODEL}/infer"): inference, re.compile(f"/v1{_MODEL}:predict"): serving}
         for router in (
             routes(self.service),
+            version_routes(self.service),
             user_routes(self.service),
             page_routes(),
             inference.routes(),

@@ -87,6 +87,7 @@ class Service:
         else:
             share = share_of_cores(usable_cores(), self._settings.worker_count, self._shared_folder)
         self._batcher = Batcher(share, self._settings.max_queue_ms / 1000, self.metrics)
+        self.versions.traffic.is_busy = lambda: self._batcher.admission.waiting
         self._tasks = [asyncio.create_task(self.versions.watch()), asyncio.create_task(self._keep_reporting())]
 
     async def stop(self) -> None:

@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dinserve.bundle.copies import Copies
 from dinserve.errors import BundleError, Conflict, DinserveError, UnknownVersion
+from dinserve.request.schema import named_version
 from dinserve.rows.hiding import IsErased
 from dinserve.runtime.loading import open_model, start_model
 from dinserve.runtime.retiring import Retirement
+from dinserve.runtime.rollouts.traffic import Traffic
 from dinserve.runtime.version_choice import Choice, Chooser
 from dinserve.runtime.version_folder import Fingerprint, VersionFolder, unverified_in
 from dinserve.scoring.model import Model
@@ -70,6 +72,7 @@ class Versions:
         self.loaded: list[Version] = []
         """The current one first."""
         self.refused: dict[str, Refusal] = {}
+        self.traffic = Traffic(is_erased)
         self._chooser = Chooser()
         self._explained: set[tuple[str, str | None]] = set()
         """The name and model version of each bundle that the log has said is held back."""
@@ -94,6 +97,10 @@ class Versions:
         choices = ", ".join(f"{each.model_version} ({each.name})" for each in self.loaded)
         raise UnknownVersion(f"expected a loaded version: {choices}", "model_version")
 
+    def for_request(self, body: bytes | dict[str, Any]) -> Version:
+        """The one that a /predict body names, or else the one for its user."""
+        return self.named(named_version(body))
+
     async def start(self) -> None:
         async with self._changing():
             await self._follow()
@@ -107,6 +114,7 @@ class Versions:
         await asyncio.gather(self._keep_following(), self._keep_freeing())
 
     async def stop(self) -> None:
+        await self.traffic.stop()
         self._retire(list(self._open))
         await self._retirement.finish()
 

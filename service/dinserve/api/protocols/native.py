@@ -14,7 +14,6 @@ from dinserve.errors import RequestError
 from dinserve.json_lines import reply_to_json
 from dinserve.request.json_text import SMALL_BYTES, to_json_in_steps
 from dinserve.request.pacing import STEP_VALUES
-from dinserve.request.schema import named_version
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
 
@@ -44,14 +43,15 @@ class Native(Protocol):
     async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         service, explain = self._service, scope["path"] == "/explain"
         if len(body) <= SMALL_BYTES:
-            with service.versions.named(named_version(body)) as model:
+            with service.versions.for_request(body) as model:
                 reply, notes = await service.score(model, await model.parse.read(body), caller, times, explain)
         else:
             with ExitStack() as held:
                 async with self._parsed(body, _loads) as parsed:
-                    model = held.enter_context(service.versions.named(named_version(parsed)))
+                    model = held.enter_context(service.versions.for_request(parsed))
                     request = await model.parse.read_large(parsed)
                 reply, notes = await service.score(model, request, caller, times, explain)
+        service.versions.traffic.offer(reply, notes, body, times)
         if explain and self._access and not self._access.may_see_events(scope["headers"]):
             for unit in reply["attention"].values():
                 unit.pop("events", None)

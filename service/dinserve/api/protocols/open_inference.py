@@ -155,6 +155,8 @@ class OpenInference(StandardProtocol):
                 request.inputs.clear()
                 del parsed
             scores, parts = await score_rows(self._service, model, tensors, caller, times)
+        if parts:
+            self._service.versions.traffic.offer(*parts[0], times)
 
         outputs, binary = [], []
         for name, place in places.items():

@@ -99,6 +99,8 @@ class TensorFlowServing(StandardProtocol):
         with self._service.versions.named(scope["path_params"]["version"]) as model:
             form, places, tensors, ignored = await self._read(model, body)
             scores, parts = await score_rows(self._service, model, tensors, caller, times)
+        if parts:
+            self._service.versions.traffic.offer(*parts[0], times)
         outputs = await _in_form(form, {name: scores[place][:, None] for name, place in places.items()})
         content = orjson.dumps({_REPLY_KEYS[form]: outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Answer(content, [*JSON, *self._notes_header(parts, ignored)], parts)
