@@ -43,6 +43,7 @@ def test_explain_over_http_is_predict_with_weights(shop, serve):
     client, request = serve(shop.bundle.path).client, shop_request() | {"top_k": 1}
     explained = client.post("/explain", json=request).json()
     (unit,) = explained.pop("attention").values()
+    del explained["values"]
     assert explained == client.post("/predict", json=request).json()
     assert unit["features"] == ["hist_item_id", "hist_cate_id"] and unit["padding"] == [0, 0, 0]
     assert_close(np.sum(unit["weights"], axis=1), [1, 1, 1])

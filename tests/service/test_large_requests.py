@@ -274,6 +274,7 @@ def test_the_drills_bodies_get_the_replies_that_they_would_whole(server, every_k
             assert "error" in reply
         elif case.path in ("/predict", "/explain"):
             reply.pop("attention", None)
+            reply.pop("values", None)
             assert_same_reply(reply, model.predict(case.body))
         else:
             if (kind := case.name.partition(",")[0]) not in padded:

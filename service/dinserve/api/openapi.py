@@ -1,6 +1,6 @@
 """The OpenAPI description of POST /predict and /explain, with one model's real features, and of POST /events."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema
@@ -52,10 +52,30 @@ class Weights(BaseModel):
     )
 
 
+class Origin(BaseModel):
+    origin: Literal["request", "catalogue", "update", "events", "derived", "model", "stand_in"] = Field(alias="from")
+    update: int | None = Field(None, description="The live update that set or deleted it; null if since compacted.")
+    reason: Literal["unknown", "null", "erased", "unavailable"] = Field("null", description="Why a stand-in was used.")
+
+
+class Value(Origin):
+    value: Any = Field(None, description="As a request would have it, with any stand-in in its place.")
+    scaled: float | list[float] = Field(0, description="After the model's scaling. For a time, it is of its age.")
+    bucket: int = Field(0, description="The row that a number was given.")
+    keys: int = Field(0, description="How many a map has.")
+    embedding: Origin | list[Origin] = Field([], description="Where the row of an id, or of each id, came from.")
+    withheld: bool = Field(False, description="It tells of stored events, which only the admin key sees.")
+
+
+class Values(BaseModel):
+    user: dict[str, Value]
+    history: dict[str, list[Value] | None] = Field(description="The entries kept, oldest first; null if withheld.")
+    candidates: list[dict[str, Value] | None] = Field(description="Null for those that are past the limit on size.")
+
+
 class Explanation(Reply):
-    attention: dict[str, dict[str, Any]] = Field(
-        json_schema_extra={"additionalProperties": Weights.model_json_schema()}
-    )
+    values: Values = Field(description="What the model saw, and where each value came from.")
+    attention: dict[str, Weights]
 
 
 class Receipt(BaseModel):
@@ -70,6 +90,22 @@ class Error(BaseModel):
 
 def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema, **more}}}
+
+
+def _self_contained(kind: type[BaseModel]) -> dict[str, Any]:
+    """Its schema, with each part in place of the reference to it, which would lead nowhere in the whole document."""
+    schema = kind.model_json_schema()
+    parts = schema.pop("$defs", {})
+
+    def resolved(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(resolved, part))
+        if not isinstance(part, dict):
+            return part
+        named = resolved(parts[part["$ref"].rpartition("/")[2]]) if "$ref" in part else {}
+        return named | {key: resolved(each) for key, each in part.items() if key != "$ref"}
+
+    return dict(resolved(schema))
 
 
 def _with_outputs(reply: dict[str, Any], model: Model) -> dict[str, Any]:
@@ -106,7 +142,7 @@ def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
     body = _json(GenerateJsonSchema().generate(request_schema(model.features, model.limits)), example=example)
 
     def operation(name: str, summary: str, reply: type[Reply]) -> dict[str, Any]:
-        scores = {"description": "The scores.", **_json(_with_outputs(reply.model_json_schema(), model))}
+        scores = {"description": "The scores.", **_json(_with_outputs(_self_contained(reply), model))}
         return {
             "operationId": name,
             "summary": summary,
@@ -115,7 +151,9 @@ def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
 
     return {
         "/predict": {"post": operation("predict", "Score candidates", Reply)},
-        "/explain": {"post": operation("explain", "Score candidates, and give the attention weights", Explanation)},
+        "/explain": {
+            "post": operation("explain", "Score candidates, and give their values and attention weights", Explanation)
+        },
     }
 
 

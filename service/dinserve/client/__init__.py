@@ -17,6 +17,7 @@ from dinserve.client.results import (
     RequestRejected,
     ServerFailed,
     Unavailable,
+    Values,
     VersionNotLoaded,
     Weights,
 )
@@ -24,7 +25,7 @@ from dinserve.client.sending import AsyncSender, Call, Outcome, Sender
 
 __all__ = [
     "AccessDenied", "AsyncClient", "Client", "ClientError", "DeadlineExceeded", "Prediction", "RequestRejected",
-    "ServerFailed", "Unavailable", "VersionNotLoaded", "Weights",
+    "ServerFailed", "Unavailable", "Values", "VersionNotLoaded", "Weights",
 ]  # fmt: skip
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
@@ -74,7 +75,7 @@ class Client:
         return self._run(_plan(self._session, "predict", candidates, options))
 
     def explain(self, candidates: Any, **options: Unpack[Options]) -> Prediction:
-        """As `predict`, with `attention`."""
+        """As `predict`, with `values` and `attention`."""
         return self._run(_plan(self._session, "explain", candidates, options))
 
     def send_events(self, events: Any, *, deadline: float | None = None) -> int:

@@ -58,6 +58,15 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Values:
+    """What the model saw. Each is a dictionary as /explain sends it, with a `value` and where it came `from`."""
+
+    user: dict[str, dict[str, Any]]
+    history: dict[str, list[dict[str, Any]] | None]
+    candidates: list[dict[str, dict[str, Any]] | None]
+
+
+@dataclass(frozen=True)
 class Prediction:
     scores: Floats
     model_version: str
@@ -69,6 +78,8 @@ class Prediction:
     order: Ints | None = None
     outputs: dict[str, Floats] = field(default_factory=dict)
     """Empty unless the model names its outputs."""
+    values: Values | None = None
+    """Only from `explain`."""
 
     @classmethod
     def joined(cls, replies: Sequence[dict[str, Any]], ranking: Ranking | None) -> Self:
@@ -96,6 +107,9 @@ class Prediction:
             for name, unit in replies[0].get("attention", {}).items()
         }
         outputs = {name: join(each["outputs"][name] for each in replies) for name in replies[0].get("outputs", ())}
+        if values := replies[0].get("values"):
+            candidates = [each for reply in replies for each in reply["values"]["candidates"]]
+            values = Values(values["user"], values["history"], candidates)
         return cls(
             scores := join(each["scores"] for each in replies),
             replies[0]["model_version"],
@@ -104,5 +118,6 @@ class Prediction:
             degraded,
             attention,
             outputs=outputs,
+            values=values,
             **ranking.of(scores, outputs) if ranking else {},
         )

@@ -44,6 +44,8 @@ class Request:
     user_key: str | None = None
     maps_to_recall: list[str] | None = None
     """None unless it is left to the event store, which then supplies these maps and every history."""
+    under_user: Collection[str] = ()
+    """For /explain: the features that were sent there."""
 
 
 class RequestParser:
@@ -85,6 +87,7 @@ class RequestParser:
         else:
             request.count = self._count(candidates)
 
+        request.under_user = user
         for name, value in user.items():
             if name not in self._inputs:
                 self._ignore(request, "user", name)

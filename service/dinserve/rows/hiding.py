@@ -34,6 +34,9 @@ class Hider:
             if any(map(self._is_erased, ids[name])):
                 ids[name] = [None if self._is_erased(each) else each for each in ids[name]]
 
+    def places_hidden(self, name: str, ids: list[Id]) -> list[int]:
+        return [place for place, each in enumerate(ids) if self._is_erased(each)] if name in self.names else []
+
     def shown_features(self) -> Features:
         """Without the erased among the vocabularies' examples."""
         return Features.model_validate(self._shown(self._features.model_dump()))

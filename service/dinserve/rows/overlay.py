@@ -26,10 +26,18 @@ Patches = dict[str, dict[int, bytes | None]]
 class _Item(NamedTuple):
     values: tuple[Any, ...] | None
     """None if it was deleted. A value may be _UNCHANGED."""
+    numbers: tuple[int | None, ...]
+    """For each attribute, the update that last set it."""
 
     @property
     def needs_exported_entry(self) -> bool:
         return self.values is not None and _UNCHANGED in self.values
+
+
+class _Row(NamedTuple):
+    vector: bytes | None
+    """None if it was deleted."""
+    number: int
 
 
 class _AsItWas(Mapping[Id, Any]):
@@ -81,7 +89,7 @@ class Overlay:
         self._ids = {feature.name: SchemaValidator(id_schema(feature)) for feature in features.id_features}
         self.last_update = 0
         self._items: dict[Id, _Item] = {}
-        spaces: dict[tuple[str, str, str], dict[Id, bytes | None]] = {}
+        spaces: dict[tuple[str, str, str], dict[Id, _Row]] = {}
         self._rows = {each.name: (each, spaces.setdefault(id_space(each), {})) for each in features.id_features}
         self._views: dict[int, list[_AsItWas]] = {}
 
@@ -110,22 +118,36 @@ class Overlay:
         if catalogue := self._features.catalogue:
             for text, changes in update.get("items", {}).items():
                 if (key := self._key(catalogue.key, text)) is not None:
-                    self._set(self._items, key, _Item(None if changes is None else self._changed(key, changes)))
+                    self._set(self._items, key, self._changed(key, changes, number))
         for name, vectors in update.get("rows", {}).items():
             for text, vector in vectors.items():
                 row = None if vector is None else np.array(vector, np.float32).tobytes()
-                self._set(self._rows[name][1], self._key(name, text), row)
+                self._set(self._rows[name][1], self._key(name, text), _Row(row, number))
 
     def _key(self, name: str, text: str) -> Id:
         return _keys(self._rows[name][0], [_valid(self._ids[name], text)])[0]
 
-    def _changed(self, key: Id, changes: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _changed(self, key: Id, changes: Mapping[str, Any] | None, number: int) -> _Item:
         width = len(self._attributes)
-        before = (self._items[key].values or (None,) * width) if key in self._items else (_UNCHANGED,) * width
-        return tuple(
-            _valid(self._values[name], changes[name]) if name in changes else value
-            for name, value in zip(self._attributes, before, strict=True)
-        )
+        if changes is None:
+            return _Item(None, (number,) * width)
+        values, numbers = self._items.get(key) or ((_UNCHANGED,) * width, (None,) * width)
+        after = [
+            (_valid(self._values[name], changes[name]), number) if name in changes else (value, set_by)
+            for name, value, set_by in zip(self._attributes, values or (None,) * width, numbers, strict=True)
+        ]
+        return _Item(*zip(*after, strict=True))
+
+    def update_of_attribute(self, item: Id, place: int) -> int | None:
+        """The number of the update that last set it or deleted its item, if any did."""
+        assert self._features.catalogue
+        found = self._items and self._items.get(self._key(self._features.catalogue.key, str(item)))
+        return found.numbers[place] if found else None
+
+    def updates_of_rows(self, name: str, ids: Sequence[Id]) -> dict[int, int]:
+        """By position, the number of the update that last set or deleted the id's row."""
+        feature, rows = self._rows[name]
+        return {place: rows[key].number for place, key in enumerate(_keys(feature, ids) if rows else ()) if key in rows}
 
     def _updated_items(self, ids: Sequence[Id]) -> dict[int, _Item]:
         if not self._items:
@@ -145,7 +167,7 @@ class Overlay:
         return remaining
 
     def patch_entries(self, ids: Sequence[Id], entries: list[Entry | None]) -> None:
-        for place, (values,) in self._updated_items(ids).items():
+        for place, (values, _) in self._updated_items(ids).items():
             exported = entries[place] or [None] * len(self._attributes)
             entries[place] = values and [  # type: ignore[assignment]
                 old if new is _UNCHANGED else new for old, new in zip(exported, values, strict=True)
@@ -159,7 +181,7 @@ class Overlay:
         patches: Patches = {}
         for name, (feature, rows) in self._rows.items():
             if rows and not rows.keys().isdisjoint(keys := _keys(feature, ids[name])):
-                patch = patches[name] = {place: rows[key] for place, key in enumerate(keys) if key in rows}
+                patch = patches[name] = {place: rows[key].vector for place, key in enumerate(keys) if key in rows}
                 skipped = {place for place, row in patch.items() if row is None or not feature.numbered}
                 ids[name] = [None if place in skipped else id_ for place, id_ in enumerate(ids[name])]
         return patches

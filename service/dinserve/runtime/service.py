@@ -25,7 +25,9 @@ from dinserve.runtime.thread_share import ThreadShare, share_of_cores
 from dinserve.runtime.versions import Versions
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.assembly import Assembled
+from dinserve.scoring.explaining import Explain
 from dinserve.scoring.model import Model
+from dinserve.scoring.origins import Origins
 from dinserve.scoring.reply_notes import REASONS, Notes
 from dinserve.scoring.sampling import example_request
 from dinserve.settings import Settings
@@ -124,16 +126,22 @@ class Service:
         self._batcher.admission.admit(caller)
 
     async def score(
-        self, model: Model, request: Request, caller: Caller, times: list[float], explain: bool = False
+        self, model: Model, request: Request, caller: Caller, times: list[float], explain: Explain | None = None
     ) -> tuple[dict[str, Any], Notes]:
         """Appends the end of each stage to `times`."""
+        origins = None
         if explain:
             model.explainer.check_size(request)
+            origins = Origins(model.features, request, explain.sees_events)
         times.append(time.monotonic())
-        reply, notes, assembled = await model.answer(request, partial(self._run, caller, times), self._read_events)
-        if explain:
+        run = partial(self._run, caller, times)
+        reply, notes, assembled = await model.answer(request, run, self._read_events, origins)
+        if origins:
             results = await self._batcher.run(model.explainer.step(request), assembled.jobs, caller)
-            reply["attention"] = model.explainer.joined(assembled, results, notes.recalled)
+            reply["attention"] = model.explainer.joined(
+                assembled, results, notes.recalled if origins.sees_events else None
+            )
+            reply["values"] = origins.reply()
         times.append(time.monotonic())
         return reply, notes
 

@@ -44,7 +44,7 @@ def derive(features: Features, request: Request) -> None:
     for name, original in features.copies.items():
         request.columns[name] = request.columns[original]
     for name, hit in features.hits.items():
-        request.columns[name] = _hits(hit, request)
+        request.columns[name] = hit_inputs(hit, np.array(hit_counts(hit, request), np.float64)).tolist()
 
 
 def _cut_lists(features: Features, request: Request) -> None:
@@ -59,13 +59,11 @@ def _cut_lists(features: Features, request: Request) -> None:
     request.columns |= cut
 
 
-def _hits(hit: Hit, request: Request) -> list[Any]:
+def hit_counts(hit: Hit, request: Request) -> list[float]:
     maps, keys = request.columns[hit.map], request.columns[hit.key]
     count = max(len(maps), len(keys))
     pairs = zip(maps * (count // len(maps)), keys * (count // len(keys)), strict=True)
-    found = [counts.get(str(key), 0.0) if counts and key is not None else 0.0 for counts, key in pairs]
-    inputs: list[Any] = hit_inputs(hit, np.array(found, np.float64)).tolist()
-    return inputs
+    return [counts.get(str(key), 0.0) if counts and key is not None else 0.0 for counts, key in pairs]
 
 
 def hit_inputs(hit: Hit, counts: NDArray[Any]) -> NDArray[Any]:

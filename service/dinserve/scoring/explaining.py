@@ -23,6 +23,13 @@ from dinserve.scoring.recall.recalled import Recalled
 MAX_WEIGHTS = 1_000_000
 
 
+class Explain(NamedTuple):
+    """That a request is to be explained, and for whom."""
+
+    sees_events: bool
+    """Whether the caller may be shown what was read off the user's stored events."""
+
+
 class _Part(NamedTuple):
     """One unit's weights for some candidates."""
 

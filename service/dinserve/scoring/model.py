@@ -28,6 +28,7 @@ from dinserve.scoring.derived_inputs import derive
 from dinserve.scoring.direct_rows import DirectRows
 from dinserve.scoring.explaining import Explainer
 from dinserve.scoring.oddities import MapCheck
+from dinserve.scoring.origins import Origins, Resolved
 from dinserve.scoring.parts import Divider, joined
 from dinserve.scoring.recall.recaller import ReadEvents, Recaller
 from dinserve.scoring.reply_notes import Notes
@@ -63,23 +64,27 @@ class Preparer:
         self._direct = DirectRows(features, source)
         self.divider, self._map_checks = Divider(features), [MapCheck(features, hit) for hit in features.hits.values()]
 
-    async def prepare(self, request: Request, read_events: ReadEvents | None = None) -> tuple[Assembled, Notes]:
+    async def prepare(
+        self, request: Request, read_events: ReadEvents | None = None, origins: Origins | None = None
+    ) -> tuple[Assembled, Notes]:
         """With the bundle's files as the source, and outside a server, this never suspends."""
         notes, overlay = Notes(self.features, request), self.source.overlay
         if not request.count:
             return Assembled([]), notes
         if request.maps_to_recall is not None:
-            return await self._by_user(request, notes, read_events), notes
-        if steps := self.divider.steps(request):
+            return await self._by_user(request, notes, read_events, origins), notes
+        if (steps := self.divider.steps(request)) or origins:
             with _one_moment_of(overlay) as moment:
-                return await self._in_parts(request, steps, notes, overlay, moment), notes
+                return await self._in_parts(request, steps, notes, overlay, moment, origins), notes
         return await self._at_once(request, notes, overlay, overlay, self._map_checks), notes
 
     @cached_property
     def _recaller(self) -> Recaller:
         return Recaller(self.features, self.source)
 
-    async def _by_user(self, request: Request, notes: Notes, read_events: ReadEvents | None) -> Assembled:
+    async def _by_user(
+        self, request: Request, notes: Notes, read_events: ReadEvents | None, origins: Origins | None
+    ) -> Assembled:
         if not read_events:
             message = "there is no event store to read the user's past from. Serve with --events, or send the history"
             raise InvalidRequest(message, "user_key")
@@ -88,14 +93,20 @@ class Preparer:
             raise Unavailable(problem)
         with _one_moment_of(live := self.source.overlay) as moment:
             notes.recalled = await self._recaller.complete(request, past, moment)
-            if steps := self.divider.steps(request):
-                return await self._in_parts(request, steps, notes, live, moment)
-            return await self._at_once(request, notes, live, moment, self._map_checks)
+            return await self._in_parts(request, self.divider.steps(request), notes, live, moment, origins)
 
     async def _in_parts(
-        self, request: Request, steps: list[slice], notes: Notes, live: Overlay | None, moment: Overlay | None
+        self,
+        request: Request,
+        steps: list[slice],
+        notes: Notes,
+        live: Overlay | None,
+        moment: Overlay | None,
+        origins: Origins | None,
     ) -> Assembled:
-        """Each part is a request of its own. All see the live updates of one moment."""
+        """Each part is a request of its own. All see the live updates of one moment. With no steps, it is one part."""
+        if not steps:
+            return await self._at_once(request, notes, live, moment, self._map_checks, origins)
         shared, parts = [each for each in self._map_checks if self.divider.is_shared(request, each.name)], []
         for check in shared:
             await check.note(request, notes)
@@ -103,17 +114,26 @@ class Preparer:
         for step in steps:
             await pause()
             part = self.divider.take(request, step)
-            parts.append(await self._at_once(part, own := Notes(self.features, part), live, moment, map_checks))
+            own = Notes(self.features, part)
+            own.recalled = notes.recalled
+            parts.append(await self._at_once(part, own, live, moment, map_checks, origins))
             notes.include(own)
         return await joined(parts, steps)
 
     async def _at_once(
-        self, request: Request, notes: Notes, live: Overlay | None, overlay: Overlay | None, map_checks: list[MapCheck]
+        self,
+        request: Request,
+        notes: Notes,
+        live: Overlay | None,
+        overlay: Overlay | None,
+        map_checks: list[MapCheck],
+        origins: Origins | None = None,
     ) -> Assembled:
         """`overlay` is `live`, or a moment of it."""
         source = self.source
         if problem := source.why_not_ready:
             raise Unavailable(problem)
+        sent = dict(request.columns) if origins else request.columns
         if wanted := self._filler.wanted(request):
             to_fetch = {key: overlay.items_to_fetch(ids) for key, ids in wanted.items()} if overlay else wanted
             entries, unavailable = await source.entries(to_fetch)
@@ -139,6 +159,9 @@ class Preparer:
         assembled = self._assemble(request, rows, notes, *blank)
         for check in map_checks:
             await check.note(request, notes)
+        if origins:
+            described = (entries, unavailable) if wanted else ({}, {})
+            await origins.add(Resolved(request, sent, *described, rows, overlay, source.hider), notes.recalled)
         return assembled
 
 
@@ -160,10 +183,10 @@ class Model(Preparer):
         self.explainer, self.padded_rows = Explainer(self.features, self.engine), PaddedRows(self.features, limits)
 
     async def answer(
-        self, request: Request, run: Runner, read_events: ReadEvents | None = None
+        self, request: Request, run: Runner, read_events: ReadEvents | None = None, origins: Origins | None = None
     ) -> tuple[dict[str, Any], Notes, Assembled]:
         """The whole path of a parsed request, for every caller."""
-        assembled, notes = await self.prepare(request, read_events)
+        assembled, notes = await self.prepare(request, read_events, origins)
         return self.reply(request, assembled, notes, await run(self.engine, assembled)), notes, assembled
 
     def reply(self, request: Request, assembled: Assembled, notes: Notes, job_scores: list[Floats]) -> dict[str, Any]:

@@ -79,6 +79,7 @@ class RequestLog:
         record |= reply
         if record.pop("attention", None) is not None:
             record["explained"] = True
+            record.pop("values", None)
         if notes.last_update is not None:
             record["last_update"] = notes.last_update
         self._queue.put((record, body, notes.recalled))

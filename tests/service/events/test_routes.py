@@ -364,3 +364,14 @@ def test_a_flood_goes_in_by_rounds_and_its_excess_is_refused():
 def test_the_demos_clicks_are_its_logs():
     log = pl.read_csv(ROOT / "examples/demo/log.csv.gz").filter(click=1)
     assert pl.read_csv(DEMO_CLICKS).equals(log.select("time", "user_id", "item_id"))
+
+
+def test_an_explanation_tells_only_the_admin_key_that_a_user_was_erased(server):
+    def origin(key):
+        reply = server.client.post("/explain", json=by_user(33), headers=key).json()
+        return reply["values"]["user"]["user_id"]["embedding"].get("reason")
+
+    assert origin(ADMIN) is None
+    server.client.delete("/users/33", headers=ADMIN).raise_for_status()
+    wait_for(lambda: origin(ADMIN) == "erased")
+    assert origin(SCORER) == "unknown"

@@ -16,6 +16,7 @@ from dinserve.request.json_text import SMALL_BYTES, to_json_in_steps
 from dinserve.request.pacing import STEP_VALUES
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
+from dinserve.scoring.explaining import Explain
 
 _LISTS = ("unknown", "degraded")
 _loads = partial(from_json, cache_strings="keys")
@@ -41,7 +42,9 @@ class Native(Protocol):
         self._access = access
 
     async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
-        service, explain = self._service, scope["path"] == "/explain"
+        service, explain = self._service, None
+        if scope["path"] == "/explain":
+            explain = Explain(not self._access or self._access.may_see_events(scope["headers"]))
         if len(body) <= SMALL_BYTES:
             with service.versions.for_request(body) as model:
                 reply, notes = await service.score(model, await model.parse.read(body), caller, times, explain)
@@ -52,9 +55,6 @@ class Native(Protocol):
                     request = await model.parse.read_large(parsed)
                 reply, notes = await service.score(model, request, caller, times, explain)
         service.versions.traffic.offer(reply, notes, body, times)
-        if explain and self._access and not self._access.may_see_events(scope["headers"]):
-            for unit in reply["attention"].values():
-                unit.pop("events", None)
         if notes.unknown or notes.degraded:
             reply = await _with_long_notes_written(reply)
         return Answer(reply_to_json(reply), JSON, (Scored(reply, notes, body),))

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from dinserve.scoring.recall.columns import Described
 from dinserve.scoring.recall.selection import Selection
 
 _SECOND = 1_000_000
@@ -14,6 +15,8 @@ class Recalled(NamedTuple):
     maps: dict[str, dict[str, int]]
     entries: dict[str, Selection]
     """By history."""
+    described: Described | None = None
+    """What the catalogue said of the events' items."""
 
     def laid_over(self, body: dict[str, Any]) -> dict[str, Any]:
         """The request's body, such that it has the same scores without a store."""

@@ -114,7 +114,7 @@ class Recaller:
         items = set[Any]().union(*(reader.items_to_describe(own) for reader, own in readings if reader.is_attribute))
         described = await self._describe(list(items), overlay) if items and self._describe else None
 
-        recalled = Recalled(request.now, {}, {}, {})
+        recalled = Recalled(request.now, {}, {}, {}, described)
         for each, own in zip(self._histories, entries, strict=True):
             recalled.entries[each.history.name] = each.write(own, described, request, recalled.history)
         for one in maps:
