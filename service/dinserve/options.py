@@ -6,6 +6,7 @@ from typing import Literal
 AttentionChoice = Literal["fused", "onnx"]
 Precision = Literal["fp32", "fp16", "bf16"]
 
+MODEL_NAME = r"[\w.-]+"
 DEFAULT_PREFIX = "dinserve"
 DEFAULT_EVENTS_PREFIX = "dinserve-events"
 EVENTS_PER_ACTION, EVENTS_DAYS = 1000, 180.0  # What the event store keeps of a user by default

@@ -15,6 +15,7 @@ from dinserve.options import (
     DEFAULT_PREFIX,
     EVENTS_DAYS,
     EVENTS_PER_ACTION,
+    MODEL_NAME,
     AttentionChoice,
     Limits,
     Precision,
@@ -26,7 +27,9 @@ _MOST_WORKERS, _MOST_WORKERS_ON_A_CARD = 16, 4  # By default. Each has its own c
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DINSERVE_", env_ignore_empty=True, frozen=True)
 
-    bundle: Path = Field(description="a bundle, or a folder of bundles of which the newest is served")
+    bundle: Path = Field(
+        description="a bundle, a folder of bundles of which the newest is served, or a folder of such folders"
+    )
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
     workers: int = Field(0, ge=0, description="server processes, which share the tables; 0 is one for each usable core")
@@ -49,7 +52,11 @@ class Settings(BaseSettings):
     max_connections: int = Field(4096, ge=1, description="in each worker; past it, the stalest one is closed")
     drain_seconds: int = Field(15, ge=1, description="how long requests in flight may take after SIGTERM")
     loaded_versions: int = Field(1, ge=1, description="the current version and those below it that requests may name")
-    model_name: str = Field("din", pattern=r"^[\w.-]+$", description="in the paths of the standard protocols")
+    model_name: str = Field(
+        "din",
+        pattern=f"^{MODEL_NAME}$",
+        description="of the only model; among several, the one for requests that name none",
+    )
     example: FilePath | None = Field(None, description="a request in JSON, for the page and OpenAPI to start from")
     api_keys: SecretStr | None = Field(None, description="keys for scoring, separated by commas")
     event_keys: SecretStr | None = Field(None, description="keys for sending events, separated by commas")

@@ -130,8 +130,7 @@ class App(FastAPI):
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
-        model = self.service.model
-        paths = scoring_operations(model, self.service.example_of(model)) | events_operation() | schema["paths"]
+        paths = scoring_operations(self.service) | events_operation() | schema["paths"]
         if not self._settings.events:
             paths = {path: each for path, each in paths.items() if not path.startswith((EVENTS_PATH, USERS_PREFIX))}
         schema = schema | {"paths": paths}

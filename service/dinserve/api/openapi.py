@@ -1,4 +1,4 @@
-"""The OpenAPI description of POST /predict and /explain, with one model's real features, and of POST /events."""
+"""The OpenAPI description of POST /predict and /explain, with the models' real features, and of POST /events."""
 
 from typing import Any, Literal
 
@@ -10,11 +10,13 @@ from dinserve.api.post_endpoint import DEADLINE_HEADER
 from dinserve.api.protocols.events import EVENTS_PATH
 from dinserve.events.event import BODY_SCHEMA
 from dinserve.request.schema import request_schema
+from dinserve.request.several_models import FOR_EACH_MODEL
+from dinserve.runtime.service import Service
 from dinserve.scoring.model import Model
 
 _ERRORS: dict[type[errors.RequestError], str] = {
     errors.Unauthorized: "The server has API keys, and none of them was sent.",
-    errors.UnknownVersion: "`model_version` names no loaded version.",
+    errors.UnknownVersion: "`model` names no model, or `model_version` no loaded version.",
     errors.BodyTooLarge: "The body is over the size limit.",
     errors.InvalidRequest: "The message names the field and what was expected.",
     errors.Overloaded: "The server is overloaded, or can't get rows or events. Try again after `Retry-After` seconds.",
@@ -138,11 +140,47 @@ def _operation(
     }
 
 
-def scoring_operations(model: Model, example: dict[str, Any]) -> dict[str, Any]:
-    body = _json(GenerateJsonSchema().generate(request_schema(model.features, model.limits)), example=example)
+def _request(model: Model) -> dict[str, Any]:
+    return GenerateJsonSchema().generate(request_schema(model.features, model.limits))
+
+
+def _among_several(service: Service) -> dict[str, Any]:
+    """A body must suit each model that it names."""
+    schemas, examples = [], {}
+    for served in service.models.working:
+        schemas.append(schema := _request(served.current) | {"title": served.name})
+        schema["properties"]["model"] = {
+            "anyOf": [{"const": served.name}, {"type": "array", "contains": {"const": served.name}}]
+        }
+        examples[served.name] = {"value": service.example_of(served.current)}
+    return _json({"anyOf": schemas}, examples=examples)
+
+
+def _with_models(reply: dict[str, Any]) -> dict[str, Any]:
+    own = {key: each for key, each in reply["properties"].items() if key in FOR_EACH_MODEL}
+    reply["properties"]["outputs"] = {
+        "type": "object",
+        "additionalProperties": {"type": "array", "items": {"type": "number"}},
+        "description": "A model's named outputs. For a list of models, `MODEL` and `MODEL/OUTPUT`.",
+    }
+    reply["properties"]["models"] = {
+        "type": "object",
+        "additionalProperties": {"type": "object", "properties": own, "required": ["model_version"]},
+        "description": "For a list of models: each one's version and notes.",
+    }
+    return reply | {"required": Reply.model_json_schema()["required"]}
+
+
+def scoring_operations(service: Service) -> dict[str, Any]:
+    if only := service.models.only:
+        body = _json(_request(only.current), example=service.example_of(only.current))
+    else:
+        body = _among_several(service)
 
     def operation(name: str, summary: str, reply: type[Reply]) -> dict[str, Any]:
-        scores = {"description": "The scores.", **_json(_with_outputs(_self_contained(reply), model))}
+        schema = _self_contained(reply)
+        schema = _with_outputs(schema, only.current) if only else _with_models(schema)
+        scores = {"description": "The scores.", **_json(schema)}
         return {
             "operationId": name,
             "summary": summary,

@@ -78,10 +78,10 @@ class PostEndpoint:
             content, own_headers, parts = await protocol.answer(body, scope, caller, times)
             times.append(time.monotonic())
             self._outcomes.success(times)
-            for number, (reply, notes, request) in enumerate(parts, 1):
-                self._metrics.scored(reply, notes)
+            for number, (reply, notes, request, served) in enumerate(parts, 1):
+                served.metrics.scored(reply, notes)
                 if self._request_log:
-                    self._request_log.offer(request_id, request, reply, notes)
+                    self._request_log.offer(request_id, request, reply, notes, served.metrics.model)
                 if not number % _PARTS_IN_A_TURN:
                     await asyncio.sleep(0)
             if self._settings.access_log:

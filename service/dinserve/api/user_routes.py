@@ -31,7 +31,7 @@ class Held(Frozen):
 class Erasure(Frozen):
     user: str
     hidden_in: list[str]
-    """The current model's features in which this id is now unknown."""
+    """The current models' features in which this id is now unknown."""
 
 
 async def _user_key(request: Request, key: Annotated[str, Path(description="The user's id, percent-encoded.")]) -> str:
@@ -56,7 +56,7 @@ def user_routes(service: Service) -> APIRouter:
     @router.delete(path, summary="Erase a user's events and hide their embedding, for good. It needs the admin key.")
     async def erase_user(user: Annotated[str, Depends(_user_key)]) -> Erasure:
         await service.event_keeper().erase(user)
-        hider = service.model.source.hider
-        return Erasure(user=user, hidden_in=hider.names if hider else [])
+        hiders = filter(None, (each.current.source.hider for each in service.models.working))
+        return Erasure(user=user, hidden_in=list(dict.fromkeys(name for each in hiders for name in each.names)))
 
     return router

@@ -46,6 +46,9 @@ class Request:
     """None unless it is left to the event store, which then supplies these maps and every history."""
     under_user: Collection[str] = ()
     """For /explain: the features that were sent there."""
+    model: str | list[str] | None = None
+    joint_ranking: Ranking | None = None
+    """In place of `ranking` if `model` is a list. It is of them all, so each model can read the body on its own."""
 
 
 class RequestParser:
@@ -117,7 +120,10 @@ class RequestParser:
 
         if request.maps_to_recall is None:
             await self._read_history(request, history or {})
-        if "bids" in sections or "top_k" in sections or "powers" in sections:
+        request.model = sections.get("model")
+        if isinstance(request.model, list):
+            request.joint_ranking = Ranking.asked_for(sections)
+        elif "bids" in sections or "top_k" in sections or "powers" in sections:
             request.ranking = Ranking.asked_for(sections)
             if request.ranking:
                 request.ranking.check(request.count, self._outputs)

@@ -18,8 +18,21 @@ from dinserve.request.ranking import FIRST_OUTPUT
 
 MAX_ID_LENGTH = 1024
 _FLOAT32_MAX = float(np.nextafter(2.0**128 - 2.0**103, 0))  # The last double that rounds to a finite float32.
-_SECTIONS = {"user", "user_key", "history", "candidates", "model_version", "now", "bids", "alpha", "powers", "top_k"}
+_SECTIONS = {
+    "user",
+    "user_key",
+    "history",
+    "candidates",
+    "model",
+    "model_version",
+    "now",
+    "bids",
+    "alpha",
+    "powers",
+    "top_k",
+}
 _MOST_POWER = 100
+_MOST_MODELS = 16
 _MOST_WHOLE = 2**24  # Float32 holds every integer up to this one.
 LATEST_TIME = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _MAX_LIST_TO_CUT = 10_000
@@ -63,7 +76,7 @@ _COUNT = _one_of(
     "a count of 0 or more that is finite in float32",
     schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX),
 )["schema"]
-_POWER = schema.float_schema(strict=True, allow_inf_nan=False, ge=-_MOST_POWER, le=_MOST_POWER)
+POWER = schema.float_schema(strict=True, allow_inf_nan=False, ge=-_MOST_POWER, le=_MOST_POWER)
 _TIME = _one_of(
     "Unix time in seconds, and not milliseconds",
     schema.float_schema(strict=True, gt=-LATEST_TIME, lt=LATEST_TIME, allow_inf_nan=False),
@@ -123,8 +136,13 @@ def _section(values: Mapping[str, CoreSchema]) -> CoreSchema:
     return schema.typed_dict_schema(fields, extra_behavior="allow")
 
 
-_VERSION_FIELD = _optional(schema.str_schema(strict=True))
-_version_of = SchemaValidator(schema.typed_dict_schema({"model_version": _VERSION_FIELD})).validate_json
+VERSION_FIELD = _optional(schema.str_schema(strict=True))
+_NAME = schema.str_schema(strict=True)
+MODEL_FIELD = schema.typed_dict_field(
+    _one_of(f"a model's name, or a list of 1 to {_MOST_MODELS} names", _NAME, _list(_NAME, _MOST_MODELS, 1)),
+    required=False,
+)
+_version_of = SchemaValidator(schema.typed_dict_schema({"model_version": VERSION_FIELD})).validate_json
 
 
 def named_version(body: bytes | dict[str, Any]) -> str | None:
@@ -160,12 +178,13 @@ def request_schema(features: Features, limits: Limits, rows_first: bool = False,
         "user_key": schema.typed_dict_field(_USER_KEY, required=False),
         "history": _optional(_section(history)),
         "candidates": schema.typed_dict_field(candidates, required=False),
-        "model_version": _VERSION_FIELD,
+        "model": MODEL_FIELD,
+        "model_version": VERSION_FIELD,
         "bids": _optional(
             _list(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_FLOAT32_MAX), limits.max_candidates)
         ),
         "alpha": _optional(schema.float_schema(strict=True, allow_inf_nan=False, ge=0, le=_MOST_POWER)),
-        "powers": _optional(_section(dict.fromkeys([*features.output_names, FIRST_OUTPUT], _POWER))),
+        "powers": _optional(_section(dict.fromkeys([*features.output_names, FIRST_OUTPUT], POWER))),
         "top_k": _optional(schema.int_schema(strict=True, ge=0)),
         "now": schema.typed_dict_field(_TIME if timed else _NUMBER, required=False),
     }
@@ -198,7 +217,7 @@ class BodyValidator:
                 sections = self._rows_first.validate_json(body) if many_objects else self._from_columns(body)
                 check_text(body)
         except ValidationError as error:
-            raise _explain(error) from None
+            raise explained(error) from None
         _check_sections(sections)
         return sections
 
@@ -245,7 +264,7 @@ class BodyValidator:
         try:
             value = (self._rows_first if len(path) == 1 else self._columns_first).validate_python(value)
         except ValidationError as error:
-            raise _explain(error, first) from None
+            raise explained(error, first) from None
         for key in path:
             value = value[key]
         return value
@@ -259,7 +278,7 @@ def _check_sections(sections: dict[str, Any]) -> None:
         raise InvalidRequest("missing; expected an object of lists, or a list of objects", "candidates")
 
 
-def _explain(error: ValidationError, first: int = 0) -> InvalidRequest:
+def explained(error: ValidationError, first: int = 0) -> InvalidRequest:
     """`first` is the position of the first candidate that was validated."""
     problems = error.errors(include_url=False, include_input=False)
     # The form of `candidates` that the caller didn't use fails too, at its root.

@@ -40,6 +40,8 @@ FAMILIES = {
     "degraded_requests": Family("counter", "Replies that list degraded candidates", ("reason",)),
     "cache_hits": Family("counter", "Ids found in the cache of Redis's rows", ("store",)),
     "cache_misses": Family("counter", "Ids not found there", ("store",)),
+    "model_requests": Family("counter", "Requests to one of several models, by that model's outcome", ("code",)),
+    "model_down_workers": Family("gauge", "Workers that can't serve one of several models"),
     "workers": Family("gauge", "Live workers"),
     "serving_workers": Family("gauge", "Workers whose current version this is", ("version",)),
     "gpu_fallback_workers": Family("gauge", "Workers that score on the CPU because the card failed its start-up proof"),
@@ -54,7 +56,7 @@ FAMILIES = {
 }
 
 Series = tuple[str, ...]
-"""A family's name, then its labels' values."""
+"""A family's name, then its labels' values, and last the model's name if it is one of several."""
 
 
 class Outcomes(NamedTuple):
@@ -74,8 +76,9 @@ def _histogram(series: Series, values: NDArray[Any]) -> list[float]:
 class Metrics:
     """For the event loop's thread only."""
 
-    def __init__(self, enabled: bool = True) -> None:
-        self.enabled = enabled
+    def __init__(self, enabled: bool = True, model: str | None = None) -> None:
+        """With a `model` they are those of one among several, and each series is given its name as a last label."""
+        self.enabled, self.model = enabled, model
         self.counts: Counter[Series] = Counter()
         self.gauges: dict[Series, float] = {}
         self._times: list[float] = []
@@ -125,15 +128,7 @@ class Metrics:
 
     def drain(self) -> dict[Series, Any]:
         """What each counter and histogram has gained since the last call, with `gauges` as they are now."""
-        times = np.array(self._times).reshape(-1, len(STAGES) + 1).T
-        self.counts["requests", "ok"] += times.shape[1]
-        self.counts["event_requests", "ok"] += len(self._event_seconds)
-        observed: dict[Series, NDArray[Any]] = {("event_request_seconds",): np.array(self._event_seconds)}
-        for stage, seconds in zip((*STAGES, "total"), (*np.diff(times, axis=0), times[-1] - times[0]), strict=True):
-            observed["stage_seconds", stage] = seconds
-        batches = np.array(self._batches).reshape(-1, 3).T
-        for name, values in zip(("engine_seconds", "batch_requests", "batch_candidates"), batches, strict=True):
-            observed[name,] = values
+        observed = {} if self.model else self._drain_worker()
         for version in dict.fromkeys([*self._features, *self._replies]):
             scores, id_counts = self._replies[version]
             observed["score", version] = np.concatenate(scores) if scores else np.empty(0)
@@ -148,12 +143,28 @@ class Metrics:
                 family = "output_probability" if output.is_probability else "output_value"
                 observed[family, version, output.name] = np.concatenate(sent) if sent else np.empty(0)
         gains = {**self.counts, **{series: _histogram(series, values) for series, values in observed.items()}}
-        self._times, self._batches, self._event_seconds = [], [], []
         self._replies.clear()
         self._outputs.clear()
         self.counts.clear()
         self._features = {version: self._features[version] for version in self._loads}
-        return gains | self.gauges
+        return self.labelled(gains | self.gauges)
+
+    def labelled[Value](self, values: dict[Series, Value]) -> dict[Series, Value]:
+        return {(*series, self.model): each for series, each in values.items()} if self.model else values
+
+    def _drain_worker(self) -> dict[Series, NDArray[Any]]:
+        """What the models share."""
+        times = np.array(self._times).reshape(-1, len(STAGES) + 1).T
+        self.counts["requests", "ok"] += times.shape[1]
+        self.counts["event_requests", "ok"] += len(self._event_seconds)
+        observed: dict[Series, NDArray[Any]] = {("event_request_seconds",): np.array(self._event_seconds)}
+        for stage, seconds in zip((*STAGES, "total"), (*np.diff(times, axis=0), times[-1] - times[0]), strict=True):
+            observed["stage_seconds", stage] = seconds
+        batches = np.array(self._batches).reshape(-1, 3).T
+        for name, values in zip(("engine_seconds", "batch_requests", "batch_candidates"), batches, strict=True):
+            observed[name,] = values
+        self._times, self._batches, self._event_seconds = [], [], []
+        return observed
 
     def start_at_zero(self, series: Iterable[Series]) -> None:
         """Prometheus can't see the first increase of a counter that appears with it."""

@@ -35,7 +35,8 @@ class _Sum(Collector):
     def collect(self) -> Iterator[Metric]:
         kinds = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily, "histogram": HistogramMetricFamily}
         for name, family in FAMILIES.items():
-            metric = kinds[family.kind](f"dinserve_{name}", family.description, labels=family.labels)
+            # A series without a model has one value fewer, and so doesn't get that label.
+            metric = kinds[family.kind](f"dinserve_{name}", family.description, labels=(*family.labels, "model"))
             for series in sorted(each for each in self._totals if each[0] == name):
                 value = self._totals[series]
                 if family.buckets:

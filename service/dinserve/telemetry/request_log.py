@@ -20,6 +20,7 @@ from pydantic_core import from_json, to_json
 
 from dinserve.errors import DinserveError
 from dinserve.json_lines import read_json_lines, reply_to_json
+from dinserve.request.several_models import for_one_model
 from dinserve.scoring.recall.recalled import Recalled
 from dinserve.scoring.reply_notes import Notes
 
@@ -62,21 +63,34 @@ class RequestLog:
         self._closed_bytes = max_bytes - workers * self._file_bytes
         self._queue: queue.SimpleQueue[tuple[dict[str, Any], bytes, Recalled | None] | None] = queue.SimpleQueue()
         self._offered_bytes = self._taken_bytes = 0  # Each is written by one thread.
+        self._last_id, self._draw = b"", 0.0
         self._file: FileIO | None = None
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
-    def offer(self, request_id: bytes, body: bytes | dict[str, Any], reply: dict[str, Any], notes: Notes) -> None:
-        """Every worker and server samples the same users, so that each has their whole past in the log."""
+    def offer(
+        self,
+        request_id: bytes,
+        body: bytes | dict[str, Any],
+        reply: dict[str, Any],
+        notes: Notes,
+        model: str | None = None,
+    ) -> None:
+        """Every worker and server samples the same users, so that each has their whole past in the log.
+
+        `model` is one of several. Each has a record, and those of one request are offered one after the other.
+        """
         user = notes.user_key
-        draw = random.random() if user is None else xxhash.xxh3_64_intdigest(user.encode(), _SAMPLING_SEED) / 2**64
+        if not model or request_id is not self._last_id:
+            self._last_id, self._draw = request_id, random.random()
+        draw = self._draw if user is None else xxhash.xxh3_64_intdigest(user.encode(), _SAMPLING_SEED) / 2**64
         if draw >= self._rate or self._offered_bytes - self._taken_bytes >= _MAX_QUEUED_BYTES:
             return
         body = body if isinstance(body, bytes) else orjson.dumps(body)
         self._offered_bytes += _weight(body, notes.recalled)
         record = {"format_version": FORMAT_VERSION, "time": time.time(), "request_id": request_id.decode()}
         record["sampled_by"] = NOT_SAMPLED if self._rate == 1 else BY_REQUEST if user is None else BY_USER
-        record |= reply
+        record |= {"model": model, **reply} if model else reply
         if record.pop("attention", None) is not None:
             record["explained"] = True
             record.pop("values", None)
@@ -93,8 +107,9 @@ class RequestLog:
         while item := self._queue.get():
             record, body, recalled = item
             self._taken_bytes += _weight(body, recalled)
-            if recalled:  # Unlike orjson, pydantic keeps ids of over 64 bits.
-                body = to_json(recalled.laid_over(from_json(body)))
+            if recalled or "model" in record:  # Unlike orjson, pydantic keeps ids of over 64 bits.
+                request = for_one_model(from_json(body), record["model"]) if "model" in record else from_json(body)
+                body = to_json(recalled.laid_over(request) if recalled else request)
             # Valid JSON has line ends only between its tokens.
             record["request"] = orjson.Fragment(body.replace(b"\n", b" ").replace(b"\r", b" "))
             try:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from starlette.types import Scope
 
-from dinserve.errors import InvalidRequest, RequestError, UnknownVersion
+from dinserve.errors import InvalidRequest, RequestError
 from dinserve.request.json_text import SMALL_BYTES, parse_whole, parsed_in_pieces
+from dinserve.runtime.models.served import Served
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.reply_notes import Notes
@@ -22,6 +23,7 @@ class Scored(NamedTuple):
     notes: Notes
     request: bytes | dict[str, Any]
     """As /predict takes it."""
+    by: Served
 
 
 class Answer(NamedTuple):
@@ -61,7 +63,7 @@ class Protocol(ABC):
     @asynccontextmanager
     async def _parsed_in_pieces(self, text: bytes, loads: Callable[[bytes], Any]) -> AsyncIterator[dict[str, Any]]:
         service = self._service
-        async with service.pacer.reading(len(text)), parsed_in_pieces(text, loads, service.model.limits) as parsed:
+        async with service.pacer.reading(len(text)), parsed_in_pieces(text, loads, service.limits) as parsed:
             yield _object(parsed)
 
 
@@ -78,9 +80,22 @@ class StandardProtocol(Protocol):
     def refusal(error: RequestError) -> tuple[int, dict[str, Any]]:
         return 400 if isinstance(error, InvalidRequest) else error.status, {"error": str(error)}
 
-    def check_model(self, name: str) -> None:
-        if name != self._service.model_name:
-            raise UnknownVersion(f"no model is named {name[:100]!r}: this server has {self._service.model_name!r}")
+    def served(self, name: str) -> Served:
+        return self._service.models.named(name, field=None)
+
+    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+        served = self.served(scope["path_params"]["name"])
+        try:
+            answer = await self._answer_by(served, body, scope, caller, times)
+        except RequestError as error:
+            served.count(error.code)
+            raise
+        served.count("ok")
+        return answer
+
+    @abstractmethod
+    async def _answer_by(self, served: Served, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+        """Of the model that the path names."""
 
     @staticmethod
     def _notes_header(parts: Sequence[Scored], ignored: bool) -> Headers:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -15,10 +16,11 @@ from starlette.types import Scope
 from dinserve.api.protocols.base import JSON, Answer, StandardProtocol
 from dinserve.api.protocols.padded_scoring import chosen_outputs, output_names, score_rows
 from dinserve.api.protocols.tensors import as_array
-from dinserve.errors import InvalidRequest, RequestError, first_problem
+from dinserve.errors import InvalidRequest, RequestError, Unavailable, first_problem
 from dinserve.request.json_text import Pieces
 from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
+from dinserve.runtime.models.served import Served
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
 
@@ -134,10 +136,9 @@ async def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[
 
 
 class OpenInference(StandardProtocol):
-    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+    async def _answer_by(self, served: Served, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         path, headers = scope["path_params"], dict(scope["headers"])
-        self.check_model(path["name"])
-        with self._service.versions.named(path["version"]) as model:
+        with served.versions.named(path["version"]) as model:
             if headers.get(b"content-encoding", b"identity") != b"identity":
                 raise InvalidRequest("expected a body that isn't compressed", "content-encoding")
             size = headers.get(_HEADER_LENGTH, b"%d" % len(body))
@@ -154,9 +155,9 @@ class OpenInference(StandardProtocol):
                 ignored = model.padded_rows.may_be_misspelt(each.name for each in request.inputs)
                 request.inputs.clear()
                 del parsed
-            scores, parts = await score_rows(self._service, model, tensors, caller, times)
+            scores, parts = await score_rows(self._service, served, model, tensors, caller, times)
         if parts:
-            self._service.versions.traffic.offer(*parts[0], times)
+            served.versions.traffic.offer(*parts[0][:3], times)
 
         outputs, binary = [], []
         for name, place in places.items():
@@ -201,18 +202,18 @@ class OpenInference(StandardProtocol):
         @router.get("/models/{name}/ready")
         @router.get("/models/{name}/versions/{version}/ready")
         async def model_ready(name: str, version: str | None = None) -> Response:
-            self.check_model(name)
-            service.versions.named(version)
-            return await status(service.check_ready, "ready", name=name)
+            with suppress(Unavailable):
+                self.served(name).versions.named(version)
+            return await status(partial(service.check_ready, name), "ready", name=name)
 
         @router.get("/models/{name}")
         @router.get("/models/{name}/versions/{version}")
         async def metadata(name: str, version: str | None = None) -> dict[str, Any]:
-            self.check_model(name)
-            inputs = (model := service.versions.named(version).model).padded_rows.inputs
+            versions = self.served(name).versions
+            inputs = (model := versions.named(version).model).padded_rows.inputs
             return {
                 "name": name,
-                "versions": [each.model.manifest.model_version for each in service.versions.loaded],
+                "versions": [each.model.manifest.model_version for each in versions.loaded],
                 "platform": "dinserve",
                 "inputs": [
                     {"name": key, "datatype": each.datatype, "shape": [-1, each.width]} for key, each in inputs.items()

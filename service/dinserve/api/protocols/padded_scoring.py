@@ -17,6 +17,7 @@ from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.request.parsing import Request
 from dinserve.request.ranking import FIRST_OUTPUT, check_output_name
+from dinserve.runtime.models.served import Served
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
@@ -55,16 +56,16 @@ def _outputs(reply: dict[str, Any]) -> list[Floats]:
 
 
 async def score_rows(
-    service: Service, model: Model, given: Mapping[str, Array], caller: Caller, times: list[float]
+    service: Service, served: Served, model: Model, given: Mapping[str, Array], caller: Caller, times: list[float]
 ) -> tuple[list[Floats], list[Scored]]:
     """Each of the model's outputs. It uses the tensors up."""
     try:
         groups = await model.padded_rows.groups(tensors := model.padded_rows.checked(given))
         if isinstance(groups, slice):
             request, body = await _read(model, tensors, groups)
-            part = Scored(*await service.score(model, request, caller, times), body)
+            part = Scored(*await service.score(model, request, caller, times), body, served)
             return _outputs(part.reply), [part]
-        scored = await _score_groups(service, model, tensors, groups, caller)
+        scored = await _score_groups(service, served, model, tensors, groups, caller)
         times += [times[-1], times[-1], time.monotonic()]
         return scored
     finally:
@@ -76,7 +77,7 @@ def _among(rows: Ints, error: InvalidRequest) -> InvalidRequest:
 
 
 async def _score_groups(
-    service: Service, model: Model, tensors: Mapping[str, Array], groups: Iterable[Ints], caller: Caller
+    service: Service, served: Served, model: Model, tensors: Mapping[str, Array], groups: Iterable[Ints], caller: Caller
 ) -> tuple[list[Floats], list[Scored]]:
     """Together, as many as can be looked up in one step."""
     outputs = np.empty((len(output_names(model)), len(next(iter(tensors.values())))), np.float32)
@@ -92,7 +93,7 @@ async def _score_groups(
             reply, notes = result
             notes.close()
             outputs[:, rows] = _outputs(reply)
-            parts.append(Scored(reply, notes, body))
+            parts.append(Scored(reply, notes, body, served))
         waiting.clear()
 
     values = 0

@@ -17,6 +17,7 @@ from dinserve.request.json_text import Pieces, pieces_of
 from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.request.schema import too_many_candidates
+from dinserve.runtime.models.served import Served
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
 
@@ -94,13 +95,12 @@ async def _in_form(form: str, outputs: dict[str, Floats]) -> Any:
 
 
 class TensorFlowServing(StandardProtocol):
-    async def _answer(self, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
-        self.check_model(scope["path_params"]["name"])
-        with self._service.versions.named(scope["path_params"]["version"]) as model:
+    async def _answer_by(self, served: Served, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
+        with served.versions.named(scope["path_params"]["version"]) as model:
             form, places, tensors, ignored = await self._read(model, body)
-            scores, parts = await score_rows(self._service, model, tensors, caller, times)
+            scores, parts = await score_rows(self._service, served, model, tensors, caller, times)
         if parts:
-            self._service.versions.traffic.offer(*parts[0], times)
+            served.versions.traffic.offer(*parts[0][:3], times)
         outputs = await _in_form(form, {name: scores[place][:, None] for name, place in places.items()})
         content = orjson.dumps({_REPLY_KEYS[form]: outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Answer(content, [*JSON, *self._notes_header(parts, ignored)], parts)
@@ -128,13 +128,13 @@ class TensorFlowServing(StandardProtocol):
 
     def routes(self) -> APIRouter:
         """All but :predict. A version is named by its folder, as there."""
-        router, versions = APIRouter(prefix="/v1/models", include_in_schema=False), self._service.versions
+        router = APIRouter(prefix="/v1/models", include_in_schema=False)
 
         @router.get("/{name}")
         @router.get("/{name}/versions/{version}")
         async def status(name: str, version: str | None = None) -> dict[str, Any]:
-            self.check_model(name)
-            await self._service.check_ready()
+            versions = self.served(name).versions
+            await self._service.check_ready(name)
             fine = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
             listed = versions.loaded if version is None else [versions.named(version)]
             return {"model_version_status": [{"version": each.name} | fine for each in listed]}
@@ -146,7 +146,7 @@ class TensorFlowServing(StandardProtocol):
                 shape = {"dim": [{"size": str(size), "name": ""} for size in (-1, width)], "unknown_rank": False}
                 return {"dtype": _DTYPES[datatype], "tensor_shape": shape, "name": key}
 
-            self.check_model(name)
+            versions = self.served(name).versions
             held = versions.named(version)
             signature = {
                 "inputs": {key: described(key, *each[:2]) for key, each in held.model.padded_rows.inputs.items()},

@@ -1,0 +1,1 @@
+"""A server's models: which there are, each with its versions, and a request that names several."""
