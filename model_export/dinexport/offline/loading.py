@@ -6,9 +6,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import batched
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 from tqdm import tqdm
 
@@ -16,7 +18,7 @@ from dinexport.offline.as_sent import Sent, count_with_users, events_by_user
 from dinexport.tables.times import SECOND, moment_text
 from dinexport.terminal import logging_to_the_terminal
 from dinexport.training.config import CLICKED, NOT_CLICKED, read_config
-from dinexport.training.data.events import read_events
+from dinexport.training.data.events import Events, read_events
 from dinserve.errors import DinserveError, InvalidRequest
 from dinserve.events.event import Event, validate_events
 from dinserve.events.store import EventStore, open_store
@@ -27,6 +29,8 @@ _EVENTS_IN_A_COMMIT = 10_000
 _READS_AT_ONCE = 16
 _TWINS_WITHIN = 3600 * SECOND
 """A log and a live event may date one impression by different clocks, or by its click."""
+_TWINS_SPAN = -_TWINS_WITHIN, _TWINS_WITHIN + 1
+_CLOCK_SKEW = 60 * SECOND
 _LEFT_OUT = {
     "held": "were there already",
     "twin": "were left out, since the store has another event of that user and item within an hour",
@@ -52,32 +56,46 @@ def _identity(event: Event) -> tuple[Any, ...]:
     return *event[1:-1], event.values and orjson.dumps(event.values, option=orjson.OPT_SORT_KEYS)
 
 
-def _subject(event: Event) -> tuple[Any, ...]:
-    """What two events must share to be one impression, which may have become a click."""
-    return event.item, CLICKED if event.action == NOT_CLICKED else event.action
+class _Twins:
+    """Which row a held event may be another report of."""
+
+    def __init__(self, events: Events) -> None:
+        self._times, self._has_ids = np.sort(events.times), events.event_ids is not None
+
+    def _is_covered(self, time: int) -> bool:
+        """One from before or after the files' period is another impression, such as the previous day's."""
+        before = int(self._times.searchsorted(time + _CLOCK_SKEW, "right"))
+        return bool(
+            before and self._times[before - 1] >= time - _TWINS_WITHIN and time <= self._times[-1] + _CLOCK_SKEW
+        )
+
+    def nearest(self, held: Event, rows: list[Event]) -> int | None:
+        """`rows` have its item, in order of time. An impression may have become a click, but it never displaces one."""
+        actions = (CLICKED, NOT_CLICKED) if held.action == CLICKED else (held.action,)
+        start, stop = (bisect_left(rows, held.time + each, key=attrgetter("time")) for each in _TWINS_SPAN)
+        gaps = [
+            (abs(row.time - held.time), at)
+            for at, row in enumerate(rows[start:stop], start)
+            if row.action in actions and not (self._has_ids and None not in (row.id, held.id))
+        ]
+        return min(gaps)[1] if gaps and self._is_covered(held.time) else None
 
 
-def _missing(own: list[Event], held: list[Event], first_time: int, counts: Counter[str]) -> list[Event]:
-    """Those of a user's events that the store has neither as they are, nor as a twin that was sent live.
-
-    A held event that isn't among them stands for the nearest one of its subject, unless it is older than the files.
-    """
+def _missing(own: list[Event], held: list[Event], twins: _Twins, counts: Counter[str]) -> list[Event]:
+    """Those of a user's events that the store has neither as they are, nor as a twin that was sent live."""
     if not held:
         return own
     by_identity, ids = {_identity(each): each for each in held}, {each.id for each in own} - {None}
-    new = defaultdict[tuple[Any, ...], list[Event]](list)
+    new = defaultdict[int | str | None, list[Event]](list)
     for event in own:
         if by_identity.pop(_identity(event), None):
             counts["held"] += 1
         else:
-            new[_subject(event)].append(event)
+            new[event.item].append(event)
     for other in by_identity.values():
-        if other.time >= first_time and other.id not in ids and (alike := new.get(_subject(other))):
-            after = bisect_left(alike, other.time, key=lambda each: each.time)
-            gap, at = min((abs(alike[at].time - other.time), at) for at in (after - 1, after) if 0 <= at < len(alike))
-            if gap <= _TWINS_WITHIN:
-                del alike[at]
-                counts["twin"] += 1
+        if other.id not in ids and (alike := new.get(other.item)) and (at := twins.nearest(other, alike)) is not None:
+            del alike[at]
+            counts["twin"] += 1
     return sorted((each for alike in new.values() for each in alike), key=lambda each: each.time)
 
 
@@ -99,7 +117,7 @@ def _commits(users: Iterable[list[Sent]]) -> Iterator[list[list[Sent]]]:
 async def _load(config_path: Path, folder: Path, location: str, prefix: str) -> Counter[str]:
     config = read_config(config_path)
     events = read_events(config, folder)
-    count, first_time = count_with_users(events), int(events.times.min())
+    count, twins = count_with_users(events), _Twins(events)
     counts = Counter({"no user": len(events.times) - count})
     store = await open_store(location, prefix=prefix, timeout=30)
     try:
@@ -109,7 +127,7 @@ async def _load(config_path: Path, folder: Path, location: str, prefix: str) -> 
                 for users in batched(filter(None, (_checked(own, counts) for own in part)), _READS_AT_ONCE):
                     pasts = await asyncio.gather(*(_held(store, own[0].user) for own in users))
                     for own, held in zip(users, pasts, strict=True):
-                        new += _missing(own, held, first_time, counts)
+                        new += _missing(own, held, twins, counts)
                         ids = [each.id for each in own if each.id is not None]
                         counts["shared id"] += len(ids) - len(set(ids))
                         by_action = Counter(each.action for each in own)
