@@ -155,6 +155,13 @@ def _item_changes(items: SideRows, name: str, logged: pl.DataFrame | None, ids: 
     return Changes.of(items.rows if items.is_dated else pl.concat([items.rows[logged.columns], logged]), name, ids)
 
 
+def _until_described(items: SideRows, logged: pl.DataFrame) -> pl.DataFrame:
+    """A dated file's rows, and what the log showed before those. A server then gives an entry its event's value."""
+    starts = items.rows.group_by(KEY).agg(pl.col(SINCE).min())
+    first = logged[KEY].replace_strict(starts[KEY], starts[SINCE], default=None)
+    return pl.concat([logged.filter((logged[SINCE] < first).fill_null(True)), items.rows[logged.columns]])
+
+
 def _settle_other_labels(events: Events, config: Config) -> None:
     for name, outcomes in events.other_labels.items():
         if config.tasks.chained:  # Without a click there was no conversion, even where the log leaves it blank.
@@ -236,6 +243,8 @@ def read_events(config: Config, folder: Path, keep: Sequence[str] | None = None)
             values = changes.at(keys.codes, times)
             columns[name] = in_order(frame[name].fill_null(values) if name in frame else values)
             if table is items and (table.is_dated or name in logged) and config.columns[name].kind in ("id", "buckets"):
+                if table.is_dated and shown is not None:
+                    changes = Changes.of(_until_described(table, shown), name, keys.texts)
                 item_changes[name] = changes.timeline, _values_of(changes.values)
     columns = {name: columns[name] if name in columns else in_order(frame[name]) for name in config.columns}
     actions = Ids.of(frame[ACTION])
