@@ -232,7 +232,7 @@ def test_the_request_log_clears_away_empty_files_and_survives_its_folder(tmp_pat
     log = RequestLog(folder := tmp_path / "log", 1, 2**20, 1)
     (empty := folder / "requests-1-1.jsonl").touch()
     os.utime(empty, (0, 0))
-    notes = SimpleNamespace(user_key=None, recalled=None, last_update=None)
+    notes = SimpleNamespace(user_key=None, is_of_erased=False, recalled=None, last_update=None)
     for name in (b"first", b"second"):
         log.offer(name, b"{}", {"scores": np.zeros(1, np.float32)}, notes)
         wait_for(lambda: folder.exists() and list(read_request_log(folder)))

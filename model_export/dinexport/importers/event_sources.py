@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dinserve.bundle.features import Features, Recall
 from dinserve.bundle.features.recall import attributes_of
 from dinserve.errors import ExportError
+from dinserve.events.event import misspelling
 
 HistoryAction = str | Mapping[str, str]
 """One action for every history, or each history's by the name of one of its lists."""
@@ -26,6 +27,8 @@ def recall_of(features: Features, action: HistoryAction | None, user_id: str | N
             raise ExportError(f"--history-action names {name!r}: expected one of {', '.join(history_of)}")
         if not all(parts := tuple(dict.fromkeys(own.split("+")))):
             raise ExportError(f"--history-action gives {name} no action: expected one such as clicked")
+        if problem := next(filter(None, map(misspelling, parts)), None):
+            raise ExportError(f"--history-action: {problem}")
         if actions.setdefault(history_of[name], parts) != parts:
             raise ExportError(f"--history-action gives two actions to the history that has {name}")
     named = () if isinstance(action, str) else by_list

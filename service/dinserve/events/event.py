@@ -26,6 +26,7 @@ _MILLISECONDS_FROM = 1e11  # The year 5138 in seconds, and 1973 in milliseconds
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 _INT64 = range(-(2**63), 2**63)
 _spells_integer = re.compile("0|-?[1-9][0-9]{0,18}").fullmatch
+_is_about_clicks = re.compile(r"[\W_]*(not?|non|un)?[\W_]*click(ed|s)?[\W_]*", re.IGNORECASE).fullmatch
 
 
 class Event(NamedTuple):
@@ -47,6 +48,13 @@ def canonical_id(given: int | str) -> int | str:
     if isinstance(given, int):
         return given if given in _INT64 else str(given)
     return number if _spells_integer(given) and (number := int(given)) in _INT64 else given
+
+
+def misspelling(action: str) -> str | None:
+    """What is wrong with one such as `Click`, which would pass for another business line and reach no history."""
+    if action in (CLICKED, NOT_CLICKED) or not (match := _is_about_clicks(action)):
+        return None
+    return f"expected {NOT_CLICKED if match[1] else CLICKED} for {action!r}, or a name that can't be mistaken for it"
 
 
 def user_digest(user: int | str) -> bytes:
@@ -160,6 +168,8 @@ def _events_of(sent: list[dict[str, Any]]) -> list[Event]:
             raise refusal(f"unknown key; expected {', '.join(Event._fields)}. Features go under values", unknown)
         if (seconds := each["time"]) > latest:
             raise refusal("more than an hour ahead of the server's clock", "time")
+        if each["action"] not in (CLICKED, NOT_CLICKED) and (problem := misspelling(each["action"])):
+            raise refusal(problem, "action")
         if (item := each.get("item")) is not None:
             item = canonical_id(item)
         elif each["action"] in (CLICKED, NOT_CLICKED):

@@ -8,7 +8,7 @@ depends on when that last happened.
 import sys
 import time
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, KeysView, Sequence
 from dataclasses import dataclass
 from struct import Struct
 from typing import Any, Self
@@ -84,6 +84,10 @@ class Past:
     def __bool__(self) -> bool:
         """False for a new user."""
         return bool(self._trails)
+
+    @property
+    def actions(self) -> KeysView[str]:
+        return self._trails.keys()
 
     def before(self, action: str, now: int, most: int | None = None) -> Recent:
         """`now` is in microseconds."""

@@ -1,6 +1,6 @@
 """Keeping erased users out of a model's scores and examples. Its tables never change, so their ids are passed over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dinserve.bundle.features import Features, IdFeature
@@ -27,6 +27,10 @@ class Hider:
         of_users = _features_of_users(features)
         self.names = [each.name for each in of_users]
         self._vocabularies = {each.coding.name for each in of_users if each.coding.kind == "vocabulary"}
+
+    def is_of_erased(self, user_key: str | None, columns: Mapping[str, list[Id]]) -> bool:
+        """Whether a request is an erased user's, by its key or else by the model's feature for that."""
+        return any(map(self._is_erased, [user_key] if user_key else columns.get(self._features.user_id or "", ())))
 
     def hide(self, ids: dict[str, list[Id]]) -> None:
         """Before any look-up or live update, so that on every path they get the stand-in, and are listed as unknown."""

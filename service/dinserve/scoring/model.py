@@ -145,6 +145,7 @@ class Preparer:
         derive(self.features, request)
         all_ids = {each.name: ids_of(each, request) for each in self.features.id_features}
         if source.hider:
+            notes.is_of_erased = source.hider.is_of_erased(request.user_key, all_ids)
             source.hider.hide(all_ids)
         notes.id_counts = tuple(map(len, all_ids.values()))
         patches = overlay.take_rows(all_ids) if overlay else None

@@ -22,6 +22,7 @@ class Notes:
         "degraded",
         "explained",
         "id_counts",
+        "is_of_erased",
         "last_update",
         "recalled",
         "unknown",
@@ -39,6 +40,8 @@ class Notes:
         self.last_update: int | None = None
         """For the logs: how far the live updates had got, on a server that follows them."""
         self.user_key = request.user_key
+        self.is_of_erased = False
+        """Nothing may keep such a user's request."""
         self.recalled: Recalled | None = None
         """For the logs and /explain: what the event store supplied."""
         self.explained: dict[str, set[int]] = {}
@@ -67,6 +70,7 @@ class Notes:
             for each, before, own in counts
         )
         self.last_update = part.last_update
+        self.is_of_erased |= part.is_of_erased
 
     def close(self) -> None:
         """They outlive the request's values, which may take much memory."""

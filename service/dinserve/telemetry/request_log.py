@@ -84,7 +84,7 @@ class RequestLog:
         if not model or request_id is not self._last_id:
             self._last_id, self._draw = request_id, random.random()
         draw = self._draw if user is None else xxhash.xxh3_64_intdigest(user.encode(), _SAMPLING_SEED) / 2**64
-        if draw >= self._rate or self._offered_bytes - self._taken_bytes >= _MAX_QUEUED_BYTES:
+        if draw >= self._rate or notes.is_of_erased or self._offered_bytes - self._taken_bytes >= _MAX_QUEUED_BYTES:
             return
         body = body if isinstance(body, bytes) else orjson.dumps(body)
         self._offered_bytes += _weight(body, notes.recalled)

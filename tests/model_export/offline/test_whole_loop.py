@@ -42,12 +42,32 @@ def test_loading_again_or_beside_live_events_doubles_nothing(run, tmp_path, ids)
     assert "1 were left out, since they have no user" in said
 
 
+def test_only_what_can_be_the_same_impression_stands_for_a_row(run, tmp_path):
+    def loaded(name, rows, live=(), **settings):
+        times, items, labels = zip(*rows, strict=True)
+        log = {"user": [1] * len(rows), "item": items, "click": labels, "time": FIRST_DAY + np.array(times)}
+        write(tmp_path, log=log | {"row": times}, earlier={"user": [2], "item": [1], "time": [FIRST_DAY - DAY]})
+        (config := tmp_path / "log.toml").write_text(as_toml({"events": [{"file": "earlier.csv"}]} | settings))
+        held(tmp_path / name, 1, [{"user": 1, "item": 5, "action": "not_clicked"} | each for each in live])
+        run("events", "load", config, "--events", tmp_path / name)
+        return [time for _, time, _ in held(tmp_path / name, 1)]
+
+    loaded("days", [(DAY - 600, 5, 0), (DAY - 1, 6, 0)])
+    assert loaded("days", [(DAY + 600, 5, 0)]) == [DAY - 600, DAY - 1, DAY + 600]
+    assert loaded("after the end", [(0, 5, 0)], [{"time": FIRST_DAY + 600}]) == [0, 600]
+    rows, live = [(0, 5, 0), (900, 6, 0)], {"time": FIRST_DAY + 600}
+    assert loaded("twin", rows, [live]) == [600, 900]
+    assert loaded("other id", rows, [live | {"id": "z"}], log={"id": "row"}) == [0, 600, 900]
+    assert loaded("click", [(0, 5, 1), (900, 6, 0)], [live]) == [0, 600, 900]
+
+
 def test_a_user_is_sampled_whole_and_alike_on_every_server(tmp_path):
     samples = []
     for name in "ab":
         log = RequestLog(tmp_path / name, 0.25, 2**22, 1)
         for user in list(map(str, range(400))) * 2:
-            log.offer(user.encode(), b"{}", {}, SimpleNamespace(user_key=user, recalled=None, last_update=None))
+            notes = SimpleNamespace(user_key=user, is_of_erased=False, recalled=None, last_update=None)
+            log.offer(user.encode(), b"{}", {}, notes)
         log.close()
         samples.append([(each["request_id"], each["sampled_by"]) for each in read_request_log(tmp_path / name)])
     assert samples[0] == samples[1] == 2 * list(dict.fromkeys(samples[0]))
@@ -80,6 +100,11 @@ def test_the_loop_closes(shop, run, tmp_path, monkeypatch):
                 ]
             server.client.post("/events", json={"events": events}).raise_for_status()
         server.client.delete("/users/3", headers={"X-API-Key": "admin-key"}).raise_for_status()
+        body = {"user_key": 3, "user": {"age": 23, "tab": "a"}, "candidates": {"item": [1]}, "now": 0}
+        server.client.post("/predict", json=body).raise_for_status()
+        user = {"user": 3, "liked": {}, "skipped_tabs": {}} | body["user"]
+        server.client.post("/predict", json=body | {"user_key": None, "user": user}).raise_for_status()
+    assert len(list(read_request_log(requests))) == 110
     pl.DataFrame(clicks).write_csv(tmp_path / "clicks.csv")
 
     for name in ("joined.parquet", "joined.jsonl", "joined.csv"):

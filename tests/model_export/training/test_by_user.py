@@ -113,6 +113,15 @@ def test_every_model_is_given_the_trainers_histories_and_hits(folder, model, tim
         assert not request.doubts
 
 
+def test_a_logged_attribute_stands_in_histories_until_the_dated_file_has_the_item(tmp_path):
+    log = {"time": FIRST_DAY + DAY // 2 * np.arange(6), "user": [1] * 6, "item": list("bcabca"), "click": [1, 0] * 3}
+    items = {"item": ["a", "b"], "since": [FIRST_DAY, FIRST_DAY + 2 * DAY], "shelf": ["x", "new"]}
+    write(tmp_path, log=log | {"shelf": ["y", "z", "x", "y", "z", "x"]}, items=items)
+    dataset = prepare(config_of(items=SETTINGS["items"], features={"shelf": "id"}), tmp_path)
+    shelves = dataset.entry_values("hist_shelf", np.array([2, 5]), np.array([[0, 1]] * 2))
+    assert list(map(shelves.text, shelves.codes.ravel())) == ["y", "z", "new", "z"]
+
+
 def test_many_ties_are_told_of_only_for_a_model_that_reads_their_order(folder, caplog):
     designed(folder, "din")
     assert "log.sequence" not in caplog.text
@@ -255,4 +264,4 @@ def test_what_the_store_supplied_replays_without_it(run, served):
     again = served.predict(orjson.dumps(notes.recalled.laid_over(body)))
     reply = served.predict(body, without_waiting(read_events("3")))
     np.testing.assert_array_equal(again.pop("scores"), reply.pop("scores"))
-    assert again == reply
+    assert again | {"ignored": ["action:ordered"]} == reply

@@ -65,6 +65,8 @@ def test_another_business_line_needs_no_item():
         ({"action": ""}, "action", "another name"),
         ({"action": "clicked\n"}, "action", "another name"),
         ({"action": "x" * 65}, "action", "64"),
+        *(({"action": each}, "action", "expected clicked") for each in ("click", "Clicked", "CLICKS", "clicked ")),
+        *(({"action": each}, "action", "expected not_clicked") for each in ("not clicked", "NotClicked", "no-click")),
         ({"id": ""}, "id", "1 to 1024"),
         ({"sequence": 0.5}, "sequence", "integer"),
         ({"price": 3}, "price", "under values"),

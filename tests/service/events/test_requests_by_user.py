@@ -83,6 +83,14 @@ def test_without_a_catalogue_events_carry_the_attributes_and_what_they_lack_is_f
     assert list(model.predict(body, past_of(clicks(["sku-1"], cate_id=[4])))["degraded"]) == ["null:hist_item_id"]
 
 
+def test_actions_and_values_that_the_model_does_not_read_are_listed(shop):
+    model, body = Model(shop.bundle), by_user(shop_request())
+    events = clicks([37], cate_id=[4]) + clicks([8], "not_clicked", colour=["red"])
+    assert "ignored" not in model.predict(body, past_of(events))
+    events += clicks([9], "tapped") + clicks([99, 4], category=[18, 2])
+    assert model.predict(body, past_of(events))["ignored"] == ["action:tapped", "values:category"]
+
+
 def test_a_history_that_is_short_for_a_dropped_event_is_flagged(model):
     past = past_of(clicks([37, 99, 4]), Retention(most_events=2))
     assert model.predict(by_user(by_ids([1, 2])), past)["degraded"] == {"forgotten:hist_item_id": [0, 1]}
@@ -183,6 +191,7 @@ def test_a_history_of_categories_is_not_taken_for_one_of_items():
     [
         ({"nothing": "clicked"}, None, "names 'nothing': expected one of hist_item_id, hist_cate_id"),
         ({"hist_item_id": "a", "hist_cate_id": "b"}, None, "two actions"),
+        ("click", None, "expected clicked for 'click'"),
         ("clicked+", None, "no action"),
         (None, "price", "--user-id is 'price'"),
     ],

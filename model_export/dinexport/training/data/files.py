@@ -27,6 +27,7 @@ from dinexport.tables.times import as_times
 from dinexport.training.config import CLICKED, NOT_CLICKED, Column, Config, EarlierEvents, Label, Log, SideTable
 from dinexport.training.data.side_tables import KEY, SINCE, SideRows
 from dinserve.errors import TableError, TrainingError
+from dinserve.events.event import misspelling
 from dinserve.request.schema import MAX_ID_LENGTH
 from dinserve.telemetry.request_log import BY_REQUEST
 
@@ -192,6 +193,8 @@ class FileReader:
         names = self._config.log
         user, time, item = given.user or names.user, given.time or names.time, given.item or names.item
         needs_item = given.item or given.action in (CLICKED, NOT_CLICKED)
+        if problem := misspelling(given.action):
+            log.warning("%s is taken for another business line, and a server would refuse it: %s", given.file, problem)
         with about(path := self._folder / given.file):
             required = (user, time, *([item] if needs_item else []))
             table = read_table(path, required, self._file_columns.values(), header=given.header)

@@ -63,6 +63,8 @@ class ColumnReader:
         feature, self._holds, self._name = column
         self.name, self._typed = feature.name, _Typed(feature)
         self.are_numbers = feature.kind == "dense" or feature.coding.kind == "buckets"
+        self.value_name = None if self._holds in ("item", "action") else self._name
+        self.needs_values = self._holds == "value"
         self.follows_catalogue = self._holds == "present attribute"
         self.is_attribute = self.follows_catalogue or self._holds == "attribute"
         self._place = features.catalogue.attributes.index(self._name) if self.is_attribute and features.catalogue else 0

@@ -6,6 +6,7 @@ from typing import Any
 
 from dinserve.bundle.features import Features
 from dinserve.bundle.features.recall import TiedHistory, TiedMap
+from dinserve.events.event import CLICKED, NOT_CLICKED
 from dinserve.events.record import Past
 from dinserve.request.pacing import pause
 from dinserve.request.parsing import Request
@@ -20,6 +21,7 @@ ReadEvents = Callable[[str], Awaitable[Past | None]]
 """Of a user's key. If the store can't be read it raises, or gives None to have the scores flagged."""
 
 _SECOND = 1_000_000
+_MOST_UNREAD = 100
 
 
 class _History:
@@ -96,6 +98,20 @@ class Recaller:
         self._histories = [_History(each, features) for each in histories]
         self._maps = {each.name: _Map(each, features) for each in maps}
         self._describe = Describer(features, source) if features.catalogue else None
+        readers = [reader for each in self._histories for reader in each.readers]
+        self._value_names = {each.value_name for each in (*readers, *(each.reader for each in self._maps.values()))}
+        self._actions = {CLICKED, NOT_CLICKED, *(each.action for each in maps)}
+        self._actions.update(*(each.actions for each in histories))
+
+    def _unread(self, past: Past, readings: list[tuple[ColumnReader, Selection]]) -> list[str]:
+        """For `ignored`. A misspelt action or value is stored like any other, and only this tells of it."""
+        names = set[str]()
+        for events in {own for reader, own in readings if reader.needs_values}:
+            names.update(*events.values)
+        return [
+            *(f"action:{each}" for each in sorted(past.actions - self._actions)),
+            *(f"values:{each}" for each in sorted(names - self._value_names)[:_MOST_UNREAD]),
+        ]
 
     async def complete(self, request: Request, past: Past | None, overlay: Overlay | None) -> Recalled:
         """Without a `past`, it is scored as a new user's, and flagged."""
@@ -114,6 +130,7 @@ class Recaller:
         items = set[Any]().union(*(reader.items_to_describe(own) for reader, own in readings if reader.is_attribute))
         described = await self._describe(list(items), overlay) if items and self._describe else None
 
+        request.ignored += self._unread(past, readings)
         recalled = Recalled(request.now, {}, {}, {}, described)
         for each, own in zip(self._histories, entries, strict=True):
             recalled.entries[each.history.name] = each.write(own, described, request, recalled.history)
