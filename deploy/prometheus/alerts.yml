@@ -127,3 +127,34 @@ groups:
           severity: warning
         annotations:
           summary: Workers are serving {{ $value }} different model versions.
+
+  # docs/monitoring.md#skew explains the figure, and how its threshold was chosen.
+  - name: dinserve-skew
+    interval: 1m
+    rules:
+      - record: job:dinserve_skew_samples:increase1h
+        expr: |
+          sum by (job, model, version, feature, aspect, source, judged, bin) (increase(dinserve_skew_samples_total[1h]))
+
+      # The share of the sample that is over the summary's, among random candidates and among the best alike.
+      - record: job:dinserve_skew:ratio1h
+        expr: |
+          sum without (bin) (
+            clamp_min(
+              min without (source) (job:dinserve_skew_samples:increase1h{source!="summary"})
+                - ignoring (source) job:dinserve_skew_samples:increase1h{source="summary"},
+              0
+            )
+          )
+            / ignoring (judged) group_left ()
+          (sum without (source, judged, bin) (job:dinserve_skew_samples:increase1h{source="any"}) >= 200)
+
+      - alert: DinserveSkew
+        expr: job:dinserve_skew:ratio1h{judged="yes"} > 0.4
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the {{ $labels.aspect }} under {{ $labels.feature }} are unlike those
+            that version {{ $labels.version }} was trained on.

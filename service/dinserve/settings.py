@@ -67,6 +67,9 @@ class Settings(BaseSettings):
     tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
     tls_key: FilePath | None = Field(None, description="its private key, unless that is in the same file")
     metrics: bool = Field(True, description="collect metrics for /metrics")
+    skew_time: float = Field(
+        0.002, ge=0, le=1, description="the share of a worker's time for comparing traffic with training; 0 is off"
+    )
     log_format: Literal["json", "text"] = Field("json", description="of the log on standard error")
     access_log: bool = Field(False, description="log every request, and not only some of the refused ones")
     request_log: Path | None = Field(None, description="a folder for a sample of requests, with their feature values")

@@ -85,7 +85,8 @@ def test_the_dashboard_is_json_and_every_graph_has_queries():
 
 
 def test_every_alert_is_explained():
-    alerts = {rule["alert"] for group in load("deploy/prometheus/alerts.yml")["groups"] for rule in group["rules"]}
+    rules = [rule for group in load("deploy/prometheus/alerts.yml")["groups"] for rule in group["rules"]]
+    alerts = {rule["alert"] for rule in rules if "alert" in rule}
     assert set(re.findall(r"^\| `(Dinserve\w+)`", (ROOT / "docs/deploying.md").read_text(), re.MULTILINE)) == alerts
 
 

@@ -7,9 +7,10 @@ import json
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, FiniteFloat
 
+from dinserve.arrays import Ints
 from dinserve.bundle.calibration import Calibration
 from dinserve.bundle.features import Frozen
 
@@ -17,8 +18,13 @@ FORMAT_VERSION = 1
 _STEPS = 20
 
 
+def bins_of(edges: ArrayLike, numbers: ArrayLike) -> Ints:
+    """For the trainer and the server alike: how many of the edges each number has reached."""
+    return np.asarray(np.searchsorted(np.asarray(edges), np.asarray(numbers), "right"))
+
+
 class Histogram(Frozen):
-    """A number's bin is how many of the edges it has reached, so there is one more share than there are edges."""
+    """It has a share for each of `bins_of` its edges, and so one more share than there are edges."""
 
     edges: tuple[FiniteFloat, ...]
     shares: tuple[float, ...]
@@ -32,7 +38,7 @@ class Histogram(Frozen):
         else:
             edges = np.unique(np.quantile(numbers, np.linspace(0, 1, _STEPS + 1), method="inverted_cdf"))
             edges = np.r_[edges, np.nextafter(edges[-1], np.inf)]
-        counts = np.bincount(np.searchsorted(edges, numbers, "right"), minlength=len(edges) + 1)
+        counts = np.bincount(bins_of(edges, numbers), minlength=len(edges) + 1)
         return cls(edges=tuple(edges.tolist()), shares=tuple((counts / len(numbers)).tolist()))
 
     def quantile(self, share: float) -> float:
@@ -58,6 +64,8 @@ class Distribution(Frozen):
     """Of those that aren't null. For a history's times they are ages in seconds, and for a map the hits' counts."""
     lengths: Histogram | None = None
     """Of a list or a history, once it is cut to what the model keeps."""
+    follows_time: bool = False
+    """Different users tend to have one value at one moment, as with the hour or the weekday."""
 
 
 class Period(Frozen):

@@ -31,6 +31,8 @@ def open_model(bundle: Bundle, settings: Settings, is_erased: IsErased | None) -
     model = Model(bundle, engine, settings.limits, source)
     if is_erased:
         model.source.hider = Hider(model.features, is_erased)
+    if settings.metrics and settings.skew_time:
+        model.summary = bundle.summary()
     engine.measure()
     return model
 

@@ -203,6 +203,7 @@ class Service:
         values = self.metrics.drain() | gauges
         for served in self.models.by_name.values():
             values |= served.metrics.labelled(_gauges_of(served))
+            values |= served.metrics.labelled(served.skew.drain(each.model for each in served.versions.loaded))
             if served.metrics is not self.metrics:
                 values |= served.metrics.drain()
         self._exchange.report(values)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dinserve.arrays import Floats
 from dinserve.bundle.reader import Bundle
+from dinserve.bundle.summary import Summary
 from dinserve.engines.cpu.engine import CpuEngine
 from dinserve.engines.engine import Engine
 from dinserve.engines.probes import replay_probes
@@ -168,6 +169,9 @@ class Preparer:
 
 class Model(Preparer):
     """Proven on its probes. A request holds one from start to end."""
+
+    summary: Summary | None = None
+    """Set by a server that compares its traffic with it."""
 
     def __init__(
         self,

@@ -25,6 +25,7 @@ class Notes:
         "is_of_erased",
         "last_update",
         "recalled",
+        "resolved",
         "unknown",
         "user_key",
     )
@@ -44,6 +45,8 @@ class Notes:
         """Nothing may keep such a user's request."""
         self.recalled: Recalled | None = None
         """For the logs and /explain: what the event store supplied."""
+        self.resolved: Request | None = request
+        """For skew: with the values that the model saw. Of a large request it is the first part."""
         self.explained: dict[str, set[int]] = {}
         """Places in a column that are null only because of their item, of which the reply already tells."""
 
@@ -59,6 +62,8 @@ class Notes:
     def include(self, part: "Notes") -> None:
         """Those of the next part of a large request."""
         request = part._request
+        if not request.first:
+            self.resolved = request
         for name, ids in part.unknown.items():
             self.add_unknown(name, ids)
         for label, places in part.degraded.items():
@@ -75,6 +80,7 @@ class Notes:
     def close(self) -> None:
         """They outlive the request's values, which may take much memory."""
         del self._request, self._listed
+        self.resolved = None
 
     def degrade(self, reason: str, name: str, places: Iterable[int]) -> None:
         """Lists the candidates whose scores rest on these places of a column, unless training had such gaps."""

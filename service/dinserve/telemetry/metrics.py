@@ -22,6 +22,8 @@ class Family(NamedTuple):
     description: str
     labels: tuple[str, ...] = ()
     buckets: tuple[float, ...] = ()
+    is_packed: bool = False
+    """Its last label lists values with commas, and it has a count for each. That is cheaper to sum than many series."""
 
 
 FAMILIES = {
@@ -37,6 +39,12 @@ FAMILIES = {
     "output_value": Family("histogram", "Named outputs sent: other values", ("version", "output"), _VALUES),
     "ids": Family("counter", "Ids looked up", ("version", "feature")),
     "unknown_ids": Family("counter", "Ids listed under unknown", ("version", "feature")),
+    "skew_samples": Family(
+        "counter",
+        "Sampled requests in each bin, and how many the training summary expects there",
+        ("version", "feature", "aspect", "source", "judged", "bin"),
+        is_packed=True,
+    ),
     "degraded_requests": Family("counter", "Replies that list degraded candidates", ("reason",)),
     "cache_hits": Family("counter", "Ids found in the cache of Redis's rows", ("store",)),
     "cache_misses": Family("counter", "Ids not found there", ("store",)),

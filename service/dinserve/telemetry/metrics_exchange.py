@@ -42,6 +42,10 @@ class _Sum(Collector):
                 if family.buckets:
                     bounds = [*(f"{bound:g}" for bound in family.buckets), "+Inf"]
                     metric.add_metric(series[1:], list(zip(bounds, accumulate(value[:-1]), strict=True)), value[-1])
+                elif family.is_packed:
+                    last = len(family.labels)
+                    for label, count in zip(series[last].split(","), value, strict=True):
+                        metric.add_metric((*series[1:last], label, *series[last + 1 :]), count)
                 else:
                     metric.add_metric(series[1:], value)
             yield metric

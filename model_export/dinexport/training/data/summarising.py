@@ -13,11 +13,13 @@ from dinexport.training.data.events import NULL, PADDING, Ids, Values, values_at
 from dinexport.training.data.past import earlier_alike
 from dinserve.arrays import Floats, Ints
 from dinserve.bundle.features import Feature, IdFeature
-from dinserve.bundle.summary import Distribution, Histogram, Period, Summary
+from dinserve.bundle.summary import Distribution, Histogram, Period, Summary, bins_of
 
 _SAMPLED_ROWS = 10_000
 _MOST_IDS = 20
 _FEWEST_USERS = 10  # An id that fewer had may be a person's, as a user's, a device's or an address is.
+_FEWEST_PAIRS = 100
+_AGREEMENT_OF_A_CLOCK = 0.25  # Cohen's kappa of neighbours in time. It is about 0 for a user's or an item's feature.
 
 
 class _Cells(NamedTuple):
@@ -43,13 +45,14 @@ def summarise(config: Config, dataset: Dataset, score: Callable[[Ints], NDArray[
         distinct, places = np.unique(drawn, return_inverse=True)
         scores = score(distinct).reshape(len(distinct), -1)[places]
         users = np.where(events.users.codes[drawn] < len(events.users.texts), events.users.codes[drawn], NULL)
+        neighbours = _neighbours(events.times[drawn], events.users.codes[drawn])
         features, outputs = (like.features, dict(enumerate(like.scores))) if like else ({}, {})
         return Period(
             rows=len(rows),
             sampled=len(drawn),
             first=events.times[rows].min() / SECOND,
             last=events.times[rows].max() / SECOND,
-            features={name: _distribution(each, users, features.get(name)) for name, each in cells.items()},
+            features={name: _distribution(each, users, neighbours, features.get(name)) for name, each in cells.items()},
             scores=tuple(Histogram.of(each, outputs.get(at)) for at, each in enumerate(scores.T)),
         )
 
@@ -63,6 +66,22 @@ def _drawn(rows: Ints, weights: Floats | None) -> Ints:
     count = min(len(rows), _SAMPLED_ROWS) if weights is None else _SAMPLED_ROWS
     reached = np.arange(1, len(rows) + 1) if weights is None else weights.cumsum(dtype=np.float64)
     return np.asarray(rows[np.searchsorted(reached, (np.arange(count) + 0.5) * reached[-1] / count)])
+
+
+def _neighbours(times: NDArray[Any], users: NDArray[Any]) -> Ints:
+    """[2, pairs]: the places of rows that follow each other in time, and aren't one user's."""
+    order = np.argsort(times, kind="stable")
+    pairs = np.stack([order[:-1], order[1:]])
+    return np.asarray(pairs[:, np.not_equal(*users[pairs])])
+
+
+def _follows_time(kinds: NDArray[Any], neighbours: Ints) -> bool:
+    """`kinds` has each row's id or bin."""
+    if neighbours.shape[1] < _FEWEST_PAIRS:
+        return False
+    by_chance = np.square(np.unique_counts(kinds).counts / len(kinds)).sum()
+    agreement = np.equal(*kinds[neighbours]).mean()
+    return bool(agreement - by_chance > _AGREEMENT_OF_A_CLOCK * (1 - by_chance))
 
 
 def _cells(dataset: Dataset, rows: Ints) -> Iterator[tuple[str, _Cells]]:
@@ -94,7 +113,7 @@ def _cells(dataset: Dataset, rows: Ints) -> Iterator[tuple[str, _Cells]]:
             yield history.times.name, _Cells((events.times[rows, None] - events.times[entries])[real] / SECOND)
 
 
-def _distribution(cells: _Cells, users: NDArray[Any], like: Distribution | None) -> Distribution:
+def _distribution(cells: _Cells, users: NDArray[Any], neighbours: Ints, like: Distribution | None) -> Distribution:
     """`users` has each row's, or NULL."""
     values, lengths, unknown = cells
     found: dict[str, Any] = {}
@@ -108,6 +127,9 @@ def _distribution(cells: _Cells, users: NDArray[Any], like: Distribution | None)
         found["ids"] = {values.texts[code]: counts[code] / len(null) for code in named}
     elif not null.all():
         found["numbers"] = Histogram.of(values[~null], like.numbers if like else None)
+    if lengths is None and (isinstance(values, Ids) or "numbers" in found):
+        kinds = values.codes if isinstance(values, Ids) else bins_of(found["numbers"].edges, values)
+        found["follows_time"] = _follows_time(kinds, neighbours)
     return Distribution(null=null.mean(), unknown=None if unknown is None else (unknown & ~null).mean(), **found)
 
 

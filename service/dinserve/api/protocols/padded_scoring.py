@@ -91,7 +91,8 @@ async def _score_groups(
             if isinstance(result, BaseException):
                 raise _among(rows, result) if isinstance(result, InvalidRequest) else result
             reply, notes = result
-            notes.close()
+            if parts:  # The first may be taken as a sample.
+                notes.close()
             outputs[:, rows] = _outputs(reply)
             parts.append(Scored(reply, notes, body, served))
         waiting.clear()

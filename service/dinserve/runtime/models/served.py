@@ -12,6 +12,7 @@ from pathlib import Path
 from dinserve.errors import BundleError, DinserveError, InvalidRequest, Unavailable, UnknownVersion
 from dinserve.rows.hiding import IsErased
 from dinserve.runtime.models.folder import is_bundle, is_folder_of_models, model_names
+from dinserve.runtime.rollouts.skew_watch import SkewWatch
 from dinserve.runtime.versions import Versions
 from dinserve.scoring.model import Model
 from dinserve.settings import Settings
@@ -31,6 +32,7 @@ class Served:
     versions: Versions
     metrics: Metrics
     """In a folder of models, whatever is counted here gets the label `model`."""
+    skew: SkewWatch
     problem: str | None = "it is still loading"
     """Why it has no version yet."""
     seen_at: float = field(default_factory=time.monotonic)
@@ -122,7 +124,7 @@ class Models:
 
     def _add(self, name: str, settings: Settings, metrics: Metrics) -> Served:
         versions = Versions(settings, metrics, self._shared_folder, self._is_erased)
-        self.by_name[name] = served = Served(name, versions, metrics)
+        self.by_name[name] = served = Served(name, versions, metrics, SkewWatch(versions.traffic, settings.skew_time))
         self.by_name = dict(sorted(self.by_name.items()))
         self._equip(served)
         return served

@@ -40,6 +40,8 @@ class Taker:
     """Runs on the event loop, so each of its steps must be brief."""
     share: float = 1.0
     most_per_second: float = math.inf
+    reads_body: bool = True
+    """If not, it gets large requests too, with an empty body."""
     shed: int = 0
     """How many of its sample were dropped, since the worker was busy or they were large."""
     next_at: float = 0.0
@@ -72,7 +74,7 @@ class Traffic:
         for taker in self._takers:
             if now >= taker.next_at and random.random() < taker.share:
                 taker.next_at = now + 1 / taker.most_per_second
-                self._queue(taker, Answered(reply, notes, body, now - times[1]))
+                self._queue(taker, Answered(reply, notes, body if taker.reads_body else b"", now - times[1]))
         self._next_at = min((each.next_at for each in self._takers), default=math.inf)
 
     async def stop(self) -> None:

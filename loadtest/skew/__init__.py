@@ -1,0 +1,1 @@
+"""Whether faults in real traffic raise the skew alert, and honest traffic does not."""
