@@ -85,6 +85,7 @@ def test_a_request_in_flight_finishes_on_its_version_which_is_then_freed(shop, a
         slow = [pool.submit(server.client.post, "/predict", json=huge) for _ in range(2)]
         wait_for(lambda: "dinserve_queue_requests 2" in server.client.get("/metrics").text)
         second = add("v2", 1)
+        (tmp_path / ".pin.json").write_text('{"format_version": 1, "name": "v2"}')  # The gate would hold it back.
         wait_for(lambda: server.client.get("/readyz").json()["model_version"] == second.manifest.model_version)
     assert {each.result().json()["model_version"] for each in slow} == {shop.bundle.manifest.model_version}
     assert "gender" in server.client.get("/openapi.json").text
@@ -122,6 +123,7 @@ def test_a_pin_that_cannot_be_honoured_never_serves_the_highest_instead(add, tmp
 
 def test_a_request_may_name_a_loaded_version_with_other_features(shop, add, serve, tmp_path):
     add("v0", 0), shutil.copytree(shop.bundle.path, tmp_path / "v2")
+    (tmp_path / ".pin.json").write_text('{"format_version": 1, "name": "v2"}')
     first, server = add("v1", 1), serve(tmp_path, "--loaded-versions", 2)
     assert states(server) == {"v2": "serving", "v1": "loaded", "v0": "not loaded"}
     for name in ("v1", first.manifest.model_version):

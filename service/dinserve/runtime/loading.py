@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import orjson
 
@@ -10,11 +12,40 @@ from dinserve.bundle.reader import Bundle
 from dinserve.engines.devices import open_engine
 from dinserve.errors import RequestError
 from dinserve.rows.hiding import Hider, IsErased
+from dinserve.runtime.version_folder import Fingerprint
 from dinserve.scoring.model import Model, run_here
 from dinserve.scoring.sampling import RequestSampler
 from dinserve.settings import Settings
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class Version:
+    name: str
+    folder: str
+    """Where it was loaded from, which may be a link to `name` or a copy of it."""
+    fingerprint: Fingerprint
+    model: Model
+    aliases: Sequence[str] = ()
+    """Every folder that holds this model."""
+    in_flight: int = 0
+    reported: dict[tuple[str, str], int] = field(default_factory=dict)
+    """Its caches' counts that are already in the metrics."""
+    on_error: "Callable[[Version, BaseException], None] | None" = None
+
+    @property
+    def model_version(self) -> str:
+        return self.model.manifest.model_version
+
+    def __enter__(self) -> Model:
+        self.in_flight += 1
+        return self.model
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.in_flight -= 1
+        if error and self.on_error:
+            self.on_error(self, error)
 
 
 def open_model(bundle: Bundle, settings: Settings, is_erased: IsErased | None) -> Model:

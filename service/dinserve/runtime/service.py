@@ -63,10 +63,7 @@ class Service:
     def _equip(self, served: Served) -> None:
         served.metrics.start_at_zero(("degraded_requests", each) for each in REASONS)
         served.versions.traffic.is_busy = lambda: self._batcher.admission.waiting
-
-    @property
-    def versions(self) -> Versions:
-        return self.models.only and self.models.only.versions  # type: ignore[return-value]
+        served.versions.traffic.read_events = self._read_events
 
     def versions_of(self, name: str | None) -> Versions:
         """For operators, who among several models must always name one."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from stat import S_ISLNK
 from typing import NamedTuple, Self
 
+from dinserve.bundle.features import Features
 from dinserve.bundle.reader import MANIFEST, Bundle, Manifest
 from dinserve.errors import BundleError
 from dinserve.outputs import replace_text
@@ -27,15 +28,17 @@ class Entry(NamedTuple):
     verified_against: str | None = None
     unverified: tuple[str, ...] = ()
     is_thin: bool = False
+    features: Features | None = None
 
     @classmethod
     def of(cls, name: str, manifest: Manifest, arrival: tuple[int, ...] = ()) -> Self:
         verification = manifest.verified_against, unverified_in(manifest)
-        return cls(name, arrival, manifest.model_version, manifest.name, *verification, bool(manifest.left_out))
+        is_thin = bool(manifest.left_out)
+        return cls(name, arrival, manifest.model_version, manifest.name, *verification, is_thin, manifest.features)
 
     def says_the_same_as(self, other: Self) -> bool:
         """One model version may be thin in one folder and full in another, or verified in only one."""
-        return self._replace(name=other.name, arrival=other.arrival) == other
+        return self._replace(name=other.name, arrival=other.arrival, features=other.features) == other
 
 
 def unverified_in(manifest: Manifest) -> tuple[str, ...]:
@@ -109,6 +112,7 @@ class VersionFolder:
 
     def pin(self, name: str | None) -> None:
         if name is None:
-            self._pin.unlink(missing_ok=True)
+            if os.path.lexists(self._pin):  # A read-only folder refuses even to remove what it doesn't have.
+                self._pin.unlink(missing_ok=True)
             return
         replace_text(self._pin, json.dumps({"format_version": PIN_FORMAT_VERSION, "name": name}))

@@ -2,56 +2,55 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from dinserve.bundle.copies import Copies
-from dinserve.errors import BundleError, Conflict, DinserveError, UnknownVersion
+from dinserve.errors import BundleError, DinserveError, UnknownVersion
 from dinserve.request.schema import named_version
 from dinserve.rows.hiding import IsErased
-from dinserve.runtime.loading import open_model, start_model
+from dinserve.runtime.loading import Version, open_model, start_model
 from dinserve.runtime.retiring import Retirement
+from dinserve.runtime.rollouts.board import Board, Report, RolloutInfo, summed
+from dinserve.runtime.rollouts.gate import Gate
+from dinserve.runtime.rollouts.records import Records, Rollout, Verdict
 from dinserve.runtime.rollouts.traffic import Traffic
+from dinserve.runtime.rollouts.trial import Trial
+from dinserve.runtime.rollouts.users import user_in
 from dinserve.runtime.version_choice import Choice, Chooser
-from dinserve.runtime.version_folder import Fingerprint, VersionFolder, unverified_in
+from dinserve.runtime.version_folder import Entry, Fingerprint, VersionFolder, unverified_in
+from dinserve.runtime.version_names import is_newer
 from dinserve.scoring.model import Model
 from dinserve.settings import Settings
 from dinserve.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.25
+WATCH_SECONDS = 0.25
 _RETRY_SECONDS = 2.0  # After a refusal, unless the files change sooner. It doubles, up to a minute.
 
 
-@dataclass(slots=True, eq=False)
-class Version:
-    name: str
-    folder: str
-    """Where it was loaded from, which may be a link to `name` or a copy of it."""
-    fingerprint: Fingerprint
-    model: Model
-    aliases: Sequence[str] = ()
-    """Every folder that holds this model."""
-    in_flight: int = 0
-    reported: dict[tuple[str, str], int] = field(default_factory=dict)
-    """Its caches' counts that are already in the metrics."""
+class Orders(NamedTuple):
+    """What operators and the gate have stored in the folder."""
+
+    rollout: Rollout | None
+    pinned: str | None
+    verdicts: dict[str, Verdict]
 
     @property
-    def model_version(self) -> str:
-        return self.model.manifest.model_version
+    def pin(self) -> str | None:
+        """A rollout holds the current version in place, as a pin does."""
+        return self.rollout.against if self.rollout and self.pinned is None else self.pinned
 
-    def __enter__(self) -> Model:
-        self.in_flight += 1
-        return self.model
-
-    def __exit__(self, *exception: object) -> None:
-        self.in_flight -= 1
+    def holds(self, entry: Entry) -> bool:
+        return bool((verdict := self.verdicts.get(entry.model_version or "")) and verdict.holds)
 
 
 class Refusal(NamedTuple):
@@ -73,6 +72,15 @@ class Versions:
         """The current one first."""
         self.refused: dict[str, Refusal] = {}
         self.traffic = Traffic(is_erased)
+        self.gated: dict[str, Verdict] = {}
+        """By name, the newer versions that the gate or an abort holds back."""
+        self._has_doubts = False
+        own_folder = shared_folder / f"rollouts-{xxhash.xxh3_64_hexdigest(os.fsencode(settings.bundle))}"
+        self.records, self.board = Records(settings.bundle, own_folder), Board(own_folder)
+        self.gate = Gate(settings, self.traffic.recent, lambda *verdict: self.look(lambda: self.store(*verdict)))
+        self.trial: Trial | None = None
+        self._standing = Report(pid=os.getpid(), made_at=0)
+        """This worker's part in the rollout, without its figures."""
         self._chooser = Chooser()
         self._explained: set[tuple[str, str | None]] = set()
         """The name and model version of each bundle that the log has said is held back."""
@@ -97,68 +105,65 @@ class Versions:
         choices = ", ".join(f"{each.model_version} ({each.name})" for each in self.loaded)
         raise UnknownVersion(f"expected a loaded version: {choices}", "model_version")
 
-    def for_request(self, body: bytes | dict[str, Any]) -> Version:
+    def for_request(self, body: bytes | dict[str, Any], is_large: bool = False) -> Version:
         """The one that a /predict body names, or else the one for its user."""
-        return self.named(named_version(body))
+        if self._has_doubts and not is_large:  # After a restart, the current one may be refusing them all.
+            self.traffic.recent.keep(body, time.monotonic())
+        if (name := named_version(body)) is None and (trial := self.trial) and not trial.rollout.shadow:
+            return trial.version_for(user_in(body, trial.current.model.features.user_id))
+        return self.named(name)
+
+    def for_user(self, name: str | None, user: str | None) -> Version:
+        """For a protocol that gives the version and the user outside its body."""
+        if name is None and self.trial and not self.trial.rollout.shadow:
+            return self.trial.version_for(user)
+        return self.named(name)
 
     async def start(self) -> None:
-        async with self._changing():
-            await self._follow()
+        await self._post()  # So that a rollout waits for this worker
+        async with self.changing():
+            await self.follow()
+            if not self.loaded and self.gated:  # There is no current version for the gate to protect.
+                await self.follow(with_gate=False)
         if not self.loaded:
             await self.stop()
             reasons = [refusal.reason for refusal in self.refused.values()]
-            reasons += filter(None, [(await self.survey(await self.pinned())).doubt])
+            reasons += [f"{name} is held back: {verdict.reason}" for name, verdict in self.gated.items()]
+            reasons += filter(None, [(await self.survey((await self.orders()).pin)).doubt])
             raise BundleError("; ".join(reasons) or f"{self._settings.bundle} is not a bundle, and holds none")
 
     async def watch(self) -> None:
-        await asyncio.gather(self._keep_following(), self._keep_freeing())
+        await asyncio.gather(self._keep_following(), self._keep_freeing(), self._keep_posting())
 
     async def stop(self) -> None:
         await self.traffic.stop()
+        self._end_trial()
         self._retire(list(self._open))
         await self._retirement.finish()
 
-    async def pinned(self) -> str | None:
-        return await self._look(self.folder.pinned)
+    async def orders(self) -> Orders:
+        return await self.look(lambda: Orders(self.records.rollout(), self.folder.pinned(), self.records.verdicts()))
+
+    def store(self, model_version: str, verdict: Verdict) -> None:
+        """It blocks."""
+        self.records.write_verdict(model_version, verdict, self.folder.is_one_bundle)
+
+    async def progress(self, rollout: Rollout) -> RolloutInfo:
+        """Over the whole server, with every request that was answered before this call."""
+        asked_at = time.monotonic()
+        return summed(rollout, await self.board.heard(lambda report: report.made_at >= asked_at, 4 * WATCH_SECONDS))
 
     async def survey(self, pinned: str | None) -> Choice:
         """What this worker would choose now, with that pin."""
-        entries, is_one_bundle = await self._look(lambda: (self.folder.entries(), self.folder.is_one_bundle))
+        entries, is_one_bundle = await self.look(lambda: (self.folder.entries(), self.folder.is_one_bundle))
         serving = self.loaded[0].model_version if self.loaded else None
         return self._chooser.choose(entries, pinned, serving, is_one_bundle)
 
-    async def pin(self, name: str | None) -> None:
-        """Tells the other workers only once this one has loaded it."""
-        await self._check_pinnable()
-        async with self._changing():
-            if name is not None:
-                name = next((each.name for each in self.loaded if each.model_version == name), name)
-                if name not in (names := await self._look(self.folder.names)):
-                    raise UnknownVersion(f"expected one of {', '.join(names)}", "version")
-                names = (await self.survey(name)).line[0]
-                if not await self._prepare(names):
-                    reasons = (self.refused[each].reason for each in names if each in self.refused)
-                    raise Conflict(f"{name} was refused: {'; '.join(reasons)}")
-            await self._write_pin(name)
-
-    async def roll_back(self) -> None:
-        """Pins the newest version below the current one that is another model version, and loads."""
-        await self._check_pinnable()
-        async with self._changing():
-            await self._follow()  # Other workers may be ahead of this one.
-            current = self.loaded[0]
-            choice = await self.survey(current.name)
-            for names in choice.line[1:]:
-                version = await self._prepare(names)
-                if version and version.model_version != current.model_version:
-                    return await self._write_pin(version.name)
-        raise Conflict(choice.doubt or f"there is no other working version below {current.name}")
-
-    async def _look[Result](self, at_the_folder: Callable[[], Result]) -> Result:
+    async def look[Result](self, at_the_folder: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._looker.submit(at_the_folder))
 
     @asynccontextmanager
-    async def _changing(self) -> AsyncIterator[None]:
+    async def changing(self) -> AsyncIterator[None]:
         async with self._change_lock:
             try:
                 yield
@@ -168,10 +173,10 @@ class Versions:
     async def _keep_following(self) -> None:
         problem = None
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(WATCH_SECONDS)
             try:
-                async with self._changing():
-                    await self._follow()
+                async with self.changing():
+                    await self.follow()
                 problem = None
             except Exception as error:  # Whatever it is, what is loaded keeps serving.
                 if problem != (problem := str(error)):
@@ -180,7 +185,7 @@ class Versions:
     async def _keep_freeing(self) -> None:
         while True:
             self._retire([each for each in self._open if not (each.in_flight or each in self.loaded + self._arriving)])
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(WATCH_SECONDS)
             await self._retirement.free_memory(self._are_needed)
 
     def _are_needed(self, checksums: set[str]) -> bool:
@@ -193,44 +198,28 @@ class Versions:
             self._metrics.retire_version(version.model_version)
             self._retirement.retire(version.model)
 
-    async def _check_pinnable(self) -> None:
-        if await self._look(lambda: self.folder.is_one_bundle):
-            raise Conflict("pinning needs a folder of bundles, and this server has a single bundle")
-
-    async def _prepare(self, names: Sequence[str]) -> Version | None:
+    async def prepare(self, names: Sequence[str], insist: bool) -> Version | None:
         """Loads a version beside the current one, even if it was refused a moment ago."""
         self.refused.pop(names[0], None)
-        version = await self._get(names, insist=True)
+        version = await self._get(names, insist)
         if version and version not in self.loaded:
             self.loaded.append(version)
         return None if not version or version.folder in self.refused else version
 
-    async def _write_pin(self, name: str | None) -> None:
-        try:
-            await self._look(lambda: self.folder.pin(name))
-        except (OSError, DinserveError) as error:
-            raise Conflict(f"can't write the pin in the folder of versions: {error}") from None
-        await self._follow()
-
-    async def _follow(self) -> None:
-        pinned = await self.pinned()
-        choice = await self.survey(pinned)
-        self._take_note(choice)
-        wanted: dict[str, tuple[Version, list[str]]] = {}
-        for names in choice.line:
-            if version := await self._get(names, insist=names[0] == pinned or not (self.loaded or wanted)):
-                # Its folder may be turning into a copy of another version, whose names it must not answer to.
-                listed = choice.entries.get(names[0])
-                is_as_listed = not listed or listed.model_version == version.model_version
-                wanted.setdefault(version.model_version, (version, names if is_as_listed else [version.folder]))
-            elif names[0] == pinned:  # Never the highest instead: that may be just what was rolled back.
-                break
-            if len(wanted) == self._settings.loaded_versions:
-                break
+    async def follow(self, with_gate: bool = True) -> Orders:
+        """Brings what is loaded into line with the folder. Only within `changing`."""
+        orders = await self.orders()
+        choice = await self.survey(orders.pin)
+        self._take_note(choice, orders)
+        wanted, gated = await self._choose(choice, orders, with_gate)
         versions = [version for version, _ in wanted.values()]
-        if versions and versions != self.loaded and pinned != await self.pinned():  # It was changed during a load.
-            await self._follow()
-        elif versions:
+        new, problem = await self._rolled_out(orders, choice, next(iter(versions or self.loaded), None))
+        if versions and new and new.model_version not in wanted:
+            wanted[new.model_version] = new, [new.folder]
+            versions.append(new)
+        if versions and versions != self.loaded and orders[:2] != (await self.orders())[:2]:  # Changed during a load
+            return await self.follow(with_gate)
+        if versions:
             before = [(each, each.name) for each in self.loaded[:1]]
             for version, names in wanted.values():
                 version.name, version.aliases = version.folder if names[0] in self.refused else names[0], names
@@ -238,12 +227,126 @@ class Versions:
                 log.info("Serving %s, model %s", versions[0].name, versions[0].model_version)
             self.loaded = versions
             self._chooser.settle(choice, versions[0].model.manifest.name)
+        elif new and new not in self.loaded:
+            self.loaded.append(new)
+        self._note_gated(gated, choice)
+        await self._run_rollout(orders.rollout, new, problem)
+        return orders
 
-    def _take_note(self, choice: Choice) -> None:
-        """Logs and counts what is held back, and forgets the refusals of what is no longer a candidate."""
+    async def _choose(
+        self, choice: Choice, orders: Orders, with_gate: bool
+    ) -> tuple[dict[str, tuple[Version, list[str]]], dict[str, Verdict]]:
+        """The versions to have loaded, with their names, by model version. Also those that were passed over."""
+        wanted, gated = dict[str, tuple[Version, list[str]]](), dict[str, Verdict]()
+        serving = self.loaded[0] if self.loaded else None
+        current = Entry.of(serving.name, serving.model.manifest) if serving else None
+        line = [choice.entries.get(names[0], Entry(names[0])) for names in choice.line]
+
+        async def may_serve(entry: Entry, below: Sequence[Entry]) -> bool:
+            stored, rival = orders.verdicts.get(entry.model_version or ""), current
+            if entry.name == orders.pin and not (
+                current and current.name == entry.name and current.model_version != entry.model_version
+            ):
+                return True  # A pin overrules, though not for what is later copied over the pinned version.
+            if not with_gate:
+                stored = stored if stored and stored.kind == "aborted" else None
+            elif not current and (stored or all(orders.holds(choice.entries[name]) for name in gated)):
+                # At the start, the next one down is taken for the one that was serving.
+                rival = next((each for each in below if each.model_version and not orders.holds(each)), None)
+            elif current and is_newer(current.name, entry.name):
+                rival = None  # The newer ones are gone, so this is no promotion.
+            if verdict := await self.gate.hold(rival, entry, stored):
+                gated[entry.name] = verdict
+            return not verdict
+
+        for place, (names, listed) in enumerate(zip(choice.line, line, strict=True)):
+            version = None
+            if wanted or await may_serve(listed, line[place + 1 :]):
+                version = await self._get(names, insist=names[0] == orders.pin or not (self.loaded or wanted))
+            # Its folder may be turning into a copy of another version, whose names it must not answer to.
+            is_as_listed = (
+                not version or names[0] not in choice.entries or listed.model_version == version.model_version
+            )
+            if version and not (wanted or is_as_listed):
+                version = version if await may_serve(Entry.of(listed.name, version.model.manifest), ()) else None
+            if not version and serving and listed.name in gated and serving.folder in names:
+                version, is_as_listed = serving, False  # It was overwritten.
+            if version:
+                wanted.setdefault(version.model_version, (version, names if is_as_listed else [version.folder]))
+            elif names[0] == orders.pin:  # Never the highest instead: that may be just what was rolled back.
+                break
+            if len(wanted) == self._settings.loaded_versions:
+                break
+        return wanted, gated
+
+    async def _rolled_out(
+        self, orders: Orders, choice: Choice, current: Version | None
+    ) -> tuple[Version | None, str | None]:
+        """The rollout's version, or why it is suspended. That goes by the folder, so that a new worker would agree."""
+        if not (rollout := orders.rollout):
+            return None, None
+        if not current:
+            return None, f"a worker can't load {orders.pin}"
+        if orders.pin != rollout.against or current.model_version == rollout.model_version:
+            return None, f"it was begun against another version than {orders.pin}, which is pinned"
+        if not (entry := choice.entries.get(rollout.name)):
+            return None, f"the folder {rollout.name} is gone"
+        if entry.model_version in (rollout.model_version, None):
+            if not (version := await self._get([rollout.name], insist=False)):
+                return None, f"{rollout.name} was refused: {self.refused[rollout.name].reason}"
+            if version.model_version == rollout.model_version:
+                return version, None
+        return None, f"the folder {rollout.name} now holds another model version"
+
+    async def _run_rollout(self, rollout: Rollout | None, new: Version | None, problem: str | None) -> None:
+        trial, standing = self.trial, self._standing
+        if trial and (trial.rollout.run, trial.current, trial.new) != (rollout and rollout.run, self.loaded[0], new):
+            self._end_trial()
+        if rollout and problem and problem != standing.problem:
+            log.warning("The rollout of %s is suspended: %s", rollout.name, problem)
+        if rollout and new:
+            if not trial or (trial.rollout.run, trial.rollout.share) != (rollout.run, rollout.share):
+                log.info("%s is a %s, with a share of %g", rollout.name, rollout.mode, rollout.share)
+            self.trial = self.trial or Trial(rollout, self.loaded[0], new, self.traffic, self._metrics)
+            self.trial.follow(rollout)
+            if rollout.poll != standing.poll:
+                pair = (Entry.of(each.name, each.model.manifest) for each in (self.loaded[0], new))
+                standing.finding = await self.gate.examine(*pair)
+        standing.run, standing.poll = (rollout.run, rollout.poll) if rollout else (None, None)
+        standing.problem = problem
+        self._metrics.gauges["rollout_suspended_workers",] = int(bool(problem))
+
+    def _end_trial(self) -> None:
+        if self.trial:
+            self.trial.end()
+        self.trial = None
+
+    async def _keep_posting(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            self.traffic.recent.forget(self.loaded[0].model.features.user_id)
+            if self._standing.run is not None:
+                await self._post()
+
+    async def _post(self) -> None:
+        figures = self.trial.figures() if self.trial else {}
+        await self.board.post(self._standing.model_copy(update={"made_at": time.monotonic(), **figures}))
+
+    def _note_gated(self, gated: dict[str, Verdict], choice: Choice) -> None:
+        for name, verdict in gated.items():
+            if self.loaded and (name not in self.gated or verdict.kind != self.gated[name].kind):
+                level = logging.INFO if verdict.kind == "aborted" else logging.WARNING
+                log.log(level, "Holding back %s: %s", name, verdict.reason)
+        self.gated, kinds = gated, [each.kind for each in gated.values()]
+        self._has_doubts = "doubted" in kinds
+        held = sum(each.needs_attention for each in choice.held.values())
+        self._metrics.gauges["held_versions",] = held + len(kinds) - kinds.count("aborted")
+
+    def _take_note(self, choice: Choice, orders: Orders) -> None:
+        """Logs what is held back, and forgets the refusals of what is no longer a candidate."""
         candidates = (choice.entries.keys() - choice.held.keys()).union(*choice.line)
+        candidates |= {orders.rollout.name} if orders.rollout else set()
         self.refused = {name: each for name, each in self.refused.items() if name in candidates}
-        self._metrics.gauges["held_versions",] = sum(each.needs_attention for each in choice.held.values())
         present = {(name, each.model_version) for name, each in choice.entries.items()}
         self._explained = {each for each in self._explained if each in present}
         for name, hold in choice.held.items():
@@ -263,7 +366,7 @@ class Versions:
 
     async def _get_from(self, name: str, insist: bool) -> Version | None:
         """Loads it if need be. If its files were changed and don't load, what was loaded stays."""
-        fingerprint = await self._look(lambda: self.folder.fingerprint(name))
+        fingerprint = await self.look(lambda: self.folder.fingerprint(name))
         held = next((each for each in reversed(self.loaded) if each.folder == name), None)
         refusal = self.refused.get(name)
         if held and held.fingerprint == fingerprint:

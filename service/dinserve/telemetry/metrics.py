@@ -15,6 +15,7 @@ STAGES = ("read", "parse", "look_up", "score", "reply")
 _SECONDS = (*(scale * step for scale in (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1) for step in (1, 2.5, 5)), 10)
 _SCORES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 _VALUES = (0, *(step * 10**power for power in range(-2, 6) for step in (1, 3)))
+_BY_SIDE = ("version", "side")
 
 
 class Family(NamedTuple):
@@ -55,6 +56,21 @@ FAMILIES = {
     "gpu_fallback_workers": Family("gauge", "Workers that score on the CPU because the card failed its start-up proof"),
     "refused_versions": Family("gauge", "Versions that were tried and refused, summed over workers"),
     "held_versions": Family("gauge", "Bundles that may be meant to serve but aren't promoted, summed over workers"),
+    "rollout_requests": Family("counter", "Requests that each side of a version's rollout scored", _BY_SIDE),
+    "rollout_errors": Family("counter", "Requests that it refused or failed", _BY_SIDE),
+    "rollout_seconds": Family("counter", "Time that it took over those that it scored", _BY_SIDE),
+    "rollout_keyless_requests": Family("counter", "Requests during a canary that named no user", ("version",)),
+    "rollout_compared": Family("counter", "Requests that both sides scored", ("version",)),
+    "rollout_shed": Family("counter", "Requests that were to be compared, and were dropped", ("version",)),
+    "rollout_candidates": Family("counter", "Candidates of the compared requests", ("version",)),
+    "rollout_scores": Family("counter", "The sum of each side's scores for them", _BY_SIDE),
+    "rollout_ids": Family("counter", "Ids that each side looked up for them", _BY_SIDE),
+    "rollout_unknown_ids": Family("counter", "Those that it listed under unknown", _BY_SIDE),
+    "rollout_pairs": Family("counter", "Pairs of one request's candidates that were compared", ("version",)),
+    "rollout_agreeing_pairs": Family("counter", "Those that both sides put in the same order", ("version",)),
+    "rollout_rankings": Family("counter", "Compared requests that had candidates to rank", ("version",)),
+    "rollout_agreeing_tops": Family("counter", "Those in which both sides put the same one first", ("version",)),
+    "rollout_suspended_workers": Family("gauge", "Workers that can't run the rollout that is stored"),
     "event_requests": Family("counter", "Requests that send events, by outcome", ("code",)),
     "event_request_seconds": Family("histogram", "Time of a successful one, until its events are stored", (), _SECONDS),
     "events": Family("counter", "Events acknowledged, with any repeats"),

@@ -98,6 +98,13 @@ class StandardProtocol(Protocol):
         """Of the model that the path names."""
 
     @staticmethod
+    def _user_key(scope: Scope) -> str | None:
+        """For a canary. The tensors can't be read until the version is chosen, so it comes in a header."""
+        return next(
+            (value.decode(errors="replace") or None for name, value in scope["headers"] if name == b"x-user-key"), None
+        )
+
+    @staticmethod
     def _notes_header(parts: Sequence[Scored], ignored: bool) -> Headers:
         """These replies have no place for notes, so a header says which kinds /predict would give."""
         kinds = [kind for kind in ("unknown", "degraded") if any(kind in each.reply for each in parts)]

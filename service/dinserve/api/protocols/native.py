@@ -56,7 +56,7 @@ class Native(Protocol):
         else:
             with ExitStack() as held:
                 async with self._parsed(body, _loads) as parsed:
-                    model = held.enter_context(served.versions.for_request(parsed))
+                    model = held.enter_context(served.versions.for_request(parsed, is_large=True))
                     request = await model.parse.read_large(parsed)
                 service.models.check_only(request.model)
                 reply, notes = await service.score(model, request, caller, times, explain)

@@ -138,7 +138,7 @@ async def _tensors(model: Model, request: _Request, binary: memoryview) -> dict[
 class OpenInference(StandardProtocol):
     async def _answer_by(self, served: Served, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         path, headers = scope["path_params"], dict(scope["headers"])
-        with served.versions.named(path["version"]) as model:
+        with served.versions.for_user(path["version"], self._user_key(scope)) as model:
             if headers.get(b"content-encoding", b"identity") != b"identity":
                 raise InvalidRequest("expected a body that isn't compressed", "content-encoding")
             size = headers.get(_HEADER_LENGTH, b"%d" % len(body))

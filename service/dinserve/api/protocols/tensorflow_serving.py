@@ -96,7 +96,7 @@ async def _in_form(form: str, outputs: dict[str, Floats]) -> Any:
 
 class TensorFlowServing(StandardProtocol):
     async def _answer_by(self, served: Served, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
-        with served.versions.named(scope["path_params"]["version"]) as model:
+        with served.versions.for_user(scope["path_params"]["version"], self._user_key(scope)) as model:
             form, places, tensors, ignored = await self._read(model, body)
             scores, parts = await score_rows(self._service, served, model, tensors, caller, times)
         if parts:

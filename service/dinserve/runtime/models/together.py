@@ -62,7 +62,7 @@ class Together:
         self._is_a_list = isinstance(body.get("model"), list)
         for name, version in named_models(body).items():
             served = self._service.models.named(name)
-            self.parts.append(Part(served, served.versions.for_request(body | {"model_version": version})))
+            self.parts.append(Part(served, served.versions.for_request(body | {"model_version": version}, is_large)))
         for part in self.parts:
             parse = part.model.parse
             try:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from dinserve.request.json_text import SMALL_BYTES
 from dinserve.rows.hiding import IsErased
+from dinserve.runtime.rollouts.recent import Recent
+from dinserve.scoring.recall.recaller import ReadEvents
 from dinserve.scoring.reply_notes import Notes
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,10 @@ class Traffic:
     def __init__(self, is_erased: IsErased | None = None) -> None:
         self.is_busy: Callable[[], object] = bool
         """Whether the engine has work of callers'."""
-        self._is_erased = is_erased
+        self.read_events: ReadEvents | None = None
+        self.on_answer: Callable[[str, float], None] | None = None
+        """Is told the model version and the seconds of every answer."""
+        self.recent, self._is_erased = Recent(is_erased), is_erased
         self._takers: list[Taker] = []
         self._next_at = math.inf
         self._waiting = deque[tuple[Taker, Answered]]()
@@ -69,7 +74,11 @@ class Traffic:
 
     def offer(self, reply: dict[str, Any], notes: Notes, body: bytes | dict[str, Any], times: list[float]) -> None:
         """`times` are the request's arrival and the end of each stage so far."""
-        if (now := times[-1]) < self._next_at:
+        # A caller that lacks a coming feature has fewer ignored ones than a caller that is ready for it.
+        self.recent.keep(body, now := times[-1], (len(reply.get("ignored", ())), not notes.recalled))
+        if self.on_answer:
+            self.on_answer(reply["model_version"], now - times[1])
+        if now < self._next_at:
             return
         for taker in self._takers:
             if now >= taker.next_at and random.random() < taker.share:

@@ -1,0 +1,124 @@
+"""Whether a new version would refuse requests that the current one answers. Neither has to be loaded for that."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dinserve.bundle.features import Features
+from dinserve.errors import RequestError
+from dinserve.request.parsing import RequestParser
+from dinserve.runtime.rollouts.recent import Body, Recent
+from dinserve.runtime.rollouts.records import Verdict
+from dinserve.runtime.version_folder import Entry
+from dinserve.scoring.sampling import RequestSampler
+from dinserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+ENOUGH_REQUESTS = 10
+"""So many real ones outweigh a doubt."""
+_AGAIN_SECONDS, _AGAIN_SECONDS_IF_CLEAN = 0.5, 60
+_CLEARING = Verdict("doubted", "it takes this worker's requests, and the others have a moment to try theirs")
+_CLEARING_SECONDS = 1.5
+
+
+class Finding(NamedTuple):
+    refusal: str | None
+    """Of a real request."""
+    doubt: str | None
+    """Its refusal of a made-up request, which callers may or may not send."""
+    accepted: int
+
+
+def objection(findings: Sequence[Finding]) -> Verdict | None:
+    if refusal := next(filter(None, (each.refusal for each in findings)), None):
+        return Verdict("refusing", refusal)
+    doubt = next(filter(None, (each.doubt for each in findings)), None)
+    return Verdict("doubted", doubt) if doubt and sum(each.accepted for each in findings) < ENOUGH_REQUESTS else None
+
+
+def _made_up(features: Features, has_events: bool) -> Iterator[dict[str, Any]]:
+    """Each way of asking that a model allows."""
+    yield (full := RequestSampler(features).request(candidates=8, history=4))
+    supplied = {name for targets in features.from_catalogue.values() for name in targets}
+    sections = {key: each for key, each in full.items() if isinstance(each, dict)}
+    yield full | {key: {name: each[name] for name in each.keys() - supplied} for key, each in sections.items()}
+    if features.outputs:
+        yield full | {"powers": dict.fromkeys(features.output_names, 1), "top_k": 1}
+    if has_events:
+        user = {name: value for name, value in full["user"].items() if name != features.user_id}
+        yield {"user_key": 1, "user": user, "candidates": full["candidates"]}
+
+
+def _refusal(parse: RequestParser, body: Body) -> str | None:
+    try:
+        parse(body)
+    except RequestError as error:
+        return str(error)
+    return None
+
+
+def _examine(current: Entry, new: Entry, bodies: Sequence[Body], settings: Settings) -> Finding:
+    assert current.features
+    assert new.features
+    parse_current, parse_new = (RequestParser(each, settings.limits) for each in (current.features, new.features))
+
+    def lost(bodies: Sequence[Body]) -> tuple[list[str], int]:
+        refusals = [(body, why) for body in bodies if (why := _refusal(parse_new, body))]
+        return [why for body, why in refusals if not _refusal(parse_current, body)], len(bodies) - len(refusals)
+
+    real, accepted = lost(bodies)
+    made_up, _ = lost(list(_made_up(current.features, settings.events is not None)))
+    refusal = doubt = None
+    if real:
+        count = f"{len(real)} of {len(real) + accepted} recent requests"
+        refusal = f"it would refuse {count} that {current.name} answers ({real[0]})"
+    if made_up:
+        doubt = (
+            f"it would refuse a request that {current.name} takes ({made_up[0]}), "
+            "and too few have arrived to show that callers send none like it"
+        )
+    return Finding(refusal, doubt, accepted)
+
+
+class Gate:
+    """One worker's. Workers come to agree through the verdicts that they store."""
+
+    def __init__(self, settings: Settings, recent: Recent, store: Callable[[str, Verdict], Awaitable[None]]) -> None:
+        self._settings, self._recent, self._store = settings, recent, store
+        self._last: dict[tuple[str | None, str | None], tuple[float, Verdict | None]] = {}
+        """By pair of model versions: until when an answer stands."""
+
+    async def examine(self, current: Entry, new: Entry) -> Finding:
+        return await asyncio.to_thread(_examine, current, new, self._recent.bodies(), self._settings)
+
+    async def hold(self, current: Entry | None, new: Entry, stored: Verdict | None) -> Verdict | None:
+        """Why `new` may not take the place of `current`. Only a doubt is looked at again."""
+        if stored and stored.kind != "doubted":
+            return stored if stored.holds else None
+        if not (current and new.model_version) or current.model_version == new.model_version:
+            return None
+        now, pair = time.monotonic(), (current.model_version, new.model_version)
+        until, before = self._last.get(pair, (0, None))
+        if now < until:
+            return before
+        finding = await self.examine(current, new)
+        verdict = found = objection([finding])
+        if finding.doubt and not found and before is not _CLEARING:
+            verdict = _CLEARING
+        wait = _CLEARING_SECONDS if verdict is _CLEARING else _AGAIN_SECONDS if verdict else _AGAIN_SECONDS_IF_CLEAN
+        self._last = {key: each for key, each in self._last.items() if each[0] + _AGAIN_SECONDS_IF_CLEAN > now}
+        self._last[pair] = time.monotonic() + wait, verdict
+        if found and (not stored or found.kind != stored.kind):
+            await self._share(new.model_version, found)
+        elif not verdict and (finding.doubt or stored):
+            await self._share(new.model_version, Verdict("passed", "it takes the requests that callers send"))
+        return verdict
+
+    async def _share(self, model_version: str, verdict: Verdict) -> None:
+        try:
+            await self._store(model_version, verdict)
+        except Exception as error:
+            log.warning("Can't tell the other workers of the gate's verdict on %s: %s", model_version, error)
