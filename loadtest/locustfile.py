@@ -14,7 +14,7 @@ from locust import FastHttpUser, events, task
 
 from dinserve.bundle.features import Features
 from dinserve.telemetry.request_log import read_request_log
-from loadtest.traffic.workloads import WORKLOADS, request_bodies
+from loadtest.traffic.workloads import WORKLOADS, requests
 
 _DISTINCT_REQUESTS = 500
 
@@ -22,6 +22,7 @@ _DISTINCT_REQUESTS = 500
 def _add_options(parser: Any) -> None:
     parser.add_argument("--workload", choices=list(WORKLOADS), default="standard", help="the size of requests")
     parser.add_argument("--replay", default="", help="a request log's folder or file, to send instead")
+    parser.add_argument("--model", default="", help="which one, on a server that has several")
     parser.add_argument("--api-key", default="", env_var="LOCUST_API_KEY", is_secret=True)
 
 
@@ -38,16 +39,20 @@ class AdRanker(FastHttpUser):
     def on_start(self) -> None:
         options = self.environment.parsed_options
         self._headers = {"Content-Type": "application/json", "X-API-Key": options.api_key}
-        model = self.client.get("/model", headers=self._headers).json()
-        run = model["model_version"], options.replay or options.workload
+        named = {"model": options.model} if options.model else {}
+        model = self.client.get("/model", params=named, headers=self._headers).json()
+        run = f"{options.model} {model['model_version']}", options.replay or options.workload
         if run not in self._traffic:
             if options.replay:
                 records = read_request_log(Path(options.replay))
+                records = (each for each in records if each.get("model", options.model) == options.model)
                 self._traffic[run] = [(_for_any_version(each["request"]), len(each["scores"])) for each in records]
             else:
                 features, workload = Features.model_validate(model["features"]), WORKLOADS[options.workload]
-                bodies = request_bodies(features, workload, _DISTINCT_REQUESTS, seed=None)
-                self._traffic[run] = [(body.decode(), workload.candidates) for body in bodies]
+                bodies = requests(features, workload, _DISTINCT_REQUESTS, seed=None)
+                self._traffic[run] = [
+                    (json.dumps(named | body, separators=(",", ":")), workload.candidates) for body in bodies
+                ]
         self._requests = self._traffic[run]
 
     @task

@@ -9,8 +9,8 @@ from dinserve import errors
 from dinserve.api.post_endpoint import DEADLINE_HEADER
 from dinserve.api.protocols.events import EVENTS_PATH
 from dinserve.events.event import BODY_SCHEMA
+from dinserve.request.joint_reply import FOR_EACH_MODEL
 from dinserve.request.schema import request_schema
-from dinserve.request.several_models import FOR_EACH_MODEL
 from dinserve.runtime.service import Service
 from dinserve.scoring.model import Model
 

@@ -44,6 +44,8 @@ class Options(TypedDict, total=False):
     alpha: float
     powers: Mapping[str, float]
     top_k: int
+    model: str | Sequence[str]
+    """On a server with several. With a list, each is under `outputs` and `models`."""
     model_version: str
     deadline: float
     """Seconds for the whole call, with its retries and its parts."""

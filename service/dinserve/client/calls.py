@@ -66,8 +66,8 @@ class Session:
         while True:
             try:
                 replies = yield from self._in_parts(path, body, deadline)
-            except VersionNotLoaded:
-                if "model_version" in body:
+            except VersionNotLoaded as error:
+                if "model_version" in body or error.field == "model":
                     raise
                 continue  # The model was swapped between two parts.
             return Prediction.joined(replies, Ranking.asked_for(body))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dinserve.arrays import Floats, Ints
 from dinserve.errors import DinserveError
+from dinserve.request.joint_reply import own_reply
 from dinserve.request.ranking import Ranking
 
 
@@ -32,7 +33,7 @@ class AccessDenied(ClientError):
 
 
 class VersionNotLoaded(ClientError):
-    """The server doesn't have the `model_version` that was asked for."""
+    """The server doesn't have the `model` or the `model_version` that was asked for."""
 
 
 class Unavailable(ClientError):
@@ -80,6 +81,8 @@ class Prediction:
     """Empty unless the model names its outputs."""
     values: Values | None = None
     """Only from `explain`."""
+    models: dict[str, "Prediction"] = field(default_factory=dict)
+    """If a list of models was named: each one's own."""
 
     @classmethod
     def joined(cls, replies: Sequence[dict[str, Any]], ranking: Ranking | None) -> Self:
@@ -119,5 +122,9 @@ class Prediction:
             attention,
             outputs=outputs,
             values=values,
+            models={
+                name: cls.joined([own_reply(each, name) for each in replies], None)
+                for name in replies[0].get("models", ())
+            },
             **ranking.of(scores, outputs) if ranking else {},
         )

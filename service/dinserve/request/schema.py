@@ -1,6 +1,6 @@
 """The pydantic schema of one model's /predict body: it settles each value's type, and describes the API."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -211,21 +211,25 @@ class BodyValidator:
     def __call__(self, body: bytes | dict[str, Any]) -> dict[str, Any]:
         try:
             if isinstance(body, dict):
-                sections: dict[str, Any] = self._columns_first.validate_python(body)
+                sections: dict[str, Any] = self._from_columns(body, SchemaValidator.validate_python)
             else:  # Trying the wrong form costs a copy of all the candidates.
                 many_objects = body.count(b"{") > _OBJECTS_WITH_COLUMNS
-                sections = self._rows_first.validate_json(body) if many_objects else self._from_columns(body)
+                sections = (
+                    self._rows_first.validate_json(body)
+                    if many_objects
+                    else self._from_columns(body, SchemaValidator.validate_json)
+                )
                 check_text(body)
         except ValidationError as error:
             raise explained(error) from None
         _check_sections(sections)
         return sections
 
-    def _from_columns(self, body: bytes) -> Any:
+    def _from_columns(self, body: Any, validate: Callable[[SchemaValidator, Any], Any]) -> Any:
         try:
-            return self._quick.validate_json(body)
+            return validate(self._quick, body)
         except ValidationError:
-            return self._columns_first.validate_json(body)
+            return validate(self._columns_first, body)
 
     async def in_steps(self, body: dict[str, Any], made: list[Pieces]) -> dict[str, Any]:
         """The same for a large body, whose long lists are `Pieces`. Each step is validated as a body of its own.

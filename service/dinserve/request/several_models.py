@@ -1,4 +1,4 @@
-"""A request that names a list of models: the keys that concern them all, and their joint reply."""
+"""A request that names a list of models: the keys that concern them all."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,26 +7,18 @@ from pydantic import ValidationError
 from pydantic_core import SchemaValidator
 from pydantic_core import core_schema as schema
 
-from dinserve.arrays import Floats
 from dinserve.bundle.features import Features
 from dinserve.errors import InvalidRequest
+from dinserve.request.joint_reply import VERSION_SEPARATOR, output_name
 from dinserve.request.ranking import Ranking
 from dinserve.request.schema import MODEL_FIELD, POWER, VERSION_FIELD, explained
 
-VERSION_SEPARATOR = ","
-"""In `model_version`, which has an entry for each model in a list."""
-_OUTPUT_SEPARATOR = "/"
-FOR_EACH_MODEL = ("model_version", "unknown", "degraded", "attention", "values")
 _powers = schema.typed_dict_field(
     schema.nullable_schema(schema.dict_schema(schema.str_schema(), POWER, fail_fast=True)), required=False
 )
 _validate = SchemaValidator(
     schema.typed_dict_schema({"model": MODEL_FIELD, "model_version": VERSION_FIELD, "powers": _powers})
 ).validate_python
-
-
-def output_name(model: str, output: str) -> str:
-    return f"{model}{_OUTPUT_SEPARATOR}{output}"
 
 
 def named_models(body: dict[str, Any]) -> dict[str | None, str | None]:
@@ -62,39 +54,3 @@ def check_ranking(ranking: Ranking, count: int, models: Mapping[str, Features]) 
         raise InvalidRequest(f"missing; expected it to rank by several models, such as {{{example}}}", "powers")
     named = (output_name(name, each) for name, features in models.items() for each in features.output_names)
     ranking.check(count, [*models, *named])
-
-
-def joined_reply(replies: Mapping[str, dict[str, Any]], ranking: Ranking | None) -> dict[str, Any]:
-    """Of each model's own. Its notes are theirs together, so that a caller who heeds those misses nothing."""
-    outputs: dict[str, Floats] = {}
-    for name, own in replies.items():
-        outputs[name] = own["scores"]
-        for output, values in own.get("outputs", {}).items():
-            outputs[output_name(name, output)] = values
-    first, *others = replies.values()
-    reply = {
-        "scores": first["scores"],
-        "model_version": VERSION_SEPARATOR.join([each["model_version"] for each in replies.values()]),
-        "outputs": outputs,
-        "models": {name: {key: own[key] for key in FOR_EACH_MODEL if key in own} for name, own in replies.items()},
-    }
-    if ranking:
-        reply |= ranking.of(first["scores"], outputs)
-    for key in ("unknown", "degraded"):
-        if notes := [each[key] for each in replies.values() if key in each]:
-            reply[key] = _united(notes, in_order=key == "degraded")
-    if ignored := first.get("ignored"):
-        by_all = set(ignored).intersection(*(each.get("ignored", ()) for each in others))
-        if by_all:
-            reply["ignored"] = [name for name in ignored if name in by_all]
-    return reply
-
-
-def _united(notes: list[dict[str, list[Any]]], in_order: bool) -> dict[str, list[Any]]:
-    united = dict(notes[0])
-    for own in notes[1:]:
-        for key, values in own.items():
-            if united.setdefault(key, values) != values:
-                both = {str(each): each for each in (*united[key], *values)}.values()  # 52 and "52" are one id.
-                united[key] = sorted(both) if in_order else list(both)
-    return united

@@ -51,9 +51,13 @@ function report(error) {
   byId("results").classList.toggle("stale", Boolean(error));
 }
 
-async function loadModel() {
-  model = await call("model");
-  byId("model").textContent = `Model ${model.model_version}: ${model.description}`;
+// Among several models: the first that the request names, or else the first in service.
+async function loadModel(named) {
+  const { several, models } = await call("models");
+  const name = several && ([named].flat()[0] ?? (models.find((each) => !each.problem) ?? models[0]).name);
+  model = await call(name ? `model?model=${encodeURIComponent(name)}` : "model");
+  const others = several ? ` This server's models: ${models.map((each) => each.name).join(", ")}.` : "";
+  byId("model").textContent = `Model ${name ? `${name}, ` : ""}${model.model_version}: ${model.description}${others && `.${others}`}`;
 }
 
 async function score(text, { remember = true } = {}) {
@@ -61,7 +65,10 @@ async function score(text, { remember = true } = {}) {
   editor.value = text;
   try {
     const reply = await call("explain", text);
-    if (reply.model_version !== model.model_version) await loadModel();
+    const named = parse(text).model;
+    const first = reply.models?.[named[0]] ?? reply;
+    reply.attention = first.attention;
+    if (first.model_version !== model.model_version) await loadModel(named);
     if (turn !== latest) return;
     const before = shown;
     shown = { text, request: parse(text), reply };

@@ -80,7 +80,8 @@ class Native(Protocol):
                     name: orjson.Fragment(reply_to_json(await _with_long_notes_written(own)))
                     for name, own in models.items()
                 }
-        parts = [Scored(each.reply, each.notes, body, each.served) for each in together.parts]
+        ranked = {key: reply[key] for key in ("ecpm", "order") if key in reply}  # The log must say what was shown.
+        parts = [Scored(each.reply | ranked, each.notes, body, each.served) for each in together.parts]
         return Answer(reply_to_json(reply), JSON, parts)
 
     @staticmethod

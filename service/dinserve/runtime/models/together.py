@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from dinserve.errors import InvalidRequest, RequestError
 from dinserve.events.record import Past
+from dinserve.request.joint_reply import joined_reply
 from dinserve.request.parsing import Request
-from dinserve.request.several_models import check_ranking, joined_reply, named_models
+from dinserve.request.several_models import check_ranking, named_models
 from dinserve.runtime.models.served import Served
 from dinserve.runtime.service import Service
 from dinserve.runtime.waiting_client import Caller
