@@ -1,7 +1,7 @@
 """Load for whatever model a server holds, which it asks for at GET /model.
 
 locust -f loadtest/locustfile.py --host http://127.0.0.1:8000 [--workload small|standard|large]
-    [--replay LOG] [--api-key KEY]
+    [--replay LOG] [--model NAME] [--api-key KEY]
 """
 
 import json
@@ -50,9 +50,7 @@ class AdRanker(FastHttpUser):
             else:
                 features, workload = Features.model_validate(model["features"]), WORKLOADS[options.workload]
                 bodies = requests(features, workload, _DISTINCT_REQUESTS, seed=None)
-                self._traffic[run] = [
-                    (json.dumps(named | body, separators=(",", ":")), workload.candidates) for body in bodies
-                ]
+                self._traffic[run] = [(orjson.dumps(named | each).decode(), workload.candidates) for each in bodies]
         self._requests = self._traffic[run]
 
     @task

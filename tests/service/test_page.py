@@ -78,3 +78,15 @@ def test_an_own_graphs_entry_is_removed_with_its_numbers(page, serve, feed, tmp_
     page.locator(".heat button").first.click()
     scores, _ = feed.scored(feed_request(seen=[99, 4, 8], dwell=[0.25, 0.0, 3.5]))
     expect(page.locator(".score")).to_have_text([f"{each:.4f}" for each in sorted(scores, reverse=True)])
+
+
+def test_a_folder_of_models(page, serve, tmp_path):
+    for name in ("ctr", "cvr"):
+        shutil.copytree(DEMO_BUNDLE, tmp_path / name / "v1")
+    page.goto(serve(tmp_path).url)
+    expect(page.locator("#model")).to_contain_text("Model ctr")
+    expect(page.locator(".score")).to_have_count(3)
+    page.get_by_label("Request").fill(json.dumps(DEMO_REQUEST | {"model": ["cvr", "ctr"]}))
+    page.get_by_label("Request").press("Control+Enter")
+    expect(page.locator(".ranking thead")).to_contain_text("cvrctr")
+    expect(page.locator(".heat td")).to_have_count(5 * 6)
