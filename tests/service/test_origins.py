@@ -127,7 +127,18 @@ def test_a_thin_server_with_updates_events_and_keys(stocked_shop, redis_server, 
     updater.update(items={45: {"price": 3.0}})
     number = updater.update(rows={"item_id": {22: [0.1] * 16}})
     options = ["--redis-timeout-ms", 2000, "--unavailable-rows", "zeros", "--events", tmp_path / "events.db"]
-    options += ["--api-keys", "scorer", "--admin-key", "admin", "--workers", 1, "--max-candidates", 2]
+    options += [
+        "--api-keys",
+        "scorer",
+        "--admin-key",
+        "admin",
+        "--workers",
+        1,
+        "--max-candidates",
+        2,
+        "--cache-rows",
+        0,
+    ]
     server, user = serve(tmp_path / "thin", *redis, *options), shop_request()["user"]
     admin, scorer = (Client(server.url, api_key=key, deadline=30, trust_env=False) for key in ("admin", "scorer"))
     with admin, scorer:

@@ -10,7 +10,7 @@ import polars as pl
 
 from dinexport.offline.as_sent import raw_values
 from dinexport.offline.labels import probabilities
-from dinexport.offline.periods import in_period
+from dinexport.offline.periods import Summaries, in_period
 from dinexport.offline.questions import Choices, Question, Questions
 from dinexport.tables.times import SECOND, moment_text
 from dinexport.training.config import Config, read_config
@@ -21,7 +21,6 @@ from dinexport.training.data.splits import period_starts
 from dinserve.arrays import Ints
 from dinserve.bundle.features import Feature, Features, IdFeature, MultiIdFeature
 from dinserve.bundle.features.recall import Column, TiedHistory
-from dinserve.bundle.reader import Bundle
 from dinserve.errors import DinserveError
 
 _ROWS_AT_ONCE = 1000
@@ -126,7 +125,7 @@ class _Requests:
                     "candidates": {name: each[start:end] for name, each in inputs.items()},
                     "now": int(times[start]) / SECOND,
                 }
-                yield Question(f"a row of {moment_text(int(times[start]))}", request)
+                yield Question(f"a row of {moment_text(int(times[start]))}", end - start, request)
 
 
 def _users(events: Events) -> Ids:
@@ -153,18 +152,16 @@ def _labels(features: Features, config: Config, events: Events, rows: Ints) -> t
     )
 
 
-def from_config(path: Path, bundle: Bundle, choices: Choices) -> tuple[Questions, list[str]]:
+def from_config(path: Path, features: Features, choices: Choices, summaries: Summaries) -> tuple[Questions, list[str]]:
     """Also the attributes that its files have, for which the catalogue must not stand in."""
     choices.refuse("a training config, which names its own columns", "label", "group")
-    config, features = read_config(path), bundle.manifest.features
+    config = read_config(path)
     if choices.weight is not None:
         config = config.model_copy(update={"log": config.log.model_copy(update={"weight": choices.weight or None})})
     events = read_events(config, choices.data or path.parent, choices.keep)
     requests, rows = _Requests(features, config, events), np.flatnonzero(events.labels >= 0)
     times = events.times[rows]
-    rows = rows[
-        in_period(times, bundle.summary(), choices.since, choices.until, lambda: period_starts(times, config)[1])
-    ]
+    rows = rows[in_period(times, summaries, choices.since, choices.until, lambda: period_starts(times, config)[1])]
     users = pl.Series(config.log.user, raw_values(_users(events), rows), pl.String)
     own = [
         users,

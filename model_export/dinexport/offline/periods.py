@@ -1,7 +1,7 @@
 """Which dated rows judge or calibrate a model. Those that taught it, or chose its epoch, would flatter it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 _FOREVER = np.iinfo(np.int64).max
 
+type Summaries = Sequence[Summary | None]
+"""One for each model that the rows must be new to. None if its bundle doesn't record its training."""
+
 
 class EmptyPeriod(DinserveError):
     """No row is in it."""
@@ -30,19 +33,23 @@ def _span(times: Ints) -> str:
     return f"from {moment_text(int(times.min()))} to {moment_text(int(times.max()))}"
 
 
+def _first_unseen(summary: Summary | None, otherwise: Callable[[], int]) -> tuple[int, str]:
+    if summary and summary.test:
+        return round(summary.test.first * SECOND), " Earlier ones are from before the model's test."
+    if summary:
+        return round(summary.training.last * SECOND) + 1, " The model was trained on earlier ones."
+    return otherwise(), " The bundle doesn't say which rows it was trained on."
+
+
 def in_period(
-    times: Ints, summary: Summary | None, since: str | None, until: str | None, otherwise: Callable[[], int]
+    times: Ints, summaries: Summaries, since: str | None, until: str | None, otherwise: Callable[[], int]
 ) -> NDArray[np.bool_]:
-    """`since` and `until` are the flags. `otherwise` gives the start where neither they nor a summary do."""
-    learnt = round(summary.training.last * SECOND) if summary else -_FOREVER
+    """`since` and `until` are the flags. `otherwise` gives a model's start where neither they nor its summary do."""
+    learnt = max((round(each.training.last * SECOND) for each in summaries if each), default=-_FOREVER)
     if since:
         start, reason = _moment("--since", since), ""
-    elif summary and summary.test:
-        start, reason = round(summary.test.first * SECOND), " Earlier ones are from before the model's test."
-    elif summary:
-        start, reason = learnt + 1, " The model was trained on earlier ones."
     else:
-        start, reason = otherwise(), " The bundle doesn't say which rows it was trained on."
+        start, reason = max(_first_unseen(each, otherwise) for each in summaries)
     chosen: NDArray[Any] = (times >= start) & (times < (end := _moment("--until", until) if until else _FOREVER))
     if not chosen.any():
         period = f"from {moment_text(start)} on" + (f" and before {moment_text(end)}" if until else "")
@@ -50,7 +57,7 @@ def in_period(
             f"the rows run {_span(times)}, and there are none {period}.{reason} "
             "Add newer rows, or name a period with --since and --until"
         )
-    reason = "" if summary and times.min() >= start else reason
+    reason = "" if all(summaries) and times.min() >= start else reason
     log.info("Counting the %s rows %s.%s", f"{chosen.sum():,}", _span(times[chosen]), reason)
     if old := int((times[chosen] <= learnt).sum()):
         log.warning(

@@ -7,19 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
 from dinexport.offline.labels import default_columns, label_columns, logged_labels
 from dinexport.offline.logged_requests import Candidates, Record, cell_text, records_in
-from dinexport.offline.periods import EmptyPeriod, in_period
+from dinexport.offline.periods import EmptyPeriod, Summaries, in_period
 from dinexport.tables import joined
 from dinexport.tables.cells import as_flags, as_ids, as_weights, refuse
 from dinexport.tables.columns import plain
 from dinexport.tables.table_file import about, read_every_row
 from dinexport.tables.table_requests import columns_for, table_requests
-from dinexport.tables.times import as_times
+from dinexport.tables.times import SECOND, as_times
+from dinserve.arrays import Ints
 from dinserve.bundle.features import Features
-from dinserve.bundle.summary import Summary
 from dinserve.errors import DinserveError, TableError
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Choices(NamedTuple):
 
 class Question(NamedTuple):
     place: str
+    candidates: int
     body: bytes | dict[str, Any] | None
     rows: range = range(0)
     """Of a table. Empty ones have no body."""
@@ -69,6 +71,8 @@ class Questions(NamedTuple):
     """What the output is sorted by, if not by that order."""
     counted: pl.Series | None = None
     """Whose labels count, if not everyone's."""
+    requests: pl.Series | None = None
+    """Which of a caller's requests each was in, if the file says."""
 
 
 def _carried_from(record: Record, candidates: Candidates, name: str) -> list[str | None] | None:
@@ -80,8 +84,28 @@ def _carried_from(record: Record, candidates: Candidates, name: str) -> list[str
     return next(([cell_text(each[name])] * candidates.count for each in holders), None)
 
 
-def from_log(path: Path, features: Features, choices: Choices) -> Questions:
-    choices.refuse("a request log", "weight", "data", "since", "until")
+def _in_period(times: Ints, summaries: Summaries, choices: Choices) -> pl.Series:
+    try:
+        return pl.Series(in_period(times, summaries, choices.since, choices.until, lambda: int(times.min())))
+    except EmptyPeriod as error:
+        log.warning("No label counts: %s", error)
+        return pl.repeat(False, len(times), eager=True)
+
+
+def _time_of(record: Record) -> int | None:
+    """As a joined table would have it."""
+    given: tuple[Any, Any] = (_request_key(record, "now"), record.get("time"))
+    return next((round(each * SECOND) for each in given if type(each) in (int, float) and abs(each) < 2**40), None)
+
+
+def _request_key(record: Record, key: str) -> Any:
+    return record["request"].get(key) if isinstance(record["request"], dict) else None
+
+
+def from_log(path: Path, features: Features, choices: Choices, summaries: Summaries = ()) -> Questions:
+    """With `summaries`, and a time in each record, only the labels of the period count."""
+    choices.refuse("a request log", "weight", "data")
+    times = list[int | None]()
     questions, numbers, groups, weights = list[Question](), list[int](), list[str](), list[float]()
     labels, kept = defaultdict[int, list[Any]](list), {name: list[str | None]() for name in choices.keep}
     unseen = set(kept)
@@ -101,12 +125,16 @@ def from_log(path: Path, features: Features, choices: Choices) -> Questions:
             unseen -= {name} if found is not None else set()
             cells += found or [None] * count
         numbers += [number] * count
-        groups += [str(record.get("group", f"request {number}"))] * count
+        user = _request_key(record, "user_key")
+        groups += [str(record.get("group", f"request {number}" if user is None else user))] * count
+        times += [_time_of(record)] * count
         weights += [weight] * count
         reply = last_update, record.get("model_version"), record.get("scores"), record.get("outputs")
-        questions.append(Question(f"record {number}", json.dumps(record["request"]).encode(), range(0), *reply))
+        questions.append(Question(f"record {number}", count, json.dumps(record["request"]).encode(), range(0), *reply))
     if unseen and questions:
         raise DinserveError(f"--keep {min(unseen)}: no record or request of {path} has it")
+    if not (is_dated := summaries and labels and times and None not in times):
+        choices.refuse("this request log", "since", "until")
     count, counted = len(numbers), pl.Series(weights, dtype=pl.Float64)
     return Questions(
         questions,
@@ -120,6 +148,8 @@ def from_log(path: Path, features: Features, choices: Choices) -> Questions:
         dict.fromkeys(labels, counted) if choices.weight is None and (counted != 1).any() else {},
         pl.Series(groups, dtype=pl.String),
         [pl.Series("record", numbers, pl.Int64), *(pl.Series(name, each, pl.String) for name, each in kept.items())],
+        counted=_in_period(np.array(times), summaries, choices) if is_dated else None,
+        requests=pl.Series(numbers, dtype=pl.Int64),
     )
 
 
@@ -131,25 +161,21 @@ def _labels(cells: pl.Series) -> pl.Series:
 def _table_questions(path: Path, table: pl.DataFrame, features: Features) -> Iterator[Question]:
     with about(path):
         for rows, request in table_requests(table, features):
-            yield Question(f"the rows from {rows.start + 1}", json.dumps(request).encode() if request else None, rows)
+            body = json.dumps(request).encode() if request else None
+            yield Question(f"the rows from {rows.start + 1}", len(rows), body, rows)
 
 
-def _counted(table: pl.DataFrame, features: Features, summary: Summary | None, choices: Choices) -> pl.Series | None:
+def _counted(table: pl.DataFrame, features: Features, summaries: Summaries, choices: Choices) -> pl.Series | None:
     """A joined table is dated, and its parts may overlap."""
     if joined.SAMPLED_BY not in table or joined.NOW not in table or table.is_empty():
         choices.refuse("a table that `join` didn't write", "since", "until")
         return None
-    times = as_times(table[joined.NOW], unix_expected=True).to_numpy()
-    try:
-        chosen = pl.Series(in_period(times, summary, choices.since, choices.until, times.min))
-    except EmptyPeriod as error:
-        log.warning("No label counts: %s", error)
-        chosen = pl.repeat(False, len(table), eager=True)
+    chosen = _in_period(as_times(table[joined.NOW], unix_expected=True).to_numpy(), summaries, choices)
     item = features.item_id
     return chosen & joined.newest_copies(table, item) if item and item in table else chosen
 
 
-def from_table(path: Path, features: Features, choices: Choices, summary: Summary | None) -> Questions:
+def from_table(path: Path, features: Features, choices: Choices, summaries: Summaries) -> Questions:
     choices.refuse("a table", "data")
     required, optional = columns_for(features)
     named, read = label_columns(choices.label, features), [*required, *optional]
@@ -169,10 +195,11 @@ def from_table(path: Path, features: Features, choices: Choices, summary: Summar
         if choices.weight:
             weights = {output: as_weights(table[choices.weight], each.is_not_null()) for output, each in labels.items()}
         group = next((as_ids(table[name]) for name in groups if name in table), None)
-        carried, counted = [table[name] for name in choices.keep], _counted(table, features, summary, choices)
+        carried, counted = [table[name] for name in choices.keep], _counted(table, features, summaries, choices)
+        requests = table.get_column(joined.REQUEST_ID, default=None)
         table = joined.with_unsent_lists_null(table, set(optional) & set(features.padding_of))
         # A row that has only a label or a group is a candidate with null features, and one that has nothing is empty.
         table = table.select(name for name in dict.fromkeys([*read, *columns, *groups]) if name in table)
     return Questions(
-        _table_questions(path, table, features), len(table), labels, weights, group, carried, None, counted
+        _table_questions(path, table, features), len(table), labels, weights, group, carried, None, counted, requests
     )

@@ -3,8 +3,10 @@
 import logging
 import re
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from tqdm import tqdm
 from dinexport.evaluation import evaluate, summary
 from dinexport.offline.labels import probabilities
 from dinexport.offline.logged_requests import is_request_log
+from dinexport.offline.periods import Summaries
 from dinexport.offline.questions import Choices, Question, Questions, from_log, from_table
 from dinexport.offline.replaying import Replay
 from dinexport.tables.writing import check_is_no_input, csv_bytes, write_table
@@ -27,6 +30,7 @@ from dinserve.engines.probes import TOLERANCE, differences
 from dinserve.errors import RequestError, TableError
 from dinserve.options import Limits
 from dinserve.scoring.model import Model, scores_in
+from dinserve.scoring.reply_notes import Notes
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +42,33 @@ _DIFFERENCES = (
 )
 
 
-def _reply(model: Model, path: Path, question: Question) -> Any:
-    if question.body is None:
-        nothing = np.full(len(question.rows), np.nan, np.float32)
-        return {"scores": nothing, "outputs": dict.fromkeys(model.features.output_names, nothing)}
-    try:
-        return model.predict(question.body)
-    except RequestError as error:
-        if question.rows and (cell := re.match(r"candidates\.(.+?)\[(\d+)\](.*)", str(error))):
-            raise TableError(f"{path}, row {question.rows.start + int(cell[2]) + 1}: {cell[1]}{cell[3]}") from None
-        raise TableError(f"{path}, {question.place}: {error}") from None
+@dataclass
+class Tally:
+    """What a model said of a file, besides its scores."""
+
+    notes: Counter[str] = field(default_factory=Counter)
+    refusals: Counter[str] = field(default_factory=Counter)
+    """By cause."""
+    refused: list[int] = field(default_factory=list)
+    """The questions' numbers, from 0."""
+    seconds: list[float] = field(default_factory=list)
+    """For each request that was answered."""
+    ids: int = 0
+    unknown_ids: int = 0
+
+    def add(self, reply: Mapping[str, Any], notes: Notes, seconds: float) -> None:
+        self.notes.update(unknown := {f"unknown:{name}": len(ids) for name, ids in notes.unknown.items()})
+        self.notes.update({reason: len(places) for reason, places in notes.degraded.items()})
+        self.notes.update(f"ignored:{name}" for name in reply.get("ignored", ()))
+        self.seconds.append(seconds)
+        self.ids += sum(notes.id_counts)
+        self.unknown_ids += sum(unknown.values())
+
+
+def _placed(error: RequestError, path: Path, question: Question) -> TableError:
+    if question.rows and (cell := re.match(r"candidates\.(.+?)\[(\d+)\](.*)", str(error))):
+        return TableError(f"{path}, row {question.rows.start + int(cell[2]) + 1}: {cell[1]}{cell[3]}")
+    return TableError(f"{path}, {question.place}: {error}")
 
 
 def _in_turn(questions: Iterable[Question], replay: Replay | None) -> Iterator[tuple[int, Question]]:
@@ -76,49 +97,62 @@ def _difference(model: Model, question: Question, reply: Mapping[str, Any]) -> f
     return float(max(found, default=0))
 
 
-def _is_config(path: Path) -> bool:
+def is_config(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def _files_of(path: Path, choices: Choices) -> list[Path]:
-    if not _is_config(path):
+def files_of(path: Path, choices: Choices) -> list[Path]:
+    if not is_config(path):
         return [path]
     from dinexport.training.config import read_config
 
     return [path, *((choices.data or path.parent) / each for each in read_config(path).files)]
 
 
-def _questions(model: Model, path: Path, choices: Choices, bundle: Bundle | None, replay: Replay | None) -> Questions:
+def questions_in(
+    path: Path, features: Features, choices: Choices, summaries: Summaries, replay: Replay | None
+) -> Questions:
+    """A training config needs the `replay` that the model reads. One model counts all of a request log's labels."""
     if is_request_log(path):
-        return from_log(path, model.features, choices)
-    if not _is_config(path):
-        return from_table(path, model.features, choices, bundle.summary() if bundle else None)
+        return from_log(path, features, choices, summaries if len(summaries) > 1 else ())
+    if not is_config(path):
+        return from_table(path, features, choices, summaries)
     from dinexport.offline.impressions import from_config  # It brings torch, which takes seconds.
 
-    assert bundle and replay
-    questions, in_files = from_config(path, bundle, choices)
+    assert replay
+    questions, in_files = from_config(path, features, choices, summaries)
     replay.source.leave_out(in_files)
     return questions
 
 
-def _scores(model: Model, path: Path, questions: Questions, replay: Replay | None) -> tuple[Floats, Counter[str]]:
-    """[candidates, outputs], and how often each note was made."""
-    answers, notes, gaps = dict[int, Floats](), Counter[str](), []
+def scores_of(
+    model: Model, path: Path, questions: Questions, replay: Replay | None, may_refuse: bool = False
+) -> tuple[Floats, Tally]:
+    """[candidates, outputs]. If the model `may_refuse` a request, its candidates have NaN, and else that is raised."""
+    answers, tally, gaps, outputs = dict[int, Floats](), Tally(), [], len(model.features.outputs) or 1
     with tqdm(total=questions.candidates, unit=" candidates", leave=False, disable=None) as progress:
         for number, question in _in_turn(questions.each, replay):
-            answers[number] = scores_in(reply := _reply(model, path, question))
-            progress.update(len(answers[number]))
-            notes.update({f"unknown:{name}": len(ids) for name, ids in reply.get("unknown", {}).items()})
-            notes.update({reason: len(places) for reason, places in reply.get("degraded", {}).items()})
-            notes.update(f"ignored:{name}" for name in reply.get("ignored", ()))
+            progress.update(question.candidates)
+            answers[number], started = np.full((question.candidates, outputs), np.nan, np.float32), time.perf_counter()
+            if question.body is None:
+                continue
+            try:
+                reply, notes = model.answer_here(question.body)
+            except RequestError as error:
+                if not may_refuse:
+                    raise _placed(error, path, question) from None
+                tally.refusals[re.sub(r"\[\d+\]", "[]", str(error))] += 1
+                tally.refused.append(number)
+                continue
+            tally.add(reply, notes, time.perf_counter() - started)
+            answers[number] = scores_in(reply).reshape(-1, outputs)
             if (difference := _difference(model, question, reply)) > TOLERANCE:
                 gaps.append(difference)
     if not answers:
         raise TableError(f"{path} has nothing to score")
     if gaps:
         log.warning(_DIFFERENCES, max(gaps), len(gaps))
-    scores = np.concatenate(list(map(answers.pop, range(len(answers)))))
-    return scores.reshape(questions.candidates, len(model.features.outputs) or 1), notes
+    return np.concatenate(list(map(answers.pop, range(len(answers))))), tally
 
 
 class Labelled(NamedTuple):
@@ -141,32 +175,39 @@ class Scored(NamedTuple):
     notes: Counter[str]
 
 
+def counted_rows(questions: Questions, place: int) -> pl.Series:
+    """Whether each candidate's label for this output counts."""
+    counts = questions.labels[place].is_not_null()
+    if (weights := questions.weights.get(place)) is not None:
+        counts &= weights > 0
+    return (counts if questions.counted is None else counts & questions.counted).fill_null(False)
+
+
 def _labelled(features: Features, questions: Questions, scores: Floats) -> Iterator[Labelled]:
     for place, name in probabilities(features).items():
-        if (labels := questions.labels.get(place)) is None:
-            continue
-        counts, weights = labels.is_not_null(), questions.weights.get(place)
-        if weights is not None:
-            counts &= weights > 0
-        if questions.counted is not None:
-            counts &= questions.counted
-        if counts.any():
+        if place in questions.labels and (counts := counted_rows(questions, place)).any():
+            weights = questions.weights.get(place)
             yield Labelled(
                 place,
                 f" for {name}" if features.outputs else "",
-                labels.filter(counts).cast(pl.Int8).to_numpy(),
-                scores[counts.fill_null(False).to_numpy(), place],
+                questions.labels[place].filter(counts).cast(pl.Int8).to_numpy(),
+                scores[counts.to_numpy(), place],
                 None if questions.groups is None else questions.groups.filter(counts),
                 None if weights is None else weights.filter(counts).to_numpy(),
             )
 
 
-def _rows(features: Features, questions: Questions, scores: Floats) -> pl.DataFrame:
+def _own_columns(features: Features, questions: Questions, scores: Floats) -> dict[str, Any]:
     labels = {place: each.cast(pl.Int8) for place, each in questions.labels.items() if each.count()}
     own: dict[str, Any] = {}
     for kind, values in (("score", dict(enumerate(scores.T))), ("label", labels)):
         names = [(kind, 0), *((f"{kind}_{name}", place) for place, name in enumerate(features.output_names))]
         own |= {name: values[place] for name, place in names if place in values}
+    return own
+
+
+def output_rows(questions: Questions, own: dict[str, Any]) -> pl.DataFrame:
+    """The columns that are carried through, and then a command's `own`, in the file's order."""
     carried: dict[str, pl.Series] = {}
     for each in questions.carried:
         name = each.name
@@ -181,9 +222,11 @@ def scored(
     model: Model, path: Path, choices: Choices = _NO_CHOICES, bundle: Bundle | None = None, replay: Replay | None = None
 ) -> Scored:
     """A `replay` must be that of the model's source. A training config needs one, and the model's bundle."""
-    questions = _questions(model, path, choices, bundle, replay)
-    scores, notes = _scores(model, path, questions, replay)
-    return Scored(_rows(model.features, questions, scores), list(_labelled(model.features, questions, scores)), notes)
+    features = model.features
+    questions = questions_in(path, features, choices, [bundle.summary() if bundle else None], replay)
+    scores, tally = scores_of(model, path, questions, replay)
+    rows = output_rows(questions, _own_columns(features, questions, scores))
+    return Scored(rows, list(_labelled(features, questions, scores)), tally.notes)
 
 
 def stand_ins(notes: Counter[str]) -> str:
@@ -193,7 +236,7 @@ def stand_ins(notes: Counter[str]) -> str:
 @logging_to_the_terminal()
 def score_file(bundle: Bundle, path: Path, out: Path | None, choices: Choices, replay: Replay) -> None:
     if out:
-        check_is_no_input(out, *_files_of(path, choices))
+        check_is_no_input(out, *files_of(path, choices))
     model = Model(bundle, limits=NO_LIMITS, source=replay.source)
     rows, labelled, notes = scored(model, path, choices, bundle, replay)
     if out:

@@ -18,6 +18,8 @@ from dinserve.errors import DinserveError, first_problem
 from dinserve.options import DEFAULT_EVENTS_PREFIX, DEFAULT_PREFIX, MIN_ROWS
 from dinserve.settings import Settings
 
+_NOT_PASSED = 3  # As an exit status, 1 is an error, and 2 is argparse's.
+
 
 def _settings(arguments: argparse.Namespace, **fixed: Any) -> Settings:
     given = {name: value for name in Settings.model_fields if (value := getattr(arguments, name, None)) is not None}
@@ -59,7 +61,7 @@ def _train(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("earlier_run", "through_newest", "require_pass")}
     report = train(arguments.config, arguments.out, arguments.data, arguments.seed, **options)
     if report and arguments.require_pass and not report["verdict"]["passed"]:
-        sys.exit(3)  # 1 is an error, and 2 is argparse's.
+        sys.exit(_NOT_PASSED)
 
 
 def _utf8(argument: str) -> str:
@@ -94,11 +96,11 @@ def _choices(arguments: argparse.Namespace) -> Any:
     return Choices(**{name: value for name, value in vars(arguments).items() if name in Choices._fields})
 
 
-def _with_updates(arguments: argparse.Namespace) -> tuple[Bundle, Any]:
+def _with_updates(arguments: argparse.Namespace, path: Path) -> tuple[Bundle, Any]:
     from dinexport.offline.replaying import Replay
     from dinserve.rows.remote.log_places import beside
 
-    bundle = Bundle.open(arguments.bundle)
+    bundle = Bundle.open(path)
     log = Path(arguments.update_log or beside(bundle.path, arguments.redis_prefix))
     return bundle, Replay(bundle, log, arguments.updates)
 
@@ -107,7 +109,7 @@ def _score(arguments: argparse.Namespace) -> None:
     _need_export_extra("scoring a file")
     from dinexport.offline.scoring import score_file
 
-    bundle, replay = _with_updates(arguments)
+    bundle, replay = _with_updates(arguments, arguments.bundle)
     score_file(bundle, arguments.file, arguments.out, _choices(arguments), replay)
 
 
@@ -115,8 +117,31 @@ def _calibrate(arguments: argparse.Namespace) -> None:
     _need_export_extra("calibrating")
     from dinexport.offline.calibrating import calibrate
 
-    bundle, replay = _with_updates(arguments)
+    bundle, replay = _with_updates(arguments, arguments.bundle)
     calibrate(bundle, arguments.file, arguments.out, _choices(arguments), replay)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    _need_export_extra("comparing")
+    from dinexport.offline.comparing import compare
+
+    both = [_with_updates(arguments, each) for each in (arguments.a, arguments.b)]
+    if not compare(both, arguments.file, arguments.out, _choices(arguments)) and arguments.require_pass:
+        sys.exit(_NOT_PASSED)
+
+
+def _steer(arguments: argparse.Namespace) -> None:
+    from dinserve.cli.steering import steer
+
+    if not steer(arguments):
+        sys.exit(_NOT_PASSED)
+
+
+def _share(argument: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(argument.removesuffix("%")) / (100 if argument.endswith("%") else 1)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError("expected a share from 0 to 1, or from 0% to 100%")
 
 
 def _join(arguments: argparse.Namespace) -> None:
@@ -196,6 +221,34 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(f"--{name.replace('_', '-')}", help=text, **kind)
 
 
+def _add_rollout_actions(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The admin key is read from DINSERVE_ADMIN_KEY."
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, text: str) -> argparse.ArgumentParser:
+        subparser = actions.add_parser(name, help=text, description=text, epilog=parser.epilog)
+        subparser.set_defaults(run=_steer, action=name)
+        _add_variable(subparser, "url", "the server's; by default this machine, at DINSERVE_PORT or 8000")
+        subparser.add_argument("--model", type=_utf8, help="which one, if the server has several")
+        subparser.add_argument("--json", action="store_true", help="print the server's reply as it is")
+        return subparser
+
+    action("status", "list the versions, and show how a canary or a shadow differs")
+    action("pin", "serve this version, whatever else arrives").add_argument("version", type=_utf8)
+    action("unpin", "serve the newest version again")
+    action("back", "roll back: pin the next working version below the current one")
+    canary = action("canary", "give a version a share of the users, or change that share")
+    shadow = action("shadow", "have a version score a share of the requests, without changing any reply")
+    for each in (canary, shadow):
+        each.add_argument("version", type=_utf8)
+        each.add_argument("share", type=_share, help="such as 10%% or 0.1")
+    promote = action("promote", "make the canary or the shadow the current version")
+    promote.add_argument("version", type=_utf8, nargs="?", help="or this version, such as one that the gate holds back")
+    for each in (canary, shadow, promote):
+        each.add_argument("--force", action="store_true", help="overrule the gate")
+    action("abort", "end the canary or the shadow, and keep the current version")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("dinserve", description="Click-through rates from a Deep Interest Network.")
     parser.add_argument("--version", action="version", version=f"dinserve {version('dinserve')}")
@@ -258,18 +311,27 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("file", type=Path, help=text)
     text = "a .csv, .parquet or .jsonl file for the scores (default: CSV on standard output)"
     score.add_argument("--out", type=Path, help=text)
-    text = "a column to carry through to the output, such as an id; repeat it for several"
-    score.add_argument("--keep", type=_utf8, action="append", default=[], metavar="COLUMN", help=text)
-    score.add_argument(
-        "--group", type=_utf8, help="a table's column of users, for GAUC (default: group, if there is one)"
-    )
+
+    compare = command("compare", _compare, "score a file with two versions, and say how they differ")
+    compare.add_argument("a", type=Path, metavar="A", help="the current version's bundle")
+    compare.add_argument("b", type=Path, metavar="B", help="the new one's")
+    compare.add_argument("file", type=Path, metavar="FILE", help="a request log, a table or a config, as for `score`")
+    compare.add_argument("--out", type=Path, help="a .csv, .parquet or .jsonl file for both scores of each candidate")
+    text = "exit with status 3 if B refuses requests that A answers, or is worse by any metric"
+    compare.add_argument("--require-pass", action="store_true", help=text)
+
+    for each in (score, compare):
+        text = "a column to carry through to the output, such as an id; repeat it for several"
+        each.add_argument("--keep", type=_utf8, action="append", default=[], metavar="COLUMN", help=text)
+        text = "a table's column of users, for GAUC (default: group, if there is one)"
+        each.add_argument("--group", type=_utf8, help=text)
 
     calibrate = command("calibrate", _calibrate, "fit a monotone correction of the scores, and write a new version")
     calibrate.add_argument("bundle", type=Path)
     calibrate.add_argument("file", type=Path, help="labelled rows, as `score` takes them")
     calibrate.add_argument("--out", type=Path, required=True, help="the new bundle's folder")
 
-    for each in (score, calibrate):
+    for each in (score, compare, calibrate):
         text = "a table's column of clicks, or OUTPUT=COLUMN for each output (default: label, and label_OUTPUT)"
         each.add_argument("--label", type=_utf8, action="append", default=[], help=text)
         text = "apply all live updates, or none (default: those that a logged request's server had)"
@@ -315,6 +377,8 @@ def _parser() -> argparse.ArgumentParser:
     serve = command("serve", _serve, "serve a bundle, or the newest in a folder of them")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
     _add_settings(serve)
+
+    _add_rollout_actions(command("rollout", None, "list, pin and roll out the versions of a running server"))
 
     publish = command("publish", _in_redis, "write a bundle's tables and catalogue to Redis")
     publish.add_argument("bundle", type=Path)

@@ -228,6 +228,9 @@ class Model(Preparer):
 
     def predict(self, body: bytes | dict[str, Any], past: Past | None = None) -> dict[str, Any]:
         """The reply to a /predict body, computed on this thread from the bundle's files and the user's `past`."""
+        return self.answer_here(body, past)[0]
+
+    def answer_here(self, body: bytes | dict[str, Any], past: Past | None = None) -> tuple[dict[str, Any], Notes]:
 
         async def read_events(_: str) -> Past | None:
             return past
@@ -235,4 +238,4 @@ class Model(Preparer):
         async def run(engine: Engine, assembled: Assembled) -> list[Floats]:
             return run_here(engine, assembled)
 
-        return without_waiting(self.answer(self.parse(body), run, None if past is None else read_events))[0]
+        return without_waiting(self.answer(self.parse(body), run, None if past is None else read_events))[:2]

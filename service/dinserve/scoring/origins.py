@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 from pydantic_core import to_json
 
-from dinserve.bundle.features import DenseFeature, Feature, Features, History, IdFeature
+from dinserve.bundle.features import DenseFeature, Feature, Features, History, IdFeature, MultiIdFeature
 from dinserve.request.pacing import pause
 from dinserve.request.parsing import Request
 from dinserve.rows.catalogue import Entry
@@ -91,7 +91,7 @@ def _shown(feature: Feature, column: list[Any]) -> list[Cell]:
         return [{"value": dict(islice(each.items(), MAX_KEYS)), "keys": len(each)} for each in maps]
     if feature.kind == "weights":
         return [{"value": each and [weight or 0.0 for weight in each]} for each in column]
-    if feature.kind == "multi_id":
+    if isinstance(feature, MultiIdFeature):
         return [{"value": each or []} for each in column]
     if feature.coding.kind == "buckets":
         pairs = zip(column, bucket_rows(column, feature.coding).tolist(), strict=True)
