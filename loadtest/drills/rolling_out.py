@@ -1,7 +1,9 @@
-"""A canary under load."""
+"""A canary under load, and what a shadow costs."""
 
 import asyncio
 import math
+import os
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -13,13 +15,16 @@ from typing import Any
 import orjson
 
 from dinserve.bundle.reader import Bundle
+from loadtest.benchmarks.reporting import ratio, with_range
 from loadtest.drills import Figures, variant, with_two_workers, workload_bodies
 from loadtest.traffic.driver import Driver, Outcome, message, run_load, wrong_replies
-from tests.servers import Server
+from loadtest.traffic.wrk import requests_per_second
+from tests.servers import DINSERVE, Server, on_core, running
 
 ADMIN_KEY = "drill"
 _SHARES = (0.1, 0.5, 1)
 _CONNECTIONS = 8
+_LOADS = {"1 connection": 1, "8 connections": _CONNECTIONS, "overload, 512 connections": 512}
 
 
 def pinned_pair(bundle: Bundle, folder: Path) -> list[Bundle]:
@@ -110,3 +115,45 @@ def rollout(bundle: Bundle, seconds: float = 5, users: int = 2000) -> Figures:
             "workers": marks["rollout"]["workers"],
             "wrong": wrong_replies(outcomes, bodies, bundles),
         }
+
+
+def _as_at(commit: str, folder: Path) -> dict[str, str]:
+    """The environment in which `dinserve` is that commit's."""
+    archive = subprocess.run(["git", "archive", commit, "service"], check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return os.environ | {"PYTHONPATH": str(folder / "service")}
+
+
+def shadow(bundle: Bundle, seconds: int = 1, rounds: int = 5, commit: str = "", workload: str = "small") -> Figures:
+    """Requests a second through wrk on one core, with and without a shadow at 10%, in turn.
+
+    With `commit`, the server of that commit takes its turn too, at 8 connections.
+    """
+    messages = list(map(message, workload_bodies(bundle, workload, 2000)))
+    with ExitStack() as stack:
+        root, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), dict[str, Server]()
+        for side in ("off", "shadow", *filter(None, [commit])):
+            (folder := root / side / "versions").mkdir(parents=True)
+            pinned_pair(bundle, folder)
+            command = [*on_core(0), *DINSERVE, "serve", folder, "--admin-key", ADMIN_KEY]
+            servers[side] = stack.enter_context(running(command, _as_at(commit, root) if side == commit else None))
+        tell(servers["shadow"], "rollout", version="v2", share=0.1, shadow=True)
+
+        def shadowed() -> tuple[int, int]:
+            shown = servers["shadow"].client.get("/versions").json()["rollout"]
+            return shown["compared"], shown["current"]["requests"]
+
+        figures: Figures = {}
+        for load, connections in _LOADS.items():
+            rates: dict[str, list[float]] = {side: [] for side in servers if side != commit or connections == 8}
+            before = shadowed()
+            for number in range(rounds):
+                for side in list(rates)[:: -1 if number % 2 else 1]:
+                    rates[side].append(requests_per_second(servers[side], messages, seconds, connections))
+            compared, requests = (after - then for after, then in zip(shadowed(), before, strict=True))
+            figures[load] = {side: with_range(each) for side, each in rates.items()}
+            figures[load]["the shadow's cost"] = f"{1 - ratio(rates['shadow'], rates['off']):.1%}"
+            figures[load]["shadowed"] = f"{compared / requests:.1%}"
+            if commit in rates:
+                figures[load][f"cost since {commit}"] = f"{1 - ratio(rates['off'], rates[commit]):.1%}"
+        return figures

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _MOST_WAITING = 32
 _EMPTY_TURNS_SECONDS = 0.0001  # Turns of the loop that take longer had a request in them.
-_RETRY_SECONDS = 0.003
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.002, 0.05
 
 
 class Answered(NamedTuple):
@@ -74,10 +74,13 @@ class Traffic:
 
     def offer(self, reply: dict[str, Any], notes: Notes, body: bytes | dict[str, Any], times: list[float]) -> None:
         """`times` are the request's arrival and the end of each stage so far."""
-        # A caller that lacks a coming feature has fewer ignored ones than a caller that is ready for it.
-        self.recent.keep(body, now := times[-1], (len(reply.get("ignored", ())), not notes.recalled))
+        now = times[-1]
         if self.on_answer:
             self.on_answer(reply["model_version"], now - times[1])
+        if notes.is_of_erased:
+            return
+        # A caller that lacks a coming feature has fewer ignored ones than a caller that is ready for it.
+        self.recent.keep(body, now, (len(reply.get("ignored", ())), not notes.recalled))
         if now < self._next_at:
             return
         for taker in self._takers:
@@ -103,11 +106,13 @@ class Traffic:
             self._working = asyncio.create_task(self._work(), context=contextvars.Context())
 
     async def _work(self) -> None:
+        wait = _RETRY_SECONDS
         try:
             while self._waiting:
                 if not await self._is_idle():
-                    await asyncio.sleep(_RETRY_SECONDS)
+                    await asyncio.sleep(wait := min(2 * wait, _LONGEST_RETRY_SECONDS))
                 elif self._waiting:
+                    wait = _RETRY_SECONDS
                     await self._hand_over(*self._waiting.popleft())
         finally:
             self._working = None
