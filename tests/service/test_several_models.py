@@ -167,7 +167,7 @@ def test_the_standard_protocols_go_by_the_name_in_the_path(server):
     for name in ("ctr", "cvr"):
         inputs = server.client.get(f"/v2/models/{name}").json()["inputs"]
         row = {each["name"]: [""] * each["shape"][1] for each in inputs} | {"price": [0.5]}
-        row |= {"user_id": ["52"], "gender": ["2"], "item_id": ["163"], "cate_id": ["13"]}
+        row |= {"user_id": ["52"], "gender": ["2"], "item_id": ["163"], "cate_id": ["13"], "hist_item_id_length": [0]}
         body = {"user": {"user_id": 52, "gender": 2}, "candidates": {"item_id": [163], "cate_id": [13], "price": [0.5]}}
         expected = ask(server, body | {"model": name})["scores"]
         assert ask(server, {"instances": [row]}, f"/v1/models/{name}:predict")["predictions"] == [expected]
@@ -224,7 +224,7 @@ def test_by_user_all_see_one_reading_and_each_has_a_record_that_replays(server, 
         (DEMO_BUNDLE, "cvr", ["--model", "cvr"]),
     ]:
         main(["join", *map(str, [bundle, log, clicks, "--wait", 0, "--out", out := tmp_path / "out.jsonl", *flags])])
-        joined = [json.loads(each)["score"] for each in out.read_text().splitlines()]
+        joined = [json.loads(each)["logged_score"] for each in out.read_text().splitlines()]
         assert joined == pytest.approx([reply["outputs"][name][at] for at in reply["order"]])
     main(["score", *map(str, [folder / "cvr/v2", log, "--out", out])])
     assert [json.loads(each)["score"] for each in out.read_text().splitlines()] == pytest.approx(

@@ -1,13 +1,16 @@
 """The records of a request log, and their requests as rows."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dinexport.tables.table_file import format_of, parts_of
 from dinserve.bundle.features import Features
-from dinserve.errors import TableError
+from dinserve.bundle.reader import Bundle
+from dinserve.errors import DinserveError, TableError
 from dinserve.json_lines import read_json_lines
 from dinserve.telemetry.request_log import read_request_log
 
@@ -21,7 +24,37 @@ def is_request_log(path: Path) -> bool:
     return any(isinstance(each, dict) and isinstance(each.get("request"), dict) for each in firsts)
 
 
-def records_in(path: Path) -> Iterator[Record]:
+class Whose(NamedTuple):
+    """What tells which model's records are meant, in the log of a server with several."""
+
+    name: str | None = None
+    bundle: Path | None = None
+
+    def among(self, path: Path) -> str:
+        versions = defaultdict[str, set[str]](set)
+        for record in _all_records(path):
+            if "model" in record:
+                versions[str(record["model"])].add(str(record.get("model_version")))
+        clues = [{self.name}] if self.name else [set(versions)]
+        if self.bundle and not self.name:
+            manifest = Bundle.open(self.bundle).manifest
+            clues += [{name for name, own in versions.items() if manifest.model_version in own}]
+            clues += [{manifest.name, self.bundle.absolute().parent.name}]
+        for clue in clues:
+            if len(found := versions.keys() & clue) == 1:
+                return found.pop()
+        raise DinserveError(f"{path} has records of the models {', '.join(sorted(versions))}: name one with --model")
+
+
+def records_in(path: Path, whose: Whose) -> Iterator[tuple[int, Record]]:
+    """One model's, with their numbers among all. A record that names no model is of a server that had only one."""
+    chosen = cache(whose.among)
+    for number, record in enumerate(_all_records(path), 1):
+        if "model" not in record or record["model"] == chosen(path):
+            yield number, record
+
+
+def _all_records(path: Path) -> Iterator[Record]:
     """Of a folder, only the files that a server wrote are read, since others may be copies of them."""
     places = [path] if path.is_dir() and next(read_request_log(path), None) else parts_of(path)
     for place in places:
