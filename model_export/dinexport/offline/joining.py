@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from dinexport.offline.clicks import PAIR, TIME, Happened, label_name, read_clicks, read_shown
+from dinexport.offline.logged_requests import Whose
 from dinexport.offline.shown_rows import RECORD, sent_columns, shown_rows
 from dinexport.tables import joined
 from dinexport.tables.columns import plain
@@ -57,6 +58,7 @@ class Options(NamedTuple):
     keep: Sequence[str]
     events: str | None
     events_prefix: str
+    model: str | None = None
 
 
 def _waits(given: Sequence[tuple[str | None, float]], labels: Sequence[str], features: Features) -> dict[str, int]:
@@ -221,7 +223,8 @@ def join_files(bundle: Bundle, requests: Path, clicks: Path, out: Path, options:
         shown = read_shown(options.shown, item, options.keep)
     elif happened.lists_all:
         shown = happened.rows
-    rows = _labelled(shown_rows(requests, features, item, shown, counts), happened, clicks, counts)
+    rows = shown_rows(requests, Whose(options.model, bundle.path), features, item, shown, counts)
+    rows = _labelled(rows, happened, clicks, counts)
     _check_delays(rows, waits)
     rows = _without_gaps(_settled(rows, happened, waits), waits[joined.LABEL])
     rows = _without_erased(rows, options, counts)

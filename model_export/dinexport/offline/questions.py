@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from dinexport.offline.labels import default_columns, label_columns, logged_labels
-from dinexport.offline.logged_requests import Candidates, Record, cell_text, records_in
+from dinexport.offline.logged_requests import Candidates, Record, Whose, cell_text, records_in
 from dinexport.offline.periods import EmptyPeriod, Summaries, in_period
 from dinexport.tables import joined
 from dinexport.tables.cells import as_flags, as_ids, as_weights, refuse
@@ -37,6 +37,9 @@ class Choices(NamedTuple):
     data: Path | None = None
     since: str | None = None
     until: str | None = None
+    model: str | None = None
+    bundle: Path | None = None
+    """With `model`, it says whose records to read in a log of several models."""
 
     def refuse(self, kind: str, *names: str) -> None:
         if given := [name for name in names if getattr(self, name)]:
@@ -109,7 +112,7 @@ def from_log(path: Path, features: Features, choices: Choices, summaries: Summar
     questions, numbers, groups, weights = list[Question](), list[int](), list[str](), list[float]()
     labels, kept = defaultdict[int, list[Any]](list), {name: list[str | None]() for name in choices.keep}
     unseen = set(kept)
-    for number, record in enumerate(records_in(path), 1):
+    for number, record in records_in(path, Whose(choices.model, choices.bundle)):
         where, candidates = f"{path} record {number}", Candidates(record["request"], features)
         count = candidates.count
         for output, own in logged_labels(record.get("labels"), features, where).items():

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from dinexport.offline.clicks import ITEM, PAIR, TIME
-from dinexport.offline.logged_requests import Candidates, Record, cell_text, records_in
+from dinexport.offline.logged_requests import Candidates, Record, Whose, cell_text, records_in
 from dinexport.tables import joined
 from dinexport.tables.columns import plain
 from dinexport.tables.table_requests import columns_for
@@ -130,7 +130,7 @@ def _once_each(rows: pl.DataFrame, counts: Counter[str]) -> pl.DataFrame:
 
 
 def shown_rows(
-    path: Path, features: Features, item: str, shown: pl.DataFrame | None, counts: Counter[str]
+    path: Path, whose: Whose, features: Features, item: str, shown: pl.DataFrame | None, counts: Counter[str]
 ) -> pl.DataFrame:
     """In the order that they were logged, with each PAIR once."""
     listed = None
@@ -138,7 +138,7 @@ def shown_rows(
         listed = defaultdict[str, set[str]](set)
         for request_id, each in shown.select(PAIR).iter_rows():
             listed[request_id].add(each)
-    flattener, records = _Flattener(features, item, listed, counts), enumerate(records_in(path), 1)
+    flattener, records = _Flattener(features, item, listed, counts), records_in(path, whose)
     parts = [flattener.rows(each, path) for each in batched(records, _RECORDS_AT_ONCE)]
     if not counts["requests"]:
         raise DinserveError(f"{path} has no requests")

@@ -66,7 +66,7 @@ def routes(service: Service) -> APIRouter:
         ready: dict[str, Any] = {"status": "ready"}
         if service.models.only or model:
             ready["model_version"] = service.models.named(model).current.manifest.model_version
-        else:  # Anyone may ask this, so the causes, which name files, are left to /models.
+        else:
             ready["models"] = {each.name: _state(each).model_version for each in service.models.by_name.values()}
         # Every replica shares the store, so to fail here would also stop the callers that send their own histories.
         return ready | {"event_store": service.events.fault or "ok"} if service.events else ready

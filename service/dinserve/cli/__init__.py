@@ -93,7 +93,8 @@ def _wait(argument: str) -> tuple[str | None, float]:
 def _choices(arguments: argparse.Namespace) -> Any:
     from dinexport.offline.questions import Choices
 
-    return Choices(**{name: value for name, value in vars(arguments).items() if name in Choices._fields})
+    given = {"bundle": getattr(arguments, "a", None)} | vars(arguments)
+    return Choices(**{name: value for name, value in given.items() if name in Choices._fields})
 
 
 def _with_updates(arguments: argparse.Namespace, path: Path) -> tuple[Bundle, Any]:
@@ -365,6 +366,8 @@ def _parser() -> argparse.ArgumentParser:
     text = "a column to carry through from the clicks or --shown, such as the time watched"
     join.add_argument("--keep", type=_utf8, action="append", default=[], metavar="COLUMN", help=text)
     _add_store_options(join, "the event store, whose erased users are left out", required=False)
+    for each in (score, compare, calibrate, join):
+        each.add_argument("--model", help="whose records to read in a log of several models (default: the bundle's)")
 
     events = command("events", None, "work on the event store").add_subparsers(required=True, metavar="COMMAND")
     text = "fill the event store from a training config's files; it is safe to repeat, and beside a server"
@@ -374,7 +377,7 @@ def _parser() -> argparse.ArgumentParser:
     load.add_argument("--data", type=Path, metavar="DIR", help="where its files are (default: beside the config)")
     _add_store_options(load, "a file or a Redis URL, as for `serve`", required=True)
 
-    serve = command("serve", _serve, "serve a bundle, or the newest in a folder of them")
+    serve = command("serve", _serve, "serve a bundle, the newest in a folder of them, or several models")
     serve.add_argument("bundle", nargs="?", help=Settings.model_fields["bundle"].description)
     _add_settings(serve)
 
