@@ -32,6 +32,7 @@ def folder(tmp_path_factory, stocked_shop):
     shutil.copytree(stocked_shop.bundle.path, folder / "shop" / "v1")
     relabelled(folder / "cvr" / "v1", 10)
     relabelled(folder / "cvr" / "v2", 20)
+    relabelled(folder / "early" / "v1", 40)
     with_three_outputs(folder / "multi" / "v1")
     (folder / "broken" / "v1").mkdir(parents=True)
     return folder
@@ -163,6 +164,14 @@ def test_models_come_and_go_and_a_broken_one_is_mended(server, folder):
     ask(server, DEMO_REQUEST | BOTH)
 
 
+def test_a_model_from_the_start_is_freed_too(server, folder):
+    copies = set(mapped_copies(server))
+    ask(server, DEMO_REQUEST | {"model": "early"})
+    (folder / "early").rename(folder / "early.old")
+    wait_for(lambda: set(mapped_copies(server)) < copies, 15)
+    ask(server, DEMO_REQUEST | {"model": "early"}, status=404)
+
+
 def test_the_standard_protocols_go_by_the_name_in_the_path(server):
     for name in ("ctr", "cvr"):
         inputs = server.client.get(f"/v2/models/{name}").json()["inputs"]
@@ -253,6 +262,13 @@ def test_the_client_joins_the_parts_of_a_request_for_several(server):
     )
     assert np.array_equal(own.outputs["cvr"], alone.outputs["cvr"])
     assert np.array_equal(joint.order, np.argsort(-np.float64(joint.scores) * own.outputs["cvr"], kind="stable"))
+
+
+def test_a_server_with_one_model_takes_only_its_name(serve):
+    client = serve(DEMO_BUNDLE).client
+    replies = [client.post("/predict", json=DEMO_REQUEST | {"model": each}) for each in ("din", "ctr", ["din"])]
+    assert [each.status_code for each in replies] == [200, 404, 422]
+    assert "model=" not in client.get("/metrics").text
 
 
 def test_live_updates_reach_only_their_own_model(serve, redis_server, tmp_path):

@@ -39,7 +39,7 @@ class Whose(NamedTuple):
         if self.bundle and not self.name:
             manifest = Bundle.open(self.bundle).manifest
             clues += [{name for name, own in versions.items() if manifest.model_version in own}]
-            clues += [{manifest.name, self.bundle.absolute().parent.name}]
+            clues += [{manifest.name or "", self.bundle.absolute().parent.name}]
         for clue in clues:
             if len(found := versions.keys() & clue) == 1:
                 return found.pop()

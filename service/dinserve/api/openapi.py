@@ -148,7 +148,8 @@ def _among_several(service: Service) -> dict[str, Any]:
     """A body must suit each model that it names."""
     schemas, examples = [], {}
     for served in service.models.working:
-        schemas.append(schema := _request(served.current) | {"title": served.name})
+        schema = _request(served.current)
+        schemas.append({"title": served.name, **schema})
         schema["properties"]["model"] = {
             "anyOf": [{"const": served.name}, {"type": "array", "contains": {"const": served.name}}]
         }

@@ -93,7 +93,7 @@ def _wait(argument: str) -> tuple[str | None, float]:
 def _choices(arguments: argparse.Namespace) -> Any:
     from dinexport.offline.questions import Choices
 
-    given = {"bundle": getattr(arguments, "a", None)} | vars(arguments)
+    given: dict[str, Any] = {"bundle": getattr(arguments, "a", None)} | vars(arguments)
     return Choices(**{name: value for name, value in given.items() if name in Choices._fields})
 
 

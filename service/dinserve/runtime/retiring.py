@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import operator
 from collections.abc import Callable
 
 from dinserve.bundle.copies import Copies
@@ -50,6 +51,12 @@ class Retirement:
             gc.unfreeze()
             gc.collect()
             gc.freeze()
+
+    async def free_all(self, seconds_between: float) -> None:
+        """When no model is left."""
+        for _ in range(_LOOKS_BEFORE_THAWING + 1):
+            await asyncio.sleep(seconds_between)
+            await self.free_memory(operator.not_)
 
     async def finish(self) -> None:
         if self._stopping:

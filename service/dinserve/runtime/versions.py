@@ -141,6 +141,16 @@ class Versions:
         self._retire(list(self._open))
         await self._retirement.finish()
 
+    async def leave(self) -> None:
+        """Stops once its requests have finished, and frees its memory while the worker goes on."""
+        try:
+            while any(each.in_flight for each in self._open):
+                await asyncio.sleep(WATCH_SECONDS)
+        finally:
+            await self.stop()
+        self.loaded = []
+        await self._retirement.free_all(WATCH_SECONDS)
+
     async def orders(self) -> Orders:
         return await self.look(lambda: Orders(self.records.rollout(), self.folder.pinned(), self.records.verdicts()))
 

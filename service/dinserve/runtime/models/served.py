@@ -1,7 +1,6 @@
 """The models in service. Those of a folder of models come and go with their folders, each on its own."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections.abc import Callable
@@ -150,7 +149,8 @@ class Models:
             (self.by_name.get(name) or self._add_from_folder(name)).seen_at = now
         for name in [name for name, each in self.by_name.items() if now - each.seen_at > _GONE_AFTER_SECONDS]:
             log.info("The model %s has left the folder, and is no longer served", name)
-            tasks.create_task(self._let_go([self.by_name.pop(name)]))
+            served = self.by_name.pop(name)
+            tasks.create_task(_let_go(served.task, served.versions))
 
     async def _try_to_start(self, served: Served) -> None:
         try:
@@ -172,18 +172,9 @@ class Models:
             await self._try_to_start(served)
         await served.versions.watch()
 
-    async def _let_go(self, holder: list[Served]) -> None:
-        """Once its requests have finished. It takes the last reference out of `holder`, to free the memory."""
-        served = holder.pop()
-        if served.task:
-            served.task.cancel()
-            await asyncio.wait([served.task])
-        try:
-            while any(each.in_flight for each in served.versions.loaded):
-                await asyncio.sleep(_WATCH_SECONDS)
-        finally:
-            await served.versions.stop()
-        del served
-        gc.unfreeze()  # What was loaded at the start is frozen, and has cycles.
-        gc.collect()
-        gc.freeze()
+
+async def _let_go(task: asyncio.Task[None] | None, versions: Versions) -> None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])
+    await versions.leave()

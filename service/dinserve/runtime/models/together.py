@@ -41,7 +41,7 @@ class Part:
     def release(self) -> None:
         """A version is blamed only for its own errors."""
         error, self._error = self._error, None
-        self._held.__exit__(error and type(error), error, None)
+        self._held.__exit__(type(error) if error else None, error, None)
 
 
 class Together:
