@@ -113,9 +113,10 @@ def test_every_model_is_given_the_trainers_histories_and_hits(folder, model, tim
         assert not request.doubts
 
 
-def test_a_logged_attribute_stands_in_histories_until_the_dated_file_has_the_item(tmp_path):
+@pytest.mark.parametrize("third", ["c", "d"])
+def test_a_logged_attribute_stands_in_histories_while_the_dated_file_has_none(tmp_path, third):
     log = {"time": FIRST_DAY + DAY // 2 * np.arange(6), "user": [1] * 6, "item": list("bcabca"), "click": [1, 0] * 3}
-    items = {"item": ["a", "b"], "since": [FIRST_DAY, FIRST_DAY + 2 * DAY], "shelf": ["x", "new"]}
+    items = {"item": ["a", "b", third], "since": FIRST_DAY + DAY * np.array([0, 2, 0]), "shelf": ["x", "new", None]}
     write(tmp_path, log=log | {"shelf": ["y", "z", "x", "y", "z", "x"]}, items=items)
     dataset = prepare(config_of(items=SETTINGS["items"], features={"shelf": "id"}), tmp_path)
     shelves = dataset.entry_values("hist_shelf", np.array([2, 5]), np.array([[0, 1]] * 2))

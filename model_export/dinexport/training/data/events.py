@@ -155,11 +155,11 @@ def _item_changes(items: SideRows, name: str, logged: pl.DataFrame | None, ids: 
     return Changes.of(items.rows if items.is_dated else pl.concat([items.rows[logged.columns], logged]), name, ids)
 
 
-def _until_described(items: SideRows, logged: pl.DataFrame) -> pl.DataFrame:
-    """A dated file's rows, and what the log showed before those. A server then gives an entry its event's value."""
-    starts = items.rows.group_by(KEY).agg(pl.col(SINCE).min())
-    first = logged[KEY].replace_strict(starts[KEY], starts[SINCE], default=None)
-    return pl.concat([logged.filter((logged[SINCE] < first).fill_null(True)), items.rows[logged.columns]])
+def _with_gaps_filled(items: SideRows, dated: Changes, logged: pl.DataFrame, ids: list[str]) -> Changes:
+    """With what the log showed while the file had no value, since a server then gives an entry its event's own."""
+    codes = logged[KEY].cast(pl.Enum(ids)).to_physical().cast(pl.Int32).to_numpy()
+    in_gaps = logged.filter(dated.at(codes, logged[SINCE].to_numpy()).is_null())
+    return Changes.of(pl.concat([in_gaps, items.rows[logged.columns].drop_nulls()]), dated.values.name, ids)
 
 
 def _settle_other_labels(events: Events, config: Config) -> None:
@@ -244,7 +244,7 @@ def read_events(config: Config, folder: Path, keep: Sequence[str] | None = None)
             columns[name] = in_order(frame[name].fill_null(values) if name in frame else values)
             if table is items and (table.is_dated or name in logged) and config.columns[name].kind in ("id", "buckets"):
                 if table.is_dated and shown is not None:
-                    changes = Changes.of(_until_described(table, shown), name, keys.texts)
+                    changes = _with_gaps_filled(table, changes, shown, keys.texts)
                 item_changes[name] = changes.timeline, _values_of(changes.values)
     columns = {name: columns[name] if name in columns else in_order(frame[name]) for name in config.columns}
     actions = Ids.of(frame[ACTION])
