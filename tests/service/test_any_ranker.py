@@ -141,10 +141,11 @@ def test_a_din_and_an_own_graph_replace_each_other(server, bundle):
         wait_for(lambda: server.client.get("/model").json()["model_version"] == version.manifest.model_version)
 
     din, folder = Model(Bundle.open(DEMO_BUNDLE)), bundle.path.with_name("2")
+    (pin := folder.with_name(".pin.json")).write_text('{"format_version": 1, "name": "2"}')  # To overrule the gate
     shutil.copytree(DEMO_BUNDLE, folder.with_name(".next")).rename(folder)
     wait_until_serving(din)
     assert_close(predict(server, request := example_request(din.features))["scores"], din.predict(request)["scores"])
-    shutil.rmtree(folder)
+    shutil.rmtree(folder), pin.unlink()
     wait_until_serving(bundle)
     assert_outputs(predict(server, request_of(rows_of(3))), forward(rows_of(3)))
 

@@ -16,11 +16,15 @@ from dinserve.bundle.features import Features
 from dinserve.bundle.writer import BundleWriter
 from dinserve.cli.demo import DEMO_REQUEST
 from dinserve.errors import Conflict, InvalidRequest
+from dinserve.options import Limits
+from dinserve.request.padded_rows import PaddedRows
 from dinserve.runtime import versions as versions_module
 from dinserve.runtime.rollouts import control, gate
 from dinserve.runtime.rollouts.control import Control
+from dinserve.runtime.rollouts.recent import Recent, Tensors
 from dinserve.runtime.rollouts.trial import agreement
 from dinserve.runtime.rollouts.users import place_of, user_in
+from dinserve.runtime.version_folder import Entry
 from dinserve.runtime.versions import Versions
 from dinserve.scoring.model import Model, run_here
 from dinserve.settings import Settings
@@ -139,6 +143,22 @@ def test_agreement_counts_the_pairs_that_the_current_version_tells_apart():
     found = agreement(np.float32([3, 2, 1, 1]), np.float32([2, 3, 0, 1]))
     assert found == {"pairs": 5, "agreeing_pairs": 4, "rankings": 1, "agreeing_tops": 0}
     assert agreement(np.float32([]), np.float32([])) == {}
+
+
+def test_the_gate_judges_tensors_by_their_names_and_shapes(tmp_path):
+    current, features = Entry.of("v1", DEMO.manifest), DEMO.manifest.features
+    names = PaddedRows(features, Limits()).inputs
+    longer = features.model_dump()
+    longer["histories"][0]["max_length"] += 1
+    renamed, longer = Entry.of("v2", unlike(tmp_path / "v2").manifest), Entry("v2", features=Features(**longer))
+
+    def refusal(new, *more):
+        (recent := Recent(None)).keep(Tensors.named([*names, *more], are_typed=True), 0)
+        return asyncio.run(gate.Gate(Settings(bundle=tmp_path), recent, None).examine(current, new)).refusal
+
+    assert "segment: missing" in refusal(renamed)
+    assert refusal(renamed, "segment") is None
+    assert "hist_item_id: has shape" in refusal(longer)
 
 
 def test_a_rollout_under_load_on_two_workers():

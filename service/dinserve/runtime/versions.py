@@ -227,7 +227,7 @@ class Versions:
         if versions and new and new.model_version not in wanted:
             wanted[new.model_version] = new, [new.folder]
             versions.append(new)
-        if versions and versions != self.loaded and orders[:2] != (await self.orders())[:2]:  # Changed during a load
+        if versions and versions != self.loaded and orders != await self.orders():  # Changed during a load
             return await self.follow(with_gate)
         if versions:
             before = [(each, each.name) for each in self.loaded[:1]]

@@ -21,6 +21,7 @@ from dinserve.request.json_text import Pieces
 from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.runtime.models.served import Served
+from dinserve.runtime.rollouts.recent import Tensors
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
 
@@ -153,11 +154,12 @@ class OpenInference(StandardProtocol):
                 places = chosen_outputs(model, asked, "outputs")
                 tensors = await _tensors(model, request, memoryview(body)[int(size) :])
                 ignored = model.padded_rows.may_be_misspelt(each.name for each in request.inputs)
+                sent = Tensors.named((each.name for each in request.inputs), are_typed=True)
                 request.inputs.clear()
                 del parsed
             scores, parts = await score_rows(self._service, served, model, tensors, caller, times)
         if parts:
-            served.versions.traffic.offer(*parts[0][:3], times)
+            served.versions.traffic.offer(*parts[0][:3], times, sent)
 
         outputs, binary = [], []
         for name, place in places.items():

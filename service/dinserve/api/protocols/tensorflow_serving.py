@@ -18,6 +18,7 @@ from dinserve.request.pacing import STEP_VALUES, pause
 from dinserve.request.padded_rows import Array
 from dinserve.request.schema import too_many_candidates
 from dinserve.runtime.models.served import Served
+from dinserve.runtime.rollouts.recent import Tensors
 from dinserve.runtime.waiting_client import Caller
 from dinserve.scoring.model import Model
 
@@ -97,16 +98,16 @@ async def _in_form(form: str, outputs: dict[str, Floats]) -> Any:
 class TensorFlowServing(StandardProtocol):
     async def _answer_by(self, served: Served, body: bytes, scope: Scope, caller: Caller, times: list[float]) -> Answer:
         with served.versions.for_user(scope["path_params"]["version"], self._user_key(scope)) as model:
-            form, places, tensors, ignored = await self._read(model, body)
+            form, places, tensors, ignored, sent = await self._read(model, body)
             scores, parts = await score_rows(self._service, served, model, tensors, caller, times)
         if parts:
-            served.versions.traffic.offer(*parts[0][:3], times)
+            served.versions.traffic.offer(*parts[0][:3], times, sent)
         outputs = await _in_form(form, {name: scores[place][:, None] for name, place in places.items()})
         content = orjson.dumps({_REPLY_KEYS[form]: outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Answer(content, [*JSON, *self._notes_header(parts, ignored)], parts)
 
-    async def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, int], dict[str, Array], bool]:
-        """The key that held the tensors, the outputs to give, the tensors, and whether another may be misspelt."""
+    async def _read(self, model: Model, body: bytes) -> tuple[str, dict[str, int], dict[str, Array], bool, Tensors]:
+        """The tensors' key, the outputs to give, the tensors, whether another may be misspelt, and all their names."""
         async with self._parsed(body, orjson.loads) as request:
             if request.get("signature_name") not in (None, "", _SIGNATURE):
                 raise InvalidRequest(f"expected {_SIGNATURE}", "signature_name")
@@ -117,14 +118,18 @@ class TensorFlowServing(StandardProtocol):
                 raise InvalidRequest("expected a list of the names of outputs", "output_filter")
             places = chosen_outputs(model, asked, "output_filter")
             if "instances" in forms:
+                first = next(iter(request["instances"]), ()) if isinstance(request["instances"], list) else ()
+                sent = Tensors.named(first if isinstance(first, dict) else (), are_typed=False)
                 columns, names = await _columns(model, request["instances"])
             elif not isinstance(names := (columns := request["inputs"]), dict):
                 raise InvalidRequest("expected an object of tensors", "inputs")
+            else:
+                sent = Tensors.named(names, are_typed=False)
             tensors, ignored = {}, model.padded_rows.may_be_misspelt(names)
             for name in filter(columns.__contains__, model.padded_rows.inputs):
                 tensors[name] = await _tensor(name, columns.pop(name))
                 await pause()
-        return forms.pop(), places, tensors, ignored
+        return forms.pop(), places, tensors, ignored, sent
 
     def routes(self) -> APIRouter:
         """All but :predict. A version is named by its folder, as there."""

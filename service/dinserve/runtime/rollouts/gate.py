@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from dinserve.bundle.features import Features
 from dinserve.errors import RequestError
+from dinserve.options import Limits
+from dinserve.request.padded_rows import PaddedRows
 from dinserve.request.parsing import RequestParser
-from dinserve.runtime.rollouts.recent import Body, Recent
+from dinserve.runtime.rollouts.recent import Body, Recent, Tensors
 from dinserve.runtime.rollouts.records import Verdict
 from dinserve.runtime.version_folder import Entry
 from dinserve.scoring.sampling import RequestSampler
@@ -52,25 +54,52 @@ def _made_up(features: Features, has_events: bool) -> Iterator[dict[str, Any]]:
         yield {"user_key": 1, "user": user, "candidates": full["candidates"]}
 
 
-def _refusal(parse: RequestParser, body: Body) -> str | None:
-    try:
-        parse(body)
-    except RequestError as error:
-        return str(error)
-    return None
+def _fits(sent: str, expected: str, is_typed: bool) -> bool:
+    """Of two datatypes. Integers pass for text, and where a request names no types, any number for a float."""
+    if sent == expected or (sent, expected) == ("INT64", "BYTES"):
+        return True
+    return not is_typed and sent != "BYTES" and expected.startswith("FP")
+
+
+class _Rules:
+    """What one version takes."""
+
+    def __init__(self, entry: Entry, limits: Limits) -> None:
+        assert entry.features
+        self.features, self._parse = entry.features, RequestParser(entry.features, limits)
+        self._inputs = PaddedRows(entry.features, limits).inputs
+
+    def refusal(self, body: Body, current: Self) -> str | None:
+        """Tensors have the shapes and types that `current` asks for, since it took them."""
+        if isinstance(body, Tensors):
+            return next(self._misfits(body, current), None)
+        try:
+            self._parse(body)
+        except RequestError as error:
+            return str(error)
+        return None
+
+    def _misfits(self, tensors: Tensors, current: Self) -> Iterator[str]:
+        for name, own in self._inputs.items():
+            sent = current._inputs.get(name, own)
+            if name not in tensors.names:
+                if not own.optional:
+                    yield f"{name}: missing; expected it with shape [rows, {own.width}]"
+            elif sent.width != own.width:
+                yield f"{name}: has shape [rows, {sent.width}]; expected [rows, {own.width}]"
+            elif not _fits(sent.datatype, own.datatype, tensors.are_typed):
+                yield f"{name}: has datatype {sent.datatype}; expected {own.datatype}"
 
 
 def _examine(current: Entry, new: Entry, bodies: Sequence[Body], settings: Settings) -> Finding:
-    assert current.features
-    assert new.features
-    parse_current, parse_new = (RequestParser(each, settings.limits) for each in (current.features, new.features))
+    before, after = _Rules(current, settings.limits), _Rules(new, settings.limits)
 
     def lost(bodies: Sequence[Body]) -> tuple[list[str], int]:
-        refusals = [(body, why) for body in bodies if (why := _refusal(parse_new, body))]
-        return [why for body, why in refusals if not _refusal(parse_current, body)], len(bodies) - len(refusals)
+        refusals = [(body, why) for body in bodies if (why := after.refusal(body, before))]
+        return [why for body, why in refusals if not before.refusal(body, before)], len(bodies) - len(refusals)
 
     real, accepted = lost(bodies)
-    made_up, _ = lost(list(_made_up(current.features, settings.events is not None)))
+    made_up, _ = lost(list(_made_up(before.features, settings.events is not None)))
     refusal = doubt = None
     if real:
         count = f"{len(real)} of {len(real) + accepted} recent requests"

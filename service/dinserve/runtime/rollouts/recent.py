@@ -2,19 +2,33 @@
 
 import time
 from collections import deque
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from itertools import islice
+from typing import Any, NamedTuple, Self
 
 from dinserve.request.json_text import SMALL_BYTES
 from dinserve.rows.hiding import IsErased
 from dinserve.runtime.rollouts.users import user_in
 
-Body = bytes | dict[str, Any]
-_Kept = tuple[float, Body]
-
 _KEPT, _KINDS = 48, 16
 _SECONDS_BETWEEN = 0.1
 _KEPT_SECONDS = 300
+_MOST_NAMES, _LONGEST_NAME = 2000, 256
+
+
+class Tensors(NamedTuple):
+    """What is kept of a standard protocol's request."""
+
+    names: frozenset[str]
+    are_typed: bool
+
+    @classmethod
+    def named(cls, names: Iterable[str], are_typed: bool) -> Self:
+        return cls(frozenset(each for each in islice(names, _MOST_NAMES) if len(each) <= _LONGEST_NAME), are_typed)
+
+
+Body = bytes | dict[str, Any] | Tensors
+_Kept = tuple[float, Body]
 
 
 class Recent:
@@ -44,8 +58,8 @@ class Recent:
         oldest, kept = time.monotonic() - _KEPT_SECONDS, (*self._sample, *self._kinds.values())
         gone = {when for when, _ in kept if when < oldest}
         if is_erased := self._is_erased:
-            known = self._users
-            self._users = {when: known[when] if when in known else user_in(body, user_id) for when, body in kept}
+            known, bodies = self._users, [(when, body) for when, body in kept if not isinstance(body, Tensors)]
+            self._users = {when: known[when] if when in known else user_in(body, user_id) for when, body in bodies}
             gone.update(when for when, user in self._users.items() if is_erased(user))
         if gone:
             self._sample = deque((each for each in self._sample if each[0] not in gone), _KEPT)

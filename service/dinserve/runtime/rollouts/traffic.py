@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from dinserve.request.json_text import SMALL_BYTES
 from dinserve.rows.hiding import IsErased
-from dinserve.runtime.rollouts.recent import Recent
+from dinserve.runtime.rollouts.recent import Recent, Tensors
 from dinserve.scoring.recall.recaller import ReadEvents
 from dinserve.scoring.reply_notes import Notes
 
@@ -72,15 +72,22 @@ class Traffic:
         self._takers.remove(taker)
         self._waiting = deque(each for each in self._waiting if each[0] is not taker)
 
-    def offer(self, reply: dict[str, Any], notes: Notes, body: bytes | dict[str, Any], times: list[float]) -> None:
-        """`times` are the request's arrival and the end of each stage so far."""
+    def offer(
+        self,
+        reply: dict[str, Any],
+        notes: Notes,
+        body: bytes | dict[str, Any],
+        times: list[float],
+        sent: Tensors | None = None,
+    ) -> None:
+        """`times` are the request's arrival and the end of each stage so far. `sent` is what `body` was made from."""
         now = times[-1]
         if self.on_answer:
             self.on_answer(reply["model_version"], now - times[1])
         if notes.is_of_erased:
             return
         # A caller that lacks a coming feature has fewer ignored ones than a caller that is ready for it.
-        self.recent.keep(body, now, (len(reply.get("ignored", ())), not notes.recalled))
+        self.recent.keep(sent or body, now, sent or (len(reply.get("ignored", ())), not notes.recalled))
         if now < self._next_at:
             return
         for taker in self._takers:

@@ -31,8 +31,21 @@ _NO_FAULT_OF_A_VERSION = (Abandoned, DeadlinePassed, Overloaded)
 _THREAD = ThreadPoolExecutor(1, "shadow")
 
 
-async def _run_aside(engine: Engine, assembled: Assembled) -> list[Floats]:
-    return await asyncio.wrap_future(_THREAD.submit(run_here, engine, assembled))
+class _Aside:
+    """A `Runner` for one request."""
+
+    def __init__(self) -> None:
+        self.waited = 0.0
+        """For the thread and back, which is no fault of the version."""
+
+    async def __call__(self, engine: Engine, assembled: Assembled) -> list[Floats]:
+        def timed() -> tuple[float, list[Floats], float]:
+            return time.monotonic(), run_here(engine, assembled), time.monotonic()
+
+        asked_at = time.monotonic()
+        started, scores, ended = await asyncio.wrap_future(_THREAD.submit(timed))
+        self.waited = time.monotonic() - asked_at - (ended - started)
+        return scores
 
 
 def agreement(current: Floats, new: Floats) -> dict[str, int]:
@@ -111,7 +124,7 @@ class Trial:
         other.in_flight += 1
         try:
             request = await other.model.parse.read(answered.body)
-            reply, notes, _ = await other.model.answer(request, _run_aside, self._traffic.read_events)
+            reply, notes, _ = await other.model.answer(request, run := _Aside(), self._traffic.read_events)
         except Exception as error:
             if is_shadowing:
                 self._failed(other, error)
@@ -121,7 +134,7 @@ class Trial:
         finally:
             other.in_flight -= 1
         if is_shadowing:
-            self._answered(other.model_version, time.monotonic() - started)
+            self._answered(other.model_version, time.monotonic() - started - run.waited)
         self._tally({side: (answered.reply, answered.notes), self._sides[other.model_version]: (reply, notes)})
 
     def _tally(self, replies: dict[str, tuple[dict[str, Any], Notes]]) -> None:
