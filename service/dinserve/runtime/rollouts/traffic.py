@@ -20,7 +20,7 @@ from dinserve.scoring.reply_notes import Notes
 log = logging.getLogger(__name__)
 
 _MOST_WAITING = 32
-_EMPTY_TURNS_SECONDS = 0.0001  # Turns of the loop that take longer had a request in them.
+_EMPTY_TURNS_SECONDS = 0.0001  # Two turns of the loop that take longer had a request in them, on most machines.
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.002, 0.05
 
 
@@ -60,7 +60,7 @@ class Traffic:
         """Is told the model version and the seconds of every answer."""
         self.recent, self._is_erased = Recent(is_erased), is_erased
         self._takers: list[Taker] = []
-        self._next_at = math.inf
+        self._next_at = self._quickest_turns = math.inf
         self._waiting = deque[tuple[Taker, Answered]]()
         self._working: asyncio.Task[None] | None = None
 
@@ -129,7 +129,11 @@ class Traffic:
         started = time.monotonic()
         await asyncio.sleep(0)
         await asyncio.sleep(0)
-        return not self.is_busy() and time.monotonic() - started < _EMPTY_TURNS_SECONDS
+        if self.is_busy():
+            return False
+        seconds, quickest = time.monotonic() - started, self._quickest_turns
+        self._quickest_turns = min(seconds, quickest)
+        return seconds < max(_EMPTY_TURNS_SECONDS, 2 * quickest)
 
     async def _hand_over(self, taker: Taker, answered: Answered) -> None:
         if self._is_erased and self._is_erased(answered.notes.user_key):
