@@ -76,6 +76,7 @@ class _Metric(NamedTuple):
 
 
 def _side(letter: str, bundle: Bundle, replay: Replay, path: Path, choices: Choices, summaries: Summaries) -> _Side:
+    """A's rows name the candidates, so only its `choices` keep any columns."""
     try:
         model = Model(bundle, limits=NO_LIMITS, source=replay.source)
         questions = questions_in(path, model.features, choices, summaries, replay)
@@ -141,7 +142,10 @@ def _serving_lines(a: _Side, b: _Side) -> Iterator[str]:
         ["Requests answered", *(f"{len(each.seconds):,}" for each in tallies)],
         ["Requests refused", *(f"{len(each.refused):,}" for each in tallies)],
         ["Unknown ids", *(shown(each.unknown_ids / each.ids if each.ids else None, ".2%") for each in tallies)],
-        ["Median ms", *(shown(1000 * np.median(each.seconds) if each.seconds else None, ".2f") for each in tallies)],
+        [
+            "Median CPU ms",
+            *(shown(1000 * np.median(each.seconds) if each.seconds else None, ".2f") for each in tallies),
+        ],
     )
     for letter, *_, tally in (a, b):
         for cause, count in tally.refusals.most_common(_MOST_CAUSES):
@@ -176,6 +180,7 @@ def _largest_changes(questions: Questions, scores: Floats) -> Iterator[str]:
     """Of `scores`, which is [2, candidates], with what the output would say of each row."""
     rows = output_rows(questions, {"A": scores[0], "B": scores[1]}).with_row_index("\0row", 1).drop_nans(["A", "B"])
     changed = rows.filter((gap := (pl.col("B") - pl.col("A")).abs()) > TOLERANCE)
+    changed = changed.unique(["A", "B"], keep="first", maintain_order=True)
     for row in changed.sort(gap, descending=True, maintain_order=True).head(_MOST_CHANGES).iter_rows(named=True):
         number, before, after = map(row.pop, ("\0row", "A", "B"))
         about = f" ({', '.join(f'{name} {each}' for name, each in row.items())})" if row else ""
@@ -242,8 +247,13 @@ def compare(versions: Sequence[tuple[Bundle, Replay]], path: Path, out: Path | N
     """Whether nothing speaks against the second."""
     if out:
         check_is_no_input(out, *files_of(path, choices))
+    if (item := versions[0][0].manifest.features.item_id) and item not in choices.keep and not is_config(path):
+        choices = choices._replace(keep=[item, *choices.keep])  # A config's rows have it anyway.
     summaries, lettered = [bundle.summary() for bundle, _ in versions], list(zip("AB", versions, strict=True))
-    a, b = (_side(letter, *each, path, choices, summaries) for letter, each in lettered)
+    a, b = (
+        _side(letter, *each, path, choices if letter == "A" else choices._replace(keep=()), summaries)
+        for letter, each in lettered
+    )
     if not len(a.scores) == len(b.scores) == a.questions.candidates:
         raise TableError(f"{path} has a request in which A and B find different numbers of candidates")
     if out:

@@ -52,7 +52,7 @@ class Tally:
     refused: list[int] = field(default_factory=list)
     """The questions' numbers, from 0."""
     seconds: list[float] = field(default_factory=list)
-    """For each request that was answered."""
+    """Of the processor, for each request that was answered."""
     ids: int = 0
     unknown_ids: int = 0
 
@@ -133,7 +133,7 @@ def scores_of(
     with tqdm(total=questions.candidates, unit=" candidates", leave=False, disable=None) as progress:
         for number, question in _in_turn(questions.each, replay):
             progress.update(question.candidates)
-            answers[number], started = np.full((question.candidates, outputs), np.nan, np.float32), time.perf_counter()
+            answers[number], started = np.full((question.candidates, outputs), np.nan, np.float32), time.process_time()
             if question.body is None:
                 continue
             try:
@@ -144,7 +144,7 @@ def scores_of(
                 tally.refusals[re.sub(r"\[\d+\]", "[]", str(error))] += 1
                 tally.refused.append(number)
                 continue
-            tally.add(reply, notes, time.perf_counter() - started)
+            tally.add(reply, notes, time.process_time() - started)
             answers[number] = scores_in(reply).reshape(-1, outputs)
             if (difference := _difference(model, question, reply)) > TOLERANCE:
                 gaps.append(difference)

@@ -139,6 +139,8 @@ def _steer(arguments: argparse.Namespace) -> None:
 
 
 def _share(argument: str) -> float:
+    if argument == "1":
+        raise argparse.ArgumentTypeError("write 1% or 100%")
     with suppress(ValueError):
         if 0 <= (share := float(argument.removesuffix("%")) / (100 if argument.endswith("%") else 1)) <= 1:
             return share

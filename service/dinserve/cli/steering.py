@@ -63,10 +63,13 @@ class _Server:
         with suppress(ValueError, LookupError, TypeError):
             if response.is_success and expected in (reply := response.json()):
                 return dict(reply)
-            raise DinserveError(self._advised(**response.json()["error"]))
+            raise DinserveError(self._advised(url, response.json()["error"]))
         raise DinserveError(f"{url} answered {response.status_code}, and not as dinserve does: {quoted(response.text)}")
 
-    def _advised(self, code: str, message: str, field: str | None) -> str:
+    def _advised(self, url: httpx.URL, error: dict[str, Any]) -> str:
+        code, message, field = error["code"], str(error["message"]), error["field"]
+        if code == "not_found":
+            return f"the server has no {url}. Check --url, and that it is of this release"
         if code == "unauthorized":
             return f"the server refuses the key in {_ADMIN_KEY}" if self._has_admin_key else f"set {_ADMIN_KEY}"
         return f"{message}. Name one with --model" if (code, field) == ("invalid_request", "model") else message

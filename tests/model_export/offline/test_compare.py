@@ -107,7 +107,7 @@ def test_rank_agreement_and_the_largest_changes_in_a_table(run, tmp_path):
     b = rewritten(DEMO, tmp_path / "b", **{"table/item_id": np.roll(table, 1, axis=0).tobytes()})
     rows = {"user_id": 52, "gender": 2, "hist_item_id": "34|69", "item_id": items, "group": np.arange(30) % 3}
     pl.DataFrame(rows).write_csv(file := tmp_path / "rows.csv")
-    said = run("compare", DEMO_BUNDLE, b, file, "--keep", "item_id", "--out", out := tmp_path / "out.csv")
+    said = run("compare", DEMO_BUNDLE, b, file, "--out", out := tmp_path / "out.csv")
     first, second = pl.read_csv(out).select("a_score", "b_score").to_numpy().T
     pairs = [second[i] > second[j] for i in range(30) for j in range(i % 3, 30, 3) if first[i] > first[j]]
     assert figures(said, "Rank agreement")[0] == pytest.approx(100 * np.mean(pairs), abs=0.05) != 100
