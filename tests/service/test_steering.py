@@ -98,7 +98,8 @@ def test_a_share_that_could_be_misread_is_refused(rollout, capsys, share):
 
 
 def test_it_loads_no_engine_and_fails_without_a_server():
-    code = "import sys; sys.modules.update(torch=None, numba=None, onnxruntime=None); import dinserve.__main__"
+    code = "import sys; sys.modules.update(torch=None, numba=None, onnxruntime=None)\n"
+    code += "from dinserve.cli import main; main()"
     url = f"http://ann:secret@127.0.0.1:{free_port()}"
     done = subprocess.run(
         [sys.executable, "-c", code, "rollout", "status", "--url", url], capture_output=True, text=True

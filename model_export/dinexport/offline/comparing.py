@@ -153,7 +153,7 @@ def _serving_lines(a: _Side, b: _Side) -> Iterator[str]:
         if (others := len(tally.refusals) - _MOST_CAUSES) > 0:
             yield f"{letter} refuses more, for {others:,} other causes."
         if tally.notes:
-            yield f"{letter}'s {stand_ins(tally.notes).replace('S', 's', 1)}"
+            yield stand_ins(tally.notes, f"{letter}'s stand-ins")
 
 
 def _score_lines(scores: Floats, questions: Questions, answered: NDArray[np.bool_]) -> Iterator[str]:

@@ -229,8 +229,8 @@ def scored(
     return Scored(rows, list(_labelled(features, questions, scores)), tally.notes)
 
 
-def stand_ins(notes: Counter[str]) -> str:
-    return "Stand-ins: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common())
+def stand_ins(notes: Counter[str], title: str = "Stand-ins") -> str:
+    return f"{title}: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common())
 
 
 @logging_to_the_terminal()
