@@ -48,11 +48,15 @@ FAULTS: dict[str, Callable[[Columns], Columns]] = {
 
 
 class Days:
-    def __init__(self, config: Config, dataset: Dataset, rows: Ints) -> None:
+    def __init__(self, config: Config, dataset: Dataset, rows: Ints, most: int) -> None:
+        """A step that has more than `most` rows keeps that many, evenly spread."""
         self._config, self._dataset, self._random = config, dataset, np.random.default_rng(0)
         rows = rows[np.argsort(dataset.events.times[rows], kind="stable")]
         steps = (dataset.events.times[rows] - dataset.events.times[rows[0]]) // (60 * STEP_MINUTES * SECOND)
-        self.steps = np.split(rows, steps.searchsorted(np.arange(1, steps[-1] + 1)))
+        self.steps = [
+            each[np.linspace(0, len(each), min(most, len(each)), endpoint=False, dtype=int)]
+            for each in np.split(rows, steps.searchsorted(np.arange(1, steps[-1] + 1)))
+        ]
         self._row_of_each_item = rows[np.unique(dataset.events.ids("video_id").codes[rows], return_index=True)[1]]
 
     def requests(self, steps: list[Ints], candidates: int, fault: str | None) -> Iterator[list[dict[str, Any]]]:
@@ -111,11 +115,12 @@ def main() -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     parser.add_argument("--data", type=Path, required=True, help="where the files of the runs' configs are")
     parser.add_argument("--days", choices=("test", "validation"), default="test")
+    parser.add_argument("--most", type=int, default=30, help="requests in each five minutes")
     arguments, is_right = parser.parse_args(), True
     heading("Skew", "Model", "Traffic", "Candidates", "Requests", "Sampled", "Hours judged", "Highest", "Alert")
     for run in arguments.runs:
         _, config, dataset = read_run(run, arguments.data)
-        days = Days(config, dataset, getattr(dataset.splits, arguments.days))
+        days = Days(config, dataset, getattr(dataset.splits, arguments.days), arguments.most)
         faults = [(each, _EVENING, candidates, each) for each in FAULTS for candidates in (1, _CANDIDATES)]
         honest = [("As it was", slice(None), 1, None), ("As it was", _EVENING, _CANDIDATES, None)]
         with tempfile.TemporaryDirectory() as folder:

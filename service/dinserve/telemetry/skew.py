@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,11 @@ class _Measure:
         """`entries` is the length of a list that weighs as much as a whole request. No list weighs more."""
         self.name, self._aspect, self._bins, self._read, self._entries = name, aspect, bins, read, max(entries, 1)
         self._counts = {source: np.zeros(len(bins.names)) for source in ("any", "best")[: 1 if is_shared else 2]}
+        self._packs = [
+            (judged, ",".join(compress(bins.names, chosen)), np.flatnonzero(chosen))
+            for judged, chosen in (("yes", bins.judged), ("no", ~bins.judged))
+            if chosen.any()
+        ]
 
     def count(self, candidates: Sequence[Request], unknown: Collection[Any]) -> None:
         """`candidates` are a random one and the best, or just one that is both."""
@@ -46,13 +52,9 @@ class _Measure:
             counts += gain
 
     def drain(self, version: str) -> Iterator[tuple[Series, list[float]]]:
-        bins, names = self._bins, np.array(self._bins.names)
-        for source, counts in (("summary", bins.expected * self._counts["any"].sum()), *self._counts.items()):
-            for judged, chosen in (("yes", bins.judged), ("no", ~bins.judged)):
-                if chosen.any():
-                    labels = (version, self.name, self._aspect, source, judged, ",".join(names[chosen]))
-                    yield ("skew_samples", *labels), counts[chosen].tolist()
-        for counts in self._counts.values():
+        for source, counts in (("summary", self._bins.expected * self._counts["any"].sum()), *self._counts.items()):
+            for judged, names, places in self._packs:
+                yield ("skew_samples", version, self.name, self._aspect, source, judged, names), counts[places].tolist()
             counts.fill(0)
 
 
