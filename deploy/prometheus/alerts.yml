@@ -28,6 +28,24 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail in the server."
 
+      - alert: DinserveModelDown
+        expr: max by (job, model) (dinserve_model_down_workers) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A worker can't serve the model {{ $labels.model }}. GET /models says why.
+
+      - alert: DinserveModelRefusals
+        expr: |
+          sum by (job, model) (rate(dinserve_model_requests_total{code!~"ok|overloaded|deadline_passed|abandoned"}[5m]))
+            / sum by (job, model) (rate(dinserve_model_requests_total[5m])) > 0.05
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} are refused or fail."
+
       - alert: DinserveOverloaded
         expr: |
           sum by (job) (rate(dinserve_requests_total{code=~"overloaded|deadline_passed|abandoned"}[5m]))
@@ -60,7 +78,7 @@ groups:
 
       - alert: DinserveDegraded
         expr: |
-          sum by (job, reason) (rate(dinserve_degraded_requests_total{reason=~"unavailable|stale"}[5m]))
+          sum by (job, model, reason) (rate(dinserve_degraded_requests_total{reason=~"unavailable|stale"}[5m]))
             / on (job) group_left sum by (job) (rate(dinserve_requests_total{code="ok"}[5m])) > 0.01
         for: 5m
         labels:
@@ -88,8 +106,8 @@ groups:
 
       - alert: DinserveUnknownIds
         expr: |
-          sum by (job, feature) (rate(dinserve_unknown_ids_total[15m]))
-            / sum by (job, feature) (rate(dinserve_ids_total[15m])) > 0.2
+          sum by (job, model, feature) (rate(dinserve_unknown_ids_total[15m]))
+            / sum by (job, model, feature) (rate(dinserve_ids_total[15m])) > 0.2
         for: 30m
         labels:
           severity: warning
@@ -97,7 +115,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the ids in {{ $labels.feature }} are unknown to the model."
 
       - alert: DinserveVersionRefused
-        expr: max by (job) (dinserve_refused_versions) > 0
+        expr: max by (job, model) (dinserve_refused_versions) > 0
         for: 10m
         labels:
           severity: warning
@@ -105,15 +123,15 @@ groups:
           summary: A model version was refused. GET /versions says why.
 
       - alert: DinserveVersionHeldBack
-        expr: max by (job) (dinserve_held_versions) > 0
+        expr: max by (job, model) (dinserve_held_versions) > 0
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: A bundle isn't being promoted. GET /versions says why.
+          summary: A bundle isn't being promoted, by the gate or for its name. GET /versions says why.
 
       - alert: DinserveGpuFailed
-        expr: max by (job) (dinserve_gpu_fallback_workers) > 0
+        expr: max by (job, model) (dinserve_gpu_fallback_workers) > 0
         for: 10m
         labels:
           severity: warning
@@ -121,12 +139,46 @@ groups:
           summary: A card failed its start-up proof, and the CPU is scoring. GET /model says why.
 
       - alert: DinserveVersionsDiffer
-        expr: count by (job) (sum by (job, version) (dinserve_serving_workers) > 0) > 1
+        expr: count by (job, model) (sum by (job, model, version) (dinserve_serving_workers) > 0) > 1
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: Workers are serving {{ $value }} different model versions.
+
+  - name: dinserve-rollouts
+    rules:
+      - record: job:dinserve_rollout_errors:ratio5m
+        expr: |
+          sum by (job, model, version, side) (rate(dinserve_rollout_errors_total[5m]))
+            / sum by (job, model, version, side) (
+              rate(dinserve_rollout_errors_total[5m]) + rate(dinserve_rollout_requests_total[5m])
+            )
+
+      # Both sides get callers' mistakes, so only the difference counts. At a share of 100% there is no other side.
+      - alert: DinserveRolloutErrors
+        expr: |
+          job:dinserve_rollout_errors:ratio5m{side="new"}
+            - ignoring (side) (
+              job:dinserve_rollout_errors:ratio5m{side="current"} >= 0
+                or ignoring (side) 0 * job:dinserve_rollout_errors:ratio5m{side="new"}
+            ) > 0.01
+            and sum by (job, model, version) (increase(dinserve_rollout_errors_total{side="new"}[5m])) >= 5
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Version {{ $labels.version }} refuses or fails {{ $value | humanizePercentage }} more of its requests than
+            the current one. GET /versions has its last error.
+
+      - alert: DinserveRolloutSuspended
+        expr: max by (job, model) (dinserve_rollout_suspended_workers) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A worker can't run the canary or the shadow. GET /versions says why.
 
   # docs/monitoring.md#skew explains the figure, and how its threshold was chosen.
   - name: dinserve-skew
@@ -150,7 +202,7 @@ groups:
           (sum without (source, judged, bin) (job:dinserve_skew_samples:increase1h{source="any"}) >= 200)
 
       - alert: DinserveSkew
-        expr: job:dinserve_skew:ratio1h{judged="yes"} > 0.4
+        expr: max without (judged) (job:dinserve_skew:ratio1h{judged="yes"}) > 0.4
         for: 10m
         labels:
           severity: warning

@@ -313,3 +313,160 @@ tests:
             value: 1
           - labels: '{alertname="DinserveEventsRefused"}'
             value: 1
+
+  - name: Several models, of which one is down and one refuses its few callers
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x90
+      - series: dinserve_serving_workers{job="dinserve", model="ctr", version="v1"}
+        values: 2x90
+      - series: dinserve_serving_workers{job="dinserve", model="cvr", version="v2"}
+        values: 2x90
+      - series: dinserve_model_down_workers{job="dinserve", model="ctr"}
+        values: 0x90
+      - series: dinserve_model_down_workers{job="dinserve", model="new"}
+        values: 1x90
+      - series: dinserve_model_requests_total{job="dinserve", model="ctr", code="ok"}
+        values: 0+9000x90
+      - series: dinserve_model_requests_total{job="dinserve", model="cvr", code="invalid_request"}
+        values: 0+9x90
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - labels: '{alertname="DinserveModelDown", model="new"}'
+            value: 1
+          - labels: '{alertname="DinserveModelRefusals", model="cvr"}'
+            value: 1
+
+  - name: A canary fails more than the current version, even with all the traffic
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="worse", side="current"}
+        values: 0+900x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="worse", side="current"}
+        values: 0+9x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="worse", side="new"}
+        values: 0+90x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="worse", side="new"}
+        values: 0+10x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="alone", side="current"}
+        values: 0+0x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="alone", side="current"}
+        values: 0+0x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="alone", side="new"}
+        values: 0+90x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="alone", side="new"}
+        values: 0+10x90
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - labels: '{alertname="DinserveRolloutErrors", version="worse"}'
+            value: 1
+          - labels: '{alertname="DinserveRolloutErrors", version="alone"}'
+            value: 1
+
+  - name: A canary gets the same callers' mistakes, or a stray one
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="alike", side="current"}
+        values: 0+900x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="alike", side="current"}
+        values: 0+90x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="alike", side="new"}
+        values: 0+90x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="alike", side="new"}
+        values: 0+9x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="stray", side="current"}
+        values: 0+900x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="stray", side="current"}
+        values: 0+0x90
+      - series: dinserve_rollout_requests_total{job="dinserve", version="stray", side="new"}
+        values: 0+5x90
+      - series: dinserve_rollout_errors_total{job="dinserve", version="stray", side="new"}
+        values: 0+0.2x90
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: []
+
+  - name: A rollout can't be run
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x90
+      - series: dinserve_rollout_suspended_workers{job="dinserve", instance="a"}
+        values: 1x90
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - labels: '{alertname="DinserveRolloutSuspended"}'
+            value: 1
+
+  - name: Skew, once two replicas have sampled enough between them
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="summary", judged="yes", bin="1"}
+        values: 0+3x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="summary", judged="yes", bin="above"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="any", judged="yes", bin="1"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="any", judged="yes", bin="above"}
+        values: 0+3x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="b", version="v1", feature="price", source="summary", judged="yes", bin="1"}
+        values: 0+3x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="b", version="v1", feature="price", source="summary", judged="yes", bin="above"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="b", version="v1", feature="price", source="any", judged="yes", bin="1"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="b", version="v1", feature="price", source="any", judged="yes", bin="above"}
+        values: 0+3x90
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples: []
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples:
+          - labels: '{alertname="DinserveSkew", version="v1", feature="price"}'
+            value: 1
+
+  - name: Skew in only the best candidates, or in bins that are not judged
+    interval: 1m
+    input_series:
+      - series: up{job="dinserve", instance="a"}
+        values: 1x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="summary", judged="yes", bin="1"}
+        values: 0+50x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="summary", judged="yes", bin="above"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="any", judged="yes", bin="1"}
+        values: 0+50x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="any", judged="yes", bin="above"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="best", judged="yes", bin="1"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="price", source="best", judged="yes", bin="above"}
+        values: 0+50x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="hour", source="summary", judged="no", bin="1"}
+        values: 0+50x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="hour", source="summary", judged="no", bin="above"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="hour", source="any", judged="no", bin="1"}
+        values: 0+0x90
+      - series: dinserve_skew_samples_total{job="dinserve", instance="a", version="v1", feature="hour", source="any", judged="no", bin="above"}
+        values: 0+50x90
+    promql_expr_test:
+      - expr: count without (alertstate, job, severity) (ALERTS{alertstate="firing"})
+        eval_time: 80m
+        exp_samples: []
