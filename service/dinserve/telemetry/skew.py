@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dinserve.bundle.features import Features, IdFeature
+from dinserve.bundle.features import Features, IdFeature, MultiIdFeature
 from dinserve.bundle.summary import Distribution, Histogram, Summary
 from dinserve.request.parsing import Request
 from dinserve.scoring.assembly import ids_of
@@ -85,10 +85,10 @@ def _measures(features: Features, summary: Summary) -> Iterator[_Measure]:
     for name, training in summary.training.features.items():
         known = [each.features[name] for each in periods]
         feature, history = features.by_name.get(name), history_of.get(name)
-        read: Read = partial(ids_of, feature) if feature and feature.kind == "multi_id" else partial(_column, name)
+        read: Read = partial(ids_of, feature) if isinstance(feature, MultiIdFeature) else partial(_column, name)
         bins: Bins
         if name in hits:
-            bins, read = NumberBins(known, grows=True), partial(hit_counts, hits[name])  # type: ignore[assignment]
+            bins, read = NumberBins(known, grows=True), partial(hit_counts, hits[name])
         elif history and not feature:
             bins, read = NumberBins(known, grows=True), partial(_ages, name)
         elif isinstance(feature, IdFeature) and feature.coding.kind != "buckets":

@@ -43,10 +43,10 @@ class NumberBins(Bins):
 
         def shares(period: Distribution) -> Shares:
             numbers = np.bincount(merged, period.numbers.shares) if period.numbers else np.zeros(len(firsts))
-            return np.r_[numbers * (1 - period.null), period.null]
+            return np.append(numbers * (1 - period.null), period.null)
 
         self.names = ["below", *map(str, range(1, len(edges))), "above", "null"]
-        self.expected = np.max([shares(each) for each in periods[: None if periods[0].numbers else 1]], axis=0)
+        self.expected = np.maximum.reduce([shares(each) for each in periods[: None if periods[0].numbers else 1]])
         self.judged = np.r_[starts[firsts] < 0.5 if grows else np.ones(len(firsts), bool), True]
         if periods[0].follows_time and not grows:
             self.judged[1:-2] = False
@@ -66,7 +66,7 @@ class IdBins(Bins):
             return np.array([*listed, max(1 - sum(listed), 0)])
 
         self.names = [*map(str, range(1, len(named) + 1)), "null", "unknown", "other"]
-        self.expected = np.max([shares(each) for each in periods], axis=0)
+        self.expected = np.maximum.reduce([shares(each) for each in periods])
         is_closed = sum(training.ids.values()) >= _SHARE_OF_A_CLOSED_SET * (1 - training.null)
         is_steady = not training.follows_time
         self.judged = np.array([*[is_steady] * len(named), True, is_closed, is_closed and is_steady])
