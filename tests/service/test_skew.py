@@ -4,6 +4,7 @@ import random
 import re
 import shutil
 from collections import Counter, defaultdict
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from dinserve.runtime.loading import open_model
 from dinserve.settings import Settings
 from dinserve.telemetry.skew import SkewCounter
 from dinserve.telemetry.skew_bins import IdBins, NumberBins
+from loadtest.drills.rolling_out import ADMIN_KEY, pinned_pair, tell
 from loadtest.skew.judging import judge, play, scrape
 from tests.model_export.training.logs import DAY, config_of, impressions, write
 from tests.servers import DINSERVE, running, wait_for
@@ -132,8 +134,16 @@ def test_when_it_is_off_the_summary_is_not_even_read(off):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with running([*DINSERVE, "serve", DEMO_BUNDLE, "--workers", 2, "--skew-time", 1]) as started:
+def models(tmp_path_factory):
+    """A folder with one model, and its two versions, of which the first is pinned."""
+    (folder := tmp_path_factory.mktemp("models") / "ctr").mkdir()
+    return folder.parent, pinned_pair(Bundle.open(DEMO_BUNDLE), folder)
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    options = ["--workers", 2, "--skew-time", 1, "--model-name", "ctr", "--admin-key", ADMIN_KEY]
+    with running([*DINSERVE, "serve", models[0], *options]) as started:
         yield started
 
 
@@ -208,3 +218,14 @@ def test_a_large_request_and_the_catalogues_values_are_counted(server):
     wait_for(is_counted)
     (name,) = by_bin(scrape(server), "price") - before
     assert name.isdigit()
+
+
+def test_a_canary_is_counted_apart(server, models, played, requests):
+    tell(server, "rollout", version="v2", share=0.5)
+    wanted, bodies = {("ctr", each.manifest.model_version) for each in models[1]}, cycle(requests)
+
+    def counted_versions():
+        (gains,) = play(server, [list(islice(bodies, 20))])
+        return {re.search(r'model="(\w+)".*version="(\w+)"', each).groups() for each, gain in gains.items() if gain}
+
+    wait_for(lambda: counted_versions() == wanted)
