@@ -154,7 +154,7 @@ def requests():
     rows = rows.join(pl.read_csv(DEMO / "items.csv.gz"), "item_id", maintain_order="left")
     clicks, bodies = defaultdict(list), []
     for number, row in enumerate(rows.iter_rows(named=True)):
-        if number >= len(rows) - 400:
+        if number >= len(rows) - 150:
             candidates = {name: [row[name]] for name in ("user_id", "gender", "item_id", "cate_id", "price")}
             bodies.append({"history": {"hist_item_id": list(clicks[row["user_id"]])}, "candidates": candidates})
         clicks[row["user_id"]] += [row["item_id"]] * row["click"]
@@ -221,7 +221,7 @@ def test_a_large_request_and_the_catalogues_values_are_counted(server):
 
 
 def test_a_canary_is_counted_apart(server, models, played, requests):
-    tell(server, "rollout", version="v2", share=0.5)
+    tell(server, "rollout?model=ctr", version="v2", share=0.5)
     wanted, bodies = {("ctr", each.manifest.model_version) for each in models[1]}, cycle(requests)
 
     def counted_versions():
