@@ -2,13 +2,16 @@
 
 import pytest
 
+from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
+from dinserve.bundle.reader import Bundle
 from dinserve.client import Client
 from dinserve.rows.overlay import Overlay
 from dinserve.rows.row_source import Source
 from dinserve.scoring import origins
 from dinserve.scoring.model import Model
 from dinserve.updates import Updater
+from tests.cases import SYNTHETIC_CASES, case_lines
 from tests.explained import as_sent, values_of
 from tests.models import as_rows, assert_close, attributes_of, by_ids, shop_request
 from tests.own_graphs import feed_request
@@ -55,6 +58,20 @@ def test_a_value_comes_from_the_request_the_catalogue_or_a_stand_in(model):
     assert values["user"]["place"] == {"value": [0.5, 0], "from": "request", "reason": "null"}
     assert values["history"]["hist_cate_id"] == [{"value": each, "from": "catalogue"} | OWN_ROW for each in (17, 19)]
     assert_close(model.predict(as_sent(values, model.features))["scores"], model.predict(request)["scores"])
+
+
+@pytest.mark.parametrize("case", SYNTHETIC_CASES)
+def test_the_values_that_are_shown_give_the_same_scores_when_they_are_sent(case_bundle, case):
+    model = Model(Bundle.open(case_bundle(case)))
+    for line in case_lines(case)[:8]:
+        values = values_of(model, request := line["request"])
+        assert all(
+            row.keys() | values["user"].keys() == {each.name for each in model.features.inputs}
+            for row in values["candidates"]
+        )
+        assert_close(
+            model.predict(request | as_sent(values, model.features))["scores"], model.predict(request)["scores"]
+        )
 
 
 def test_a_feature_is_shown_on_the_side_that_it_was_sent_however_many_candidates_there_are(model):
