@@ -4,7 +4,6 @@ import pytest
 
 from dinserve.bundle.reader import Bundle
 from dinserve.cli import main
-from dinserve.bundle.reader import Bundle
 from dinserve.client import Client
 from dinserve.rows.overlay import Overlay
 from dinserve.rows.row_source import Source

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dinexport.evaluation import TITLES, ratios, user_numbers, weights_or_ones
+from dinexport.evaluation import TITLES, gauc, ratios, user_numbers, weights_or_ones
 from dinexport.intervals import FEWEST_USERS, Interval, Resamples
 from dinexport.offline.labels import probabilities
 from dinexport.offline.periods import Summaries
@@ -37,7 +37,9 @@ from dinserve.request.agreement import agreement
 from dinserve.scoring.model import Model
 from dinserve.text_tables import aligned, shown
 
-_DIRECTIONS = {"auc": 1, "gauc": 1, "logloss": -1}  # Of the metrics that decide: the sign of a gain
+_TITLES = TITLES | {"request_auc": "AUC within requests"}
+_DIRECTIONS = {"auc": 1, "gauc": 1, "request_auc": 1, "logloss": -1}
+_GAUC_CAUTION = "GAUC decides nothing here: it can punish a model for learning from a user's earlier rows."
 _MOST_CAUSES, _MOST_CHANGES, _MOST_NEIGHBOURS = 5, 3, 100
 _NOTABLE_SHIFT = 0.02  # Of the mean score
 
@@ -63,16 +65,18 @@ class _Metric(NamedTuple):
     values: list[float | None]
     """A's, B's, and the difference."""
     interval: Interval | None
+    direction: int
+    """The sign of a gain, or 0 if it decides nothing."""
 
     @property
     def gain(self) -> int:
         """1 if B is clearly better, -1 if it is clearly worse, and else 0."""
         low, high = self.interval or (0, 0)
-        return _DIRECTIONS.get(self.key, 0) * ((low > TOLERANCE) - (high < -TOLERANCE))
+        return self.direction * ((low > TOLERANCE) - (high < -TOLERANCE))
 
     @property
     def title(self) -> str:
-        return TITLES[self.key] + (f" of {self.output}" if self.output else "")
+        return _TITLES[self.key] + (f" of {self.output}" if self.output else "")
 
 
 def _side(letter: str, bundle: Bundle, replay: Replay, path: Path, choices: Choices, summaries: Summaries) -> _Side:
@@ -126,10 +130,18 @@ def _metrics(sides: Sequence[_Side], output: _Output, answered: NDArray[np.bool_
     labels, weights = questions.labels[place].filter(counts).cast(pl.Int8).to_numpy(), questions.weights.get(place)
     counted = weights_or_ones(None if weights is None else weights.filter(counts).to_numpy(), len(labels))
     users = user_numbers(None if questions.groups is None else questions.groups.filter(counts), len(labels))
-    a, b = (ratios(labels, side.scores[counts.to_numpy(), at], counted, users) for side, at in pairs)
+    scores = [side.scores[counts.to_numpy(), at] for side, at in pairs]
+    a, b = (ratios(labels, each, counted, users) for each in scores)
+    if questions.requests is not None:
+        requests = user_numbers(questions.requests.filter(counts), len(labels))
+        a["request_auc"], b["request_auc"] = (gauc(labels, each, counted, requests) for each in scores)
+    reads_the_past = any(side.features.histories or side.features.hits for side in sides)
+    directions = _DIRECTIONS | ({"gauc": 0} if reads_the_past else {})
     resamples, leads = Resamples(users), {key: b[key].minus(a[key]) for key in a}
     return len(labels), [
-        _Metric(key, output.name, [a[key].value, b[key].value, lead.value], resamples.interval(lead))
+        _Metric(
+            key, output.name, [a[key].value, b[key].value, lead.value], resamples.interval(lead), directions.get(key, 0)
+        )
         for key, lead in leads.items()
         if lead.value is not None
     ]
@@ -171,7 +183,7 @@ def _metric_lines(metrics: list[_Metric]) -> Iterator[str]:
     def row(metric: _Metric) -> list[str]:
         values = map(shown, metric.values, (".4f", ".4f", "+.4f"))
         interval = "{:+.4f} to {:+.4f}".format(*metric.interval) if metric.interval else "too few users"
-        return [TITLES[metric.key], *values, interval, ("", "better", "worse")[metric.gain]]
+        return [_TITLES[metric.key], *values, interval, ("", "better", "worse")[metric.gain]]
 
     return aligned(["", "A", "B", "B - A", "95% interval", ""], *map(row, metrics))
 
@@ -229,6 +241,8 @@ def _report(path: Path, a: _Side, b: _Side) -> tuple[bool, list[str]]:
         lines += ["", "The largest changes of `scores`:", *changes]
 
     lines.append("")
+    if any(each.key == "gauc" and not each.direction for each in metrics):
+        lines.append(_GAUC_CAUTION)
     if metrics and a.questions.counted is None and not is_config(path):
         lines.append("The file isn't dated, so check that neither version was trained on its rows.")
     if not answered.any():

@@ -89,6 +89,20 @@ def test_a_dated_logs_labels_count_only_after_both_were_trained(run, tmp_path):
     assert "too few users" in said and "it takes labels of at least 10 users" in said
 
 
+def test_a_version_that_ranks_requests_worse_is_called_so_and_gauc_has_no_say(run, tmp_path):
+    b = rewritten(DEMO, tmp_path / "b", **{"table/item_id": np.roll(DEMO.table("item_id"), 1, axis=0).tobytes()})
+    model, records = Model(DEMO), []
+    for first in range(1, 400, 10):
+        request = DEMO_REQUEST | {"candidates": {"item_id": list(range(first, first + 10))}}
+        scores = model.predict(request)["scores"]
+        records.append({"request": request, "labels": (scores > np.median(scores)).tolist(), "group": first // 20})
+    said = run("compare", DEMO_BUNDLE, b, write_log(tmp_path / "log.jsonl", records))
+    before, _, lead, low, high = figures(said, "AUC within requests")
+    assert before == 1 and low < lead < high < 0 and figures(said, "GAUC ")[-1] < 0
+    assert "B is worse than A, by AUC, log loss, AUC within requests." in said and "GAUC decides nothing" in said
+    assert "isn't dated" in said
+
+
 def test_refusals_are_counted_by_cause_and_the_rest_is_compared(run, tmp_path):
     features = DEMO.manifest.features
     inputs = [each.model_copy(update={"whole": True}) if each.kind == "dense" else each for each in features.inputs]
