@@ -127,7 +127,8 @@ def _as_at(commit: str, folder: Path) -> dict[str, str]:
 def shadow(bundle: Bundle, seconds: int = 1, rounds: int = 5, commit: str = "", workload: str = "small") -> Figures:
     """Requests a second through wrk on one core, with and without a shadow at 10%, in turn.
 
-    With `commit`, the server of that commit takes its turn too, at 8 connections.
+    With `commit`, the server of that commit takes its turn too, at 8 connections. `shadowed` includes the 32 samples
+    that are still waiting when a turn ends.
     """
     messages = list(map(message, workload_bodies(bundle, workload, 2000)))
     with ExitStack() as stack:

@@ -17,12 +17,12 @@ from dinserve.bundle.writer import BundleWriter
 from dinserve.cli.demo import DEMO_REQUEST
 from dinserve.errors import Conflict, InvalidRequest
 from dinserve.options import Limits
+from dinserve.request.agreement import agreement
 from dinserve.request.padded_rows import PaddedRows
 from dinserve.runtime import versions as versions_module
 from dinserve.runtime.rollouts import control, gate
 from dinserve.runtime.rollouts.control import Control
 from dinserve.runtime.rollouts.recent import Recent, Tensors
-from dinserve.runtime.rollouts.trial import agreement
 from dinserve.runtime.rollouts.users import place_of, user_in
 from dinserve.runtime.version_folder import Entry
 from dinserve.runtime.versions import Versions

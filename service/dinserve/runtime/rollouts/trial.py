@@ -12,6 +12,7 @@ import numpy as np
 from dinserve.arrays import Floats
 from dinserve.engines.engine import Engine
 from dinserve.errors import Abandoned, DeadlinePassed, Overloaded, RequestError
+from dinserve.request.agreement import agreement
 from dinserve.runtime.loading import Version
 from dinserve.runtime.rollouts.records import Rollout
 from dinserve.runtime.rollouts.traffic import Answered, Taker, Traffic
@@ -25,7 +26,6 @@ SIDES = ("current", "new")
 OF_EACH_SIDE = ("requests", "errors", "seconds", "scores", "ids", "unknown_ids")
 OF_BOTH = ("keyless_requests", "shed", "compared", "candidates", "pairs", "agreeing_pairs", "rankings", "agreeing_tops")
 _CANARY_COMPARISONS_PER_SECOND = 10
-_MOST_RANKED = 128  # Candidates of one request whose pairs are counted
 _NO_FAULT_OF_A_VERSION = (Abandoned, DeadlinePassed, Overloaded)
 # Not the batcher's, so that this work never counts against a caller's place in the queue.
 _THREAD = ThreadPoolExecutor(1, "shadow")
@@ -46,20 +46,6 @@ class _Aside:
         started, scores, ended = await asyncio.wrap_future(_THREAD.submit(timed))
         self.waited = time.monotonic() - asked_at - (ended - started)
         return scores
-
-
-def agreement(current: Floats, new: Floats) -> dict[str, int]:
-    """Of two versions' scores for one request. Pairs that the current one scores alike aren't counted."""
-    above, also_above = (np.greater.outer(each[:_MOST_RANKED], each[:_MOST_RANKED]) for each in (current, new))
-    if not (pairs := int(np.count_nonzero(above))):
-        return {}
-    top = int(current[new.argmax()] == current.max())
-    return {
-        "pairs": pairs,
-        "agreeing_pairs": int(np.count_nonzero(above & also_above)),
-        "rankings": 1,
-        "agreeing_tops": top,
-    }
 
 
 class Trial:
