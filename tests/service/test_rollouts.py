@@ -23,6 +23,7 @@ from dinserve.runtime import versions as versions_module
 from dinserve.runtime.rollouts import control, gate
 from dinserve.runtime.rollouts.control import Control
 from dinserve.runtime.rollouts.recent import Recent, Tensors
+from dinserve.runtime.rollouts.records import Verdict
 from dinserve.runtime.rollouts.users import place_of, user_in
 from dinserve.runtime.version_folder import Entry
 from dinserve.runtime.versions import Versions
@@ -277,15 +278,82 @@ async def test_one_rare_caller_holds_a_version_back_everywhere_until_it_is_overr
 
 
 @scenario
-async def test_a_restart_without_verdicts_goes_by_the_descriptions_until_requests_arrive(folder):
+async def test_a_start_without_verdicts_serves_the_newest_and_one_old_caller_does_not_undo_that(folder):
+    unlike(folder / "v2")
+    async with replica(folder) as versions:
+        assert await serving(versions) == "v2"
+        with pytest.raises(InvalidRequest):
+            await ask(versions, OLD)
+        assert {await ask(versions, NEW) for _ in range(gate.ENOUGH_REQUESTS)} == {"v2"}
+        await until(versions.records.verdicts)
+        assert await serving(versions) == await after_a_restart(folder) == "v2"
+
+
+@scenario
+async def test_a_start_without_verdicts_goes_back_if_the_newest_refuses_most_requests(folder):
     unlike(folder / "v2")
     (folder / ".verdicts").touch()  # As if it were read-only
     async with replica(folder) as versions:
-        assert versions.gated["v2"].kind == "doubted"
         for _ in range(gate.ENOUGH_REQUESTS):
             with pytest.raises(InvalidRequest):
-                await ask(versions, NEW)
-        await until(lambda: versions.loaded[0].name == "v2")
+                await ask(versions, OLD)
+        await until(lambda: versions.loaded[0].name == "v1")
+        assert "segment: missing" in versions.gated["v2"].reason
+
+
+@scenario
+async def test_a_doubt_outlasts_a_restart_and_a_later_version_but_not_a_trickle_of_requests(folder):
+    async with replica(folder) as versions:
+        unlike(folder / "v2")
+        assert await serving(versions) == await after_a_restart(folder) == "v1"
+        variant(DEMO, 3, folder / "v3")
+        assert await serving(versions) == "v3"
+        shutil.rmtree(folder / "v3")
+        assert await serving(versions) == "v1"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gate, "KEPT_SECONDS", 0)
+            await ask(versions, BOTH)
+            await until(lambda: versions.loaded[0].name == "v2")
+
+
+@scenario
+async def test_a_worker_that_has_swapped_goes_back_when_another_finds_a_refusal(folder):
+    async with replica(folder) as versions:
+        second = variant(DEMO, 2, folder / "v2")
+        assert await serving(versions) == "v2"
+        versions.store(second.manifest.model_version, Verdict("refusing"))
+        assert await serving(versions) == "v1"
+
+
+@scenario
+async def test_a_held_version_that_is_the_only_one_left_serves_and_is_not_shown_as_held(folder):
+    async with replica(folder) as versions:
+        await ask(versions, OLD)
+        unlike(folder / "v2")
+        assert await serving(versions) == "v1"
+    shutil.rmtree(folder / "v1")
+    async with replica(folder) as versions:
+        assert (await serving(versions), versions.gated) == ("v2", {})
+
+
+@scenario
+async def test_a_rollback_returns_to_what_users_had_however_the_rollout_ended(folder):
+    variant(DEMO, 2, folder / "v2")
+    async with replica(folder) as versions:
+        steer = Control(versions)
+        await steer.roll_out("v1", 1, shadow=True, force=False)
+        await steer.roll_back()
+        variant(DEMO, 3, folder / "v3")
+        await steer.roll_out("v3", 0.5, shadow=False, force=False)
+        await steer.pin("v3")
+        await steer.roll_back()
+        assert await serving(versions) == "v1"
+
+        await steer.pin("v2")
+        await steer.roll_out("v3", 0.5, shadow=False, force=False)
+        shutil.rmtree(folder / "v3")
+        await steer.roll_back()
+        assert await serving(versions) == "v2"
 
 
 @scenario

@@ -72,7 +72,9 @@ class _Server:
             return f"the server has no {url}. Check --url, and that it is of this release"
         if code == "unauthorized":
             return f"the server refuses the key in {_ADMIN_KEY}" if self._has_admin_key else f"set {_ADMIN_KEY}"
-        return f"{message}. Name one with --model" if (code, field) == ("invalid_request", "model") else message
+        if (code, field) == ("invalid_request", "model"):
+            return f"{message}. Name one with --model"
+        return message.replace('Send "force": true', "Add --force")
 
 
 def _version_lines(listed: dict[str, Any]) -> Iterator[str]:

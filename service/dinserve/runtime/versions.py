@@ -75,6 +75,8 @@ class Versions:
         self.gated: dict[str, Verdict] = {}
         """By name, the newer versions that the gate or an abort holds back."""
         self._has_doubts = False
+        self._unjudged: tuple[Entry, Entry] | None = None
+        """The next version down and the one that this worker started with, until the gate has reviewed that."""
         own_folder = shared_folder / f"rollouts-{xxhash.xxh3_64_hexdigest(os.fsencode(settings.bundle))}"
         self.records, self.board = Records(settings.bundle, own_folder), Board(own_folder)
         self.gate = Gate(settings, self.traffic.recent, lambda *verdict: self.look(lambda: self.store(*verdict)))
@@ -107,7 +109,7 @@ class Versions:
 
     def for_request(self, body: bytes | dict[str, Any], is_large: bool = False) -> Version:
         """The one that a /predict body names, or else the one for its user."""
-        if self._has_doubts and not is_large:  # After a restart, the current one may be refusing them all.
+        if self._has_doubts and not is_large:  # The current one may be refusing them all.
             self.traffic.recent.keep(body, time.monotonic())
         if (name := named_version(body)) is None and (trial := self.trial) and not trial.rollout.shadow:
             return trial.version_for(user_in(body, trial.current.model.features.user_id))
@@ -239,6 +241,7 @@ class Versions:
             self._chooser.settle(choice, versions[0].model.manifest.name)
         elif new and new not in self.loaded:
             self.loaded.append(new)
+        await self._review(orders)
         self._note_gated(gated, choice)
         await self._run_rollout(orders.rollout, new, problem)
         return orders
@@ -260,10 +263,11 @@ class Versions:
                 return True  # A pin overrules, though not for what is later copied over the pinned version.
             if not with_gate:
                 stored = stored if stored and stored.kind == "aborted" else None
-            elif not current and (stored or all(orders.holds(choice.entries[name]) for name in gated)):
-                # At the start, the next one down is taken for the one that was serving.
+            elif not current:  # At the start, the next one down is taken for the one that it followed.
                 rival = next((each for each in below if each.model_version and not orders.holds(each)), None)
-            elif current and is_newer(current.name, entry.name):
+                if rival and not stored:
+                    self._unjudged, rival = (rival, entry), None
+            elif not stored and is_newer(current.name, entry.name):
                 rival = None  # The newer ones are gone, so this is no promotion.
             if verdict := await self.gate.hold(rival, entry, stored):
                 gated[entry.name] = verdict
@@ -279,8 +283,9 @@ class Versions:
             )
             if version and not (wanted or is_as_listed):
                 version = version if await may_serve(Entry.of(listed.name, version.model.manifest), ()) else None
-            if not version and serving and listed.name in gated and serving.folder in names:
-                version, is_as_listed = serving, False  # It was overwritten.
+            is_overwritten = serving and serving.folder in names and serving.model_version != listed.model_version
+            if not version and is_overwritten and listed.name in gated:
+                version, is_as_listed = serving, False
             if version:
                 wanted.setdefault(version.model_version, (version, names if is_as_listed else [version.folder]))
             elif names[0] == orders.pin:  # Never the highest instead: that may be just what was rolled back.
@@ -288,6 +293,13 @@ class Versions:
             if len(wanted) == self._settings.loaded_versions:
                 break
         return wanted, gated
+
+    async def _review(self, orders: Orders) -> None:
+        if self._unjudged and self.loaded:
+            below, entry = self._unjudged
+            is_moot = orders.pin or entry.model_version in orders.verdicts
+            if is_moot or entry.model_version != self.loaded[0].model_version or await self.gate.review(below, entry):
+                self._unjudged = None
 
     async def _rolled_out(
         self, orders: Orders, choice: Choice, current: Version | None
@@ -343,12 +355,14 @@ class Versions:
         await self.board.post(self._standing.model_copy(update={"made_at": time.monotonic(), **figures}))
 
     def _note_gated(self, gated: dict[str, Verdict], choice: Choice) -> None:
+        in_service = {each.model_version for each in self.loaded[:1]}  # For want of any other
+        gated = {name: each for name, each in gated.items() if choice.entries[name].model_version not in in_service}
         for name, verdict in gated.items():
             if self.loaded and (name not in self.gated or verdict.kind != self.gated[name].kind):
                 level = logging.INFO if verdict.kind == "aborted" else logging.WARNING
                 log.log(level, "Holding back %s: %s", name, verdict.reason)
         self.gated, kinds = gated, [each.kind for each in gated.values()]
-        self._has_doubts = "doubted" in kinds
+        self._has_doubts = "doubted" in kinds or self._unjudged is not None
         held = sum(each.needs_attention for each in choice.held.values())
         self._metrics.gauges["held_versions",] = held + len(kinds) - kinds.count("aborted")
 

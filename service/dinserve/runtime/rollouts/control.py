@@ -45,24 +45,27 @@ class Control:
                 return
             name = await self._folder_name(name)
             version, current = await self._load(name, insist=True), versions.loaded[0]
-            verdicts = await versions.look(versions.records.verdicts)
-            if version.model_version in verdicts or any((await self._examine(version))[:2]):
+            rollout, _, verdicts = await versions.orders()
+            if rollout and rollout.model_version == version.model_version:
+                await self._approve(version.model_version, rollout.against)
+            elif version.model_version in verdicts or any((await self._examine(version))[:2]):
                 await self._approve(version.model_version, None)
-            rollout = await versions.look(versions.records.rollout)
             is_over = rollout is not None and rollout.against != name
             if rollout and is_over and rollout.model_version not in (version.model_version, current.model_version):
                 await self._write("abort", lambda: versions.store(rollout.model_version, _ABORTED))
             await self._pin(name, is_over)
 
     async def roll_back(self) -> None:
-        """Takes a canary's users back. If no user is on one, it goes back from the current version."""
+        """Takes a canary's users back. With no canary, it goes back from the current version."""
         versions = self._versions
         await self._check_folder("pinning")
         async with versions.changing():
             orders = await versions.follow()  # Other workers may be ahead of this one.
-            has_users = versions.trial and versions.trial.rollout.users_share()
+            # By what is stored, since a canary may be suspended in this worker alone, or only just now.
+            rollout = orders.rollout
+            has_users = rollout and not rollout.shadow and rollout.share and rollout.against == orders.pin
             name = orders.pin if has_users else await self._previous(orders)
-            if rollout := orders.rollout:
+            if rollout and rollout.name != name:
                 await self._write("abort", lambda: versions.store(rollout.model_version, _ABORTED))
             await self._pin(name, ends_rollout=True)
         await asyncio.sleep(2 * WATCH_SECONDS * bool(rollout))

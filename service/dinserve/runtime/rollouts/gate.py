@@ -11,7 +11,7 @@ from dinserve.errors import RequestError
 from dinserve.options import Limits
 from dinserve.request.padded_rows import PaddedRows
 from dinserve.request.parsing import RequestParser
-from dinserve.runtime.rollouts.recent import Body, Recent, Tensors
+from dinserve.runtime.rollouts.recent import KEPT_SECONDS, Body, Recent, Tensors
 from dinserve.runtime.rollouts.records import Verdict
 from dinserve.runtime.version_folder import Entry
 from dinserve.scoring.sampling import RequestSampler
@@ -24,6 +24,7 @@ ENOUGH_REQUESTS = 10
 _AGAIN_SECONDS, _AGAIN_SECONDS_IF_CLEAN = 0.5, 60
 _CLEARING = Verdict("doubted", "it takes this worker's requests, and the others have a moment to try theirs")
 _CLEARING_SECONDS = 1.5
+_PASSED = Verdict("passed", "it takes the requests that callers send")
 
 
 class Finding(NamedTuple):
@@ -32,13 +33,14 @@ class Finding(NamedTuple):
     doubt: str | None
     """Its refusal of a made-up request, which callers may or may not send."""
     accepted: int
+    refused: int
 
 
-def objection(findings: Sequence[Finding]) -> Verdict | None:
+def objection(findings: Sequence[Finding], enough: int = ENOUGH_REQUESTS) -> Verdict | None:
     if refusal := next(filter(None, (each.refusal for each in findings)), None):
         return Verdict("refusing", refusal)
     doubt = next(filter(None, (each.doubt for each in findings)), None)
-    return Verdict("doubted", doubt) if doubt and sum(each.accepted for each in findings) < ENOUGH_REQUESTS else None
+    return Verdict("doubted", doubt) if doubt and sum(each.accepted for each in findings) < enough else None
 
 
 def _made_up(features: Features, has_events: bool) -> Iterator[dict[str, Any]]:
@@ -109,7 +111,7 @@ def _examine(current: Entry, new: Entry, bodies: Sequence[Body], settings: Setti
             f"it would refuse a request that {current.name} takes ({made_up[0]}), "
             "and too few have arrived to show that callers send none like it"
         )
-    return Finding(refusal, doubt, accepted)
+    return Finding(refusal, doubt, accepted, len(real))
 
 
 class Gate:
@@ -119,6 +121,8 @@ class Gate:
         self._settings, self._recent, self._store = settings, recent, store
         self._last: dict[tuple[str | None, str | None], tuple[float, Verdict | None]] = {}
         """By pair of model versions: until when an answer stands."""
+        self._first_seen: dict[tuple[str | None, str | None], float] = {}
+        self._review_at = 0.0
 
     async def examine(self, current: Entry, new: Entry) -> Finding:
         return await asyncio.to_thread(_examine, current, new, self._recent.bodies(), self._settings)
@@ -134,17 +138,41 @@ class Gate:
         if now < until:
             return before
         finding = await self.examine(current, new)
-        verdict = found = objection([finding])
+        # Where callers are so few that enough requests are never in memory at once, one must do.
+        has_waited = now >= self._first_seen.setdefault(pair, now) + KEPT_SECONDS
+        verdict = found = objection([finding], 1 if has_waited else ENOUGH_REQUESTS)
         if finding.doubt and not found and before is not _CLEARING:
             verdict = _CLEARING
         wait = _CLEARING_SECONDS if verdict is _CLEARING else _AGAIN_SECONDS if verdict else _AGAIN_SECONDS_IF_CLEAN
         self._last = {key: each for key, each in self._last.items() if each[0] + _AGAIN_SECONDS_IF_CLEAN > now}
         self._last[pair] = time.monotonic() + wait, verdict
+        self._first_seen = {key: each for key, each in self._first_seen.items() if key in self._last}
         if found and (not stored or found.kind != stored.kind):
             await self._share(new.model_version, found)
         elif not verdict and (finding.doubt or stored):
-            await self._share(new.model_version, Verdict("passed", "it takes the requests that callers send"))
+            await self._share(new.model_version, _PASSED)
         return verdict
+
+    async def review(self, below: Entry, serving: Entry) -> bool:
+        """Judges a version that a start put in service unjudged. Whether that is done.
+
+        It has probably been serving for long, so a few stray requests mustn't turn it out.
+        """
+        bodies, now = self._recent.bodies(), time.monotonic()
+        if self._review_at and (now < self._review_at or len(bodies) < ENOUGH_REQUESTS):
+            return False
+        self._review_at = now + _AGAIN_SECONDS
+        native = [each for each in bodies if not isinstance(each, Tensors)]
+        finding = await asyncio.to_thread(_examine, below, serving, native, self._settings)
+        accepted = finding.accepted + len(bodies) - len(native)  # Tensors are kept only once it has answered them.
+        if finding.doubt and serving.model_version:
+            if max(accepted, finding.refused) < ENOUGH_REQUESTS:
+                return False
+            verdict = (
+                Verdict("refusing", finding.refusal) if finding.refusal and finding.refused > accepted else _PASSED
+            )
+            await self._share(serving.model_version, verdict)
+        return True
 
     async def _share(self, model_version: str, verdict: Verdict) -> None:
         try:

@@ -12,7 +12,7 @@ from dinserve.runtime.rollouts.users import user_in
 
 _KEPT, _KINDS = 48, 16
 _SECONDS_BETWEEN = 0.1
-_KEPT_SECONDS = 300
+KEPT_SECONDS = 300
 _MOST_NAMES, _LONGEST_NAME = 2000, 256
 
 
@@ -55,7 +55,7 @@ class Recent:
 
     def forget(self, user_id: str | None) -> None:
         """Those that are old, or of a user who has been erased. `user_id` is the model's feature for that."""
-        oldest, kept = time.monotonic() - _KEPT_SECONDS, (*self._sample, *self._kinds.values())
+        oldest, kept = time.monotonic() - KEPT_SECONDS, (*self._sample, *self._kinds.values())
         gone = {when for when, _ in kept if when < oldest}
         if is_erased := self._is_erased:
             known, bodies = self._users, [(when, body) for when, body in kept if not isinstance(body, Tensors)]
