@@ -285,6 +285,35 @@ def test_live_updates_reach_only_their_own_model(serve, redis_server, tmp_path):
     assert ask(server, body)["scores"] == before["ctr"]
 
 
+def test_unnamed_models_that_look_alike_are_told_apart_and_their_log_outlives_each(redis_server, tmp_path, capsys):
+    def publish(place, number, *flags):
+        path = relabelled(tmp_path / "models" / place, number).path
+        main(["publish", str(path), "--redis-url", redis_server.url, *flags])
+        return Updater(path, redis_server.url)
+
+    ctr = publish("ctr/v1", 1)
+    assert ctr.update(items={163: {"price": 1.0}}) == 1
+    with pytest.raises(SystemExit, match="its versions are in the folder ctr"):
+        publish("cvr/v1", 2)
+    assert publish("cvr/v1", 2, "--new-model").catch_up() == 0
+    assert "Moved the update log" in capsys.readouterr().out
+    assert publish("cvr/v2", 3).update(items={163: {"price": 2.0}}) == 2
+    assert publish("ctr/v2", 4).catch_up() == 1
+    links = [str((tmp_path / "models" / name / "dinserve-updates.sqlite").readlink()) for name in ("ctr", "cvr")]
+    assert links == ["../dinserve-updates.sqlite"] * 2
+    shutil.rmtree(tmp_path / "models" / "ctr")
+    assert publish("cvr/v3", 5).catch_up() == 2
+
+
+def test_versions_that_are_published_before_they_are_moved_into_service_stay_one_model(redis_server, tmp_path, capsys):
+    (tmp_path / "live").mkdir()
+    for number in (1, 2):
+        path = relabelled(tmp_path / "staging" / f"v{number}", number).path
+        main(["publish", str(path), "--redis-url", redis_server.url])
+        path.rename(tmp_path / "live" / path.name)
+    assert "It is a version of" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("bundles", "expected"),
     [

@@ -37,6 +37,10 @@ def publish_command(arguments: Namespace) -> None:
                 lineage, outcome = publish(bundle, client, keys, log, tables, answer)
                 last = log.last_number(lineage.model)
                 versions = sum(each.model == lineage.model for each in log.versions().values())
+                is_shared = answer.continues or versions < len(log.versions())
+            if is_shared and (moved := places.move_above_models(path.resolve())):
+                print(f"Moved the update log out of {path.parent}, since it now serves another folder too.")
+                path = moved
             places.leave_address(path, client, [thin] if thin else [])
         parts = [f"table {name}" for name in tables] + ["the catalogue"] * bool(bundle.manifest.features.catalogue)
         print(f"Published model {bundle.manifest.model_version}: {', '.join(parts) or 'no table is large enough'}.")

@@ -49,6 +49,25 @@ class LogPlaces:
         is_elsewhere = self._own_link.exists() and (not near.exists() or _is_behind(near, self._own_link))
         return (self._own_link if is_elsewhere else near).resolve()
 
+    def move_above_models(self, log: Path) -> Path | None:
+        """From models/ctr to models, if the bundle is in models/cvr, since a model's folder may go. A link stays.
+
+        It is the same file throughout, so a command that has it open loses nothing.
+        """
+        near = beside(self._bundle, self._keys.prefix)
+        if self._given or log == near or log.name != near.name or log.parent.parent != near.parent.parent:
+            return None
+        above, link = log.parent.parent / log.name, log.with_name(f".{log.name}.{os.getpid()}")
+        with suppress(OSError):  # Another volume, a read-only one, or another log
+            link.symlink_to(Path("..", log.name))
+            try:
+                above.hardlink_to(log)
+                link.replace(log)
+                return above
+            finally:
+                link.unlink(missing_ok=True)
+        return None
+
     def leave_address(self, log: Path, client: Any, more_bundles: Sequence[Path] = ()) -> None:
         if not log.exists():
             return

@@ -1,10 +1,12 @@
 """Deciding which model a bundle is a version of, among those that a Redis and its update log know."""
 
+import re
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from dinserve.bundle.reader import MANIFEST, Bundle, model_version
@@ -44,7 +46,8 @@ def _note(log: UpdateLog, bundle: Bundle, answer: Answer) -> tuple[Lineage, Outc
     manifest, versions = bundle.manifest, log.versions()
     version, known = manifest.model_version, versions.get(manifest.model_version)
     model = _answered(versions, version, manifest.model, answer) or (known.model if known else _deduced(log, bundle))
-    lineage = Lineage.of(manifest, model)
+    folder = (known and known.folder) or str(bundle.path.resolve().parent)
+    lineage = Lineage.of(manifest, model).model_copy(update={"folder": folder})
     if known and known.model == model:  # The same files may have been exported again, or long before.
         kept = {"items_time": max(known.items_time, lineage.items_time), "choice": known.choice}
         lineage = lineage.model_copy(update=kept)
@@ -69,16 +72,19 @@ def _note(log: UpdateLog, bundle: Bundle, answer: Answer) -> tuple[Lineage, Outc
     return lineage, outcome
 
 
+def _bundles_at(manifests: Iterable[Path]) -> Iterator[Bundle]:
+    for path in sorted(manifests):
+        with suppress(BundleError, OSError):
+            yield Bundle.open(path.parent)
+
+
 def _bundles_around(log: UpdateLog, bundle: Bundle) -> Iterator[Bundle]:
     """Format 1 knew a version only by its digest, and kept the log beside its bundles, which say the rest.
 
     A calibrated copy also has all that is needed to describe its original.
     """
     for folder in dict.fromkeys([log.path.parent, bundle.path.resolve().parent]):
-        for path in sorted(folder.glob(f"*/{MANIFEST}")):
-            with suppress(BundleError):
-                if not (found := Bundle.open(path.parent)).manifest.left_out:
-                    yield found
+        yield from (each for each in _bundles_at(folder.glob(f"*/{MANIFEST}")) if not each.manifest.left_out)
     manifest = bundle.manifest
     files = {role: each for role, each in manifest.files.items() if not role.startswith("calibration")}
     version = model_version(bundle.stored_features, files, manifest.name)
@@ -128,6 +134,10 @@ def _deduced(log: UpdateLog, bundle: Bundle) -> str:
     for version, each in versions.items():
         by_model[each.model][version] = each
     verdicts = {model: _verdict(log, bundle, own, list(each.values())) for model, each in by_model.items()}
+    if not own.name:
+        verdicts |= _told_apart_by_folder(
+            bundle, own, versions, [key for key, each in verdicts.items() if each.is_same]
+        )
     same = [model for model, each in verdicts.items() if each.is_same]
     if len(same) == 1 or (same and own.name):
         return same[-1]
@@ -142,6 +152,28 @@ def _deduced(log: UpdateLog, bundle: Bundle) -> str:
         f"live updates. Nothing was published. Run the command again with one of:{choices}\n  --new-model\n"
         "A model that is given a name when it is trained or exported is recognised by that."
     )
+
+
+def _told_apart_by_folder(
+    bundle: Bundle, own: Lineage, versions: dict[str, Lineage], alike: list[str]
+) -> dict[str, _Verdict]:
+    """Those that it merely resembles, and that have another folder beside its own, as models/ctr is to models/cvr."""
+    path = bundle.path.resolve()
+    if not alike or not re.search("[0-9]", path.name):  # As in runs/monday/bundle, whose folder is a version's.
+        return {}
+    homes = defaultdict[str, set[Path]](set)
+    for each in _bundles_at(path.parent.parent.glob(f"*/*/{MANIFEST}")):
+        if known := versions.get(each.manifest.model_version):
+            homes[known.model].add(each.path.parent)
+    ours = {model for model, folders in homes.items() if path.parent in folders}
+    ours |= {each.model for each in versions.values() if each.folder == str(path.parent) or each.weights == own.weights}
+    return {
+        model: _Verdict(
+            False if ours & {*alike} else None, f"it looks alike, but its versions are in the folder {folder.name}"
+        )
+        for model in set(alike) - ours
+        if (folder := min(homes[model], default=None))
+    }
 
 
 def _verdict(log: UpdateLog, bundle: Bundle, own: Lineage, others: list[Lineage]) -> _Verdict:

@@ -28,6 +28,8 @@ class Lineage(Frozen):
     """It rises when the updates that it has already been given change."""
     choice: str | None = None
     """Random, and new each time that an operator says which model it belongs to."""
+    folder: str | None = None
+    """The one that its bundle was in when it was first published."""
 
     @classmethod
     def of(cls, manifest: Manifest, model: str) -> Self:
