@@ -215,8 +215,8 @@ def test_by_user_all_see_one_reading_and_each_has_a_record_that_replays(server, 
     assert metric(server, "event_reads_total") == reads + 1
     assert reply["outputs"] == {name: ask(server, body | {"model": name})["scores"] for name in ("ctr", "cvr")}
 
-    def mine():
-        return [each for each in read_request_log(folder.with_name("log")) if each["request_id"] == "mine"]
+    def mine(name="mine"):
+        return [each for each in read_request_log(folder.with_name("log")) if each["request_id"] == name]
 
     wait_for(lambda: len(mine()) == 2)
     assert len({each["request"]["now"] for each in mine()}) == 1
@@ -243,6 +243,11 @@ def test_by_user_all_see_one_reading_and_each_has_a_record_that_replays(server, 
     server.client.delete("/users/52", headers=ADMIN).raise_for_status()
     explained = ask(server, body | BOTH, "/explain")["models"]
     assert [(len(each["unknown"]["user_id"]), len(each["attention"])) for each in explained.values()] == [(1, 1)] * 2
+
+    for user in (52, 53):  # Only one of these models knows which feature is the user's id.
+        ask(server, for_all(user_id=user) | {"model": ["shop", "ctr"]}, **{"x-request-id": f"user-{user}"})
+    wait_for(lambda: mine("user-53"))
+    assert not mine("user-52")
 
 
 def test_the_client_joins_the_parts_of_a_request_for_several(server):

@@ -40,6 +40,10 @@ from dinserve.text_tables import aligned, shown
 _TITLES = TITLES | {"request_auc": "AUC within requests"}
 _DIRECTIONS = {"auc": 1, "gauc": 1, "request_auc": 1, "logloss": -1}
 _GAUC_CAUTION = "GAUC decides nothing here: it can punish a model for learning from a user's earlier rows."
+_PAST_CAUTION = (
+    "But B reads a user's past in another way than A. If these histories came from the event store, they have only "
+    "what the logging version read, and can't judge the other: compare on a config, or try a shadow."
+)
 _MOST_CAUSES, _MOST_CHANGES, _MOST_NEIGHBOURS = 5, 3, 100
 _NOTABLE_SHIFT = 0.02  # Of the mean score
 
@@ -217,6 +221,11 @@ def _conclusion(newly_refused: int, is_same: bool, metrics: list[_Metric]) -> tu
     return True, f"The scores differ. To tell which version is better, it takes {lack}."
 
 
+def _past_read_by(features: Features) -> tuple[object, ...]:
+    histories = {(frozenset(each.list_names), each.max_length, each.keeps) for each in features.histories}
+    return histories, features.recall.actions, features.recall.counted
+
+
 def _newly_refused(a: _Side, b: _Side) -> int:
     """A table's rows may make other requests for each version, and then all that B refuses count if any row is lost."""
     if not (np.isnan(b.scores[:, 0]) & ~np.isnan(a.scores[:, 0])).any():
@@ -279,5 +288,7 @@ def compare(versions: Sequence[tuple[Bundle, Replay]], path: Path, out: Path | N
     for letter, (bundle, replay) in lettered:
         print(f"{letter} is model {bundle.manifest.model_version}, in {bundle.path}.", *replay.summary())
     passed, lines = _report(path, a, b)
+    if a.questions.has_user_keys and _past_read_by(a.features) != _past_read_by(b.features):
+        lines[-1] += f" {_PAST_CAUTION}"
     print("", *lines, sep="\n")
     return passed

@@ -76,6 +76,8 @@ class Questions(NamedTuple):
     """Whose labels count, if not everyone's."""
     requests: pl.Series | None = None
     """Which of a caller's requests each was in, if the file says."""
+    has_user_keys: bool = False
+    """Then its histories may be what a server made of stored events, for the version that answered."""
 
 
 def _carried_from(record: Record, candidates: Candidates, name: str) -> list[str | None] | None:
@@ -111,7 +113,7 @@ def from_log(path: Path, features: Features, choices: Choices, summaries: Summar
     times = list[int | None]()
     questions, numbers, groups, weights = list[Question](), list[int](), list[str](), list[float]()
     labels, kept = defaultdict[int, list[Any]](list), {name: list[str | None]() for name in choices.keep}
-    unseen = set(kept)
+    unseen, has_user_keys = set(kept), False
     for number, record in records_in(path, Whose(choices.model, choices.bundle)):
         where, candidates = f"{path} record {number}", Candidates(record["request"], features)
         count = candidates.count
@@ -129,6 +131,7 @@ def from_log(path: Path, features: Features, choices: Choices, summaries: Summar
             cells += found or [None] * count
         numbers += [number] * count
         user = _request_key(record, "user_key")
+        has_user_keys |= user is not None
         groups += [str(record.get("group", f"request {number}" if user is None else user))] * count
         times += [_time_of(record)] * count
         weights += [weight] * count
@@ -153,6 +156,7 @@ def from_log(path: Path, features: Features, choices: Choices, summaries: Summar
         [pl.Series("record", numbers, pl.Int64), *(pl.Series(name, each, pl.String) for name, each in kept.items())],
         counted=_in_period(np.array(times), summaries, choices) if is_dated else None,
         requests=pl.Series(numbers, dtype=pl.Int64),
+        has_user_keys=has_user_keys,
     )
 
 
@@ -200,9 +204,9 @@ def from_table(path: Path, features: Features, choices: Choices, summaries: Summ
         group = next((as_ids(table[name]) for name in groups if name in table), None)
         carried, counted = [table[name] for name in choices.keep], _counted(table, features, summaries, choices)
         requests = table.get_column(joined.REQUEST_ID, default=None)
+        has_user_keys = joined.USER_KEY in table and table[joined.USER_KEY].count() > 0
         table = joined.with_unsent_lists_null(table, set(optional) & set(features.padding_of))
         # A row that has only a label or a group is a candidate with null features, and one that has nothing is empty.
         table = table.select(name for name in dict.fromkeys([*read, *columns, *groups]) if name in table)
-    return Questions(
-        _table_questions(path, table, features), len(table), labels, weights, group, carried, None, counted, requests
-    )
+    each = _table_questions(path, table, features)
+    return Questions(each, len(table), labels, weights, group, carried, None, counted, requests, has_user_keys)

@@ -116,6 +116,17 @@ def test_refusals_are_counted_by_cause_and_the_rest_is_compared(run, tmp_path):
     assert said.rstrip().endswith("Don't switch: B refuses 2 of the requests that A answers.")
 
 
+def test_a_log_by_user_has_only_the_past_that_its_own_version_read(run, tmp_path):
+    features = DEMO.manifest.features
+    histories = tuple(each.model_copy(update={"max_length": 2}) for each in features.histories)
+    short = rewritten(DEMO, tmp_path / "short", features.model_copy(update={"histories": histories}))
+    request = {"user_key": 52, "now": NOW, "user": {"gender": 2}, "candidates": {"item_id": [154, 163]}}
+    _, notes = Model(Bundle.open(short)).answer_here(request, past_of(clicks([34, 69, 3, 4])))
+    log = write_log(tmp_path / "log.jsonl", [{"request": notes.recalled.laid_over(request)}])
+    assert "B reads a user's past in another way than A" in run("compare", short, DEMO_BUNDLE, log).splitlines()[-1]
+    assert "another way" not in run("compare", short, short, log)
+
+
 def test_rank_agreement_and_the_largest_changes_in_a_table(run, tmp_path):
     table, items = DEMO.table("item_id"), list(range(130, 160))
     b = rewritten(DEMO, tmp_path / "b", **{"table/item_id": np.roll(table, 1, axis=0).tobytes()})

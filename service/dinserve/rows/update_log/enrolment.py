@@ -165,8 +165,11 @@ def _told_apart_by_folder(
     for each in _bundles_at(path.parent.parent.glob(f"*/*/{MANIFEST}")):
         if known := versions.get(each.manifest.model_version):
             homes[known.model].add(each.path.parent)
+    for known in versions.values():
+        if known.folder and Path(known.folder).parent == path.parent.parent:
+            homes[known.model].add(Path(known.folder))
     ours = {model for model, folders in homes.items() if path.parent in folders}
-    ours |= {each.model for each in versions.values() if each.folder == str(path.parent) or each.weights == own.weights}
+    ours |= {each.model for each in versions.values() if each.weights == own.weights}
     return {
         model: _Verdict(
             False if ours & {*alike} else None, f"it looks alike, but its versions are in the folder {folder.name}"

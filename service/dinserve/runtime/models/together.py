@@ -88,7 +88,9 @@ class Together:
             except Exception as error:
                 part.failed(error, self._is_a_list)
                 raise
+        is_of_erased = any(each.notes.is_of_erased for each in self.parts)  # One may not read the user's id.
         for part in self.parts:
+            part.notes.is_of_erased = is_of_erased
             part.served.count("ok")
         looking_up = sum(each.times[-2] - each.times[-3] for each in self.parts)
         times += [parsed_at, parsed_at + looking_up, time.monotonic()]
