@@ -224,7 +224,8 @@ def test_by_user_all_see_one_reading_and_each_has_a_record_that_replays(server, 
         assert record["request"]["history"]["hist_item_id"] in ([34, 69], ["34", "69"])
         assert ask(server, record["request"])["scores"] == record["scores"] == reply["outputs"][record["model"]]
 
-    (log := tmp_path / "log.jsonl").write_text("".join(json.dumps(each) + "\n" for each in mine()))
+    earlier = {key: each for key, each in mine()[0].items() if key != "model"} | {"request_id": "when ctr was alone"}
+    (log := tmp_path / "log.jsonl").write_text("".join(json.dumps(each) + "\n" for each in [earlier, *mine()]))
     item = body["candidates"]["item_id"][reply["order"][0]]
     (clicks := tmp_path / "clicks.csv").write_text(f"request_id,item_id\nmine,{item}\n")
     for bundle, name, flags in [
@@ -234,7 +235,7 @@ def test_by_user_all_see_one_reading_and_each_has_a_record_that_replays(server, 
     ]:
         main(["join", *map(str, [bundle, log, clicks, "--wait", 0, "--out", out := tmp_path / "out.jsonl", *flags])])
         joined = [json.loads(each)["logged_score"] for each in out.read_text().splitlines()]
-        assert joined == pytest.approx([reply["outputs"][name][at] for at in reply["order"]])
+        assert joined == pytest.approx([reply["outputs"][name][at] for at in reply["order"]] * (1 + (name == "ctr")))
     main(["score", *map(str, [folder / "cvr/v2", log, "--out", out])])
     assert [json.loads(each)["score"] for each in out.read_text().splitlines()] == pytest.approx(
         reply["outputs"]["cvr"]

@@ -2,8 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +29,8 @@ class Whose(NamedTuple):
     name: str | None = None
     bundle: Path | None = None
 
-    def among(self, path: Path) -> str:
-        versions = defaultdict[str, set[str]](set)
-        for record in _all_records(path):
-            if "model" in record:
-                versions[str(record["model"])].add(str(record.get("model_version")))
+    def among(self, path: Path, versions: Mapping[str, set[str]]) -> str:
+        """Of the `versions` that each model has in the log."""
         clues = [{self.name}] if self.name else [set(versions)]
         if self.bundle and not self.name:
             manifest = Bundle.open(self.bundle).manifest
@@ -47,10 +43,20 @@ class Whose(NamedTuple):
 
 
 def records_in(path: Path, whose: Whose) -> Iterator[tuple[int, Record]]:
-    """One model's, with their numbers among all. A record that names no model is of a server that had only one."""
-    chosen = cache(whose.among)
+    """One model's, with their numbers among all.
+
+    Records that name no model are from when the server had only one. They count, unless a version shows it was another.
+    """
+    versions = defaultdict[str, set[str]](set)
+    for record in _all_records(path):
+        versions[str(record.get("model", ""))].add(str(record.get("model_version")))
+    unnamed = versions.pop("", set[str]())
+    wanted = {whose.among(path, versions)} if versions else set[str]()
+    heirs = {name for name, own in versions.items() if own & unnamed}
+    if not heirs or heirs & wanted:
+        wanted.add("")
     for number, record in enumerate(_all_records(path), 1):
-        if "model" not in record or record["model"] == chosen(path):
+        if str(record.get("model", "")) in wanted:
             yield number, record
 
 
