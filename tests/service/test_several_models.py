@@ -311,10 +311,11 @@ def test_unnamed_models_that_look_alike_are_told_apart_and_their_log_outlives_ea
     assert publish("cvr/v3", 5).catch_up() == 2
 
 
-def test_versions_that_are_published_before_they_are_moved_into_service_stay_one_model(redis_server, tmp_path, capsys):
+@pytest.mark.parametrize("place", ["staging", "day{}"])
+def test_versions_that_are_published_and_then_moved_stay_one_model(redis_server, tmp_path, capsys, place):
     (tmp_path / "live").mkdir()
     for number in (1, 2):
-        path = relabelled(tmp_path / "staging" / f"v{number}", number).path
+        path = relabelled(tmp_path / place.format(number) / f"v{number}", number).path
         main(["publish", str(path), "--redis-url", redis_server.url])
         path.rename(tmp_path / "live" / path.name)
     assert "It is a version of" in capsys.readouterr().out

@@ -15,6 +15,8 @@ from dinserve.rows.update_log.changes import UpdateLog
 from dinserve.rows.update_log.editions import Outcome, has_same_items, latest_edition, take_edition, withdraw_edition
 from dinserve.rows.update_log.lineage import EARLIER_MODEL, Lineage
 
+_NUMBER = re.compile("[0-9]+")
+
 
 class Answer(NamedTuple):
     """What the operator says."""
@@ -159,7 +161,7 @@ def _told_apart_by_folder(
 ) -> dict[str, _Verdict]:
     """Those that it merely resembles, and that have another folder beside its own, as models/ctr is to models/cvr."""
     path = bundle.path.resolve()
-    if not alike or not re.search("[0-9]", path.name):  # As in runs/monday/bundle, whose folder is a version's.
+    if not alike or not _NUMBER.search(path.name):  # As in runs/monday/bundle, whose folder is a version's.
         return {}
     homes = defaultdict[str, set[Path]](set)
     for each in _bundles_at(path.parent.parent.glob(f"*/*/{MANIFEST}")):
@@ -168,7 +170,8 @@ def _told_apart_by_folder(
     for known in versions.values():
         if known.folder and Path(known.folder).parent == path.parent.parent:
             homes[known.model].add(Path(known.folder))
-    ours = {model for model, folders in homes.items() if path.parent in folders}
+    kind = _NUMBER.split(path.parent.name)  # Folders that differ only in a number are days or runs.
+    ours = {model for model, folders in homes.items() if any(_NUMBER.split(each.name) == kind for each in folders)}
     ours |= {each.model for each in versions.values() if each.weights == own.weights}
     return {
         model: _Verdict(
