@@ -317,12 +317,15 @@ async def test_a_doubt_outlasts_a_restart_and_a_later_version_but_not_a_trickle_
 
 
 @scenario
-async def test_a_worker_that_has_swapped_goes_back_when_another_finds_a_refusal(folder):
+async def test_a_worker_goes_back_when_another_finds_a_refusal_until_a_pin_overrules_it(folder):
     async with replica(folder) as versions:
         second = variant(DEMO, 2, folder / "v2")
         assert await serving(versions) == "v2"
         versions.store(second.manifest.model_version, Verdict("refusing"))
         assert await serving(versions) == "v1"
+        for pin in ("v2", None):  # As if by hand
+            versions.folder.pin(pin)
+            assert await serving(versions) == "v2"
 
 
 @scenario

@@ -260,6 +260,8 @@ class Versions:
             if entry.name == orders.pin and not (
                 current and current.name == entry.name and current.model_version != entry.model_version
             ):
+                if stored and current and current.name != entry.name:
+                    await self.gate.overrule(entry, stored)
                 return True  # A pin overrules, though not for what is later copied over the pinned version.
             if not with_gate:
                 stored = stored if stored and stored.kind == "aborted" else None

@@ -174,6 +174,11 @@ class Gate:
             await self._share(serving.model_version, verdict)
         return True
 
+    async def overrule(self, pinned: Entry, stored: Verdict) -> None:
+        """So that a version that was pinned by hand stays in service once the pin is gone."""
+        if pinned.model_version and stored.kind in ("doubted", "refusing"):
+            await self._share(pinned.model_version, Verdict("passed", "an operator pinned it"))
+
     async def _share(self, model_version: str, verdict: Verdict) -> None:
         try:
             await self._store(model_version, verdict)
