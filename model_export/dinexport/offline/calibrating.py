@@ -68,7 +68,7 @@ def fit(
     return Calibration(knots.tolist(), (at_knots - knots).tolist(), f"on {len(labels):,} labelled rows")
 
 
-@logging_to_the_terminal()
+@logging_to_the_terminal(repeats=False)  # A request log is read twice.
 def calibrate(bundle: Bundle, path: Path, out: Path, choices: Choices, replay: Replay) -> Bundle:
     """Each output that has labels gets one, fitted to its raw scores, in place of any it had. The rest keep theirs."""
     if out.exists() and out.samefile(bundle.path):

@@ -211,7 +211,7 @@ def _summary(table: pl.DataFrame, labels: Sequence[str], out: Path) -> list[str]
     return lines
 
 
-@logging_to_the_terminal()
+@logging_to_the_terminal(repeats=False)  # A request log is read twice.
 def join_files(bundle: Bundle, requests: Path, clicks: Path, out: Path, options: Options) -> None:
     check_is_no_input(out, requests, clicks, *filter(None, [options.shown]))
     features, counts = bundle.manifest.features, Counter[str]()

@@ -233,7 +233,7 @@ def stand_ins(notes: Counter[str], title: str = "Stand-ins") -> str:
     return f"{title}: " + ", ".join(f"{reason} {count:,}" for reason, count in notes.most_common())
 
 
-@logging_to_the_terminal()
+@logging_to_the_terminal(repeats=False)  # A request log is read twice.
 def score_file(bundle: Bundle, path: Path, out: Path | None, choices: Choices, replay: Replay) -> None:
     if out:
         check_is_no_input(out, *files_of(path, choices))
