@@ -103,7 +103,8 @@ def last_days_requests(folder, model):
         by_user[row["user"]].append(event | {"seconds": seconds})
     for row in log:
         if (now := int(row["time"])) >= FIRST_DAY + 5 * DAY:
-            past = sorted((each for each in by_user[row["user"]] if each["time"] < now), key=lambda each: each["time"])
+            past = [each for each in by_user[row["user"]] if each["time"] < now]
+            past.sort(key=lambda each: (each["time"], each.get("item", "")))  # Ties go by the id's text.
             clicked, skipped = ([each for each in past if each["action"] == one] for one in ("clicked", "not_clicked"))
             history = {
                 f"{name}_{key}": [each.get(key) for each in events]
