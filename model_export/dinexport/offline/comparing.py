@@ -289,6 +289,6 @@ def compare(versions: Sequence[tuple[Bundle, Replay]], path: Path, out: Path | N
         print(f"{letter} is model {bundle.manifest.model_version}, in {bundle.path}.", *replay.summary())
     passed, lines = _report(path, a, b)
     if a.questions.has_user_keys and _past_read_by(a.features) != _past_read_by(b.features):
-        lines[-1] += f" {_PAST_CAUTION}"
+        passed, lines[-1] = False, f"{lines[-1]} {_PAST_CAUTION}"
     print("", *lines, sep="\n")
     return passed

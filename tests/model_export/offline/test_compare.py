@@ -125,6 +125,8 @@ def test_a_log_by_user_has_only_the_past_that_its_own_version_read(run, tmp_path
     log = write_log(tmp_path / "log.jsonl", [{"request": notes.recalled.laid_over(request)}])
     assert "B reads a user's past in another way than A" in run("compare", short, DEMO_BUNDLE, log).splitlines()[-1]
     assert "another way" not in run("compare", short, short, log)
+    with pytest.raises(SystemExit, match="3"):
+        run("compare", short, DEMO_BUNDLE, log, "--require-pass")
 
 
 def test_rank_agreement_and_the_largest_changes_in_a_table(run, tmp_path):
