@@ -1,6 +1,7 @@
 """A server whose files are overwritten, and one that has seen many versions."""
 
 import asyncio
+import re
 import shutil
 import subprocess
 import tempfile
@@ -59,7 +60,9 @@ def _footprint(server: Server, current: Bundle) -> Figures:
     return {
         "MB": megabytes(server),
         "descriptors": min(samples),
-        "series": sum(not line.startswith("#") for line in lines),
+        # Only the versions that happened to be sampled have series of skew.
+        "series": sum(not line.startswith(("#", "dinserve_skew_")) for line in lines),
+        "versions with series": len(set(re.findall(r'[{,]version="(\w+)"', "".join(lines)))),
         "threads": sum(each.num_threads() for each in workers),
         "mappings": sum(len(each.memory_maps(grouped=False)) for each in workers),
     }

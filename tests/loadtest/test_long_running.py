@@ -19,5 +19,6 @@ def test_copies_over_the_served_bundle_lose_no_request_and_change_no_score():
 def test_nothing_grows_with_swaps():
     figures = many_swaps(DEMO, count=10, first=5)
     assert figures["series"][1] == figures["series"][0]
+    assert figures["versions with series"] == [4, 4]
     assert figures["descriptors"][1] == figures["descriptors"][0]
     assert figures["MB"][1] < figures["MB"][0] + 30

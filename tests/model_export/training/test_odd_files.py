@@ -28,13 +28,14 @@ def echoed(folder, content, frame=LOG, **settings):
     """By a model whose score is the item's id. Also the requests that it got."""
     requests = []
 
-    def predict(body):
+    def answer_here(body):
         requests.append(json.loads(body))
-        return {"scores": np.array(requests[-1]["candidates"]["item"], np.float32)}
+        scores = np.array(requests[-1]["candidates"]["item"], np.float32)
+        return {"scores": scores}, SimpleNamespace(id_counts=(), unknown={}, degraded={})
 
     features = prepared(folder, frame, **{"model": "palm"} | settings).features
     (path := folder / "rows.csv").write_text(content)
-    return scored(SimpleNamespace(features=features, predict=predict), path)[0], requests
+    return scored(SimpleNamespace(features=features, answer_here=answer_here), path)[0], requests
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def last_days_requests(folder, model):
     for row in log:
         if (now := int(row["time"])) >= FIRST_DAY + 5 * DAY:
             past = [each for each in by_user[row["user"]] if each["time"] < now]
-            past.sort(key=lambda each: (each["time"], each.get("item", "")))  # Ties go by the id's text.
+            past.sort(key=lambda each: (each["time"], each.get("item", ""), each["seconds"] or 0))  # As training does
             clicked, skipped = ([each for each in past if each["action"] == one] for one in ("clicked", "not_clicked"))
             history = {
                 f"{name}_{key}": [each.get(key) for each in events]
