@@ -130,9 +130,10 @@ def test_dashboards_and_alerts_use_only_metrics_that_exist(serve):
     texts = [
         path.read_text() for folder in ("grafana", "prometheus") for path in (ROOT / "deploy" / folder).rglob("*.*")
     ]
-    used = {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"dinserve_\w+", " ".join(texts))}
+    text = " ".join(texts)
+    used = {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"[\w:]*dinserve_[\w:]*\w", text)}
     assert len(used) > 10
-    assert used <= exposed
+    assert used <= exposed.union(re.findall(r"- record: (\S+)", text))
 
 
 def test_logs_are_json_with_request_ids_and_no_values(shop, serve):
