@@ -21,6 +21,7 @@ from dinserve import cuda
 from dinserve.bundle.reader import Bundle
 from dinserve.cli.demo import DEMO_BUNDLE
 from dinserve.engines.probes import TOLERANCE
+from dinserve.runtime.version_folder import VersionFolder
 from dinserve.scoring.model import Model
 from loadtest.benchmarks.model import benchmark_din
 from loadtest.gpu import stand_in_card
@@ -66,6 +67,12 @@ def _wait_until_on_the_card(server: Server, bundle: Path) -> str:
     return ", ".join(sorted(set(model["attention"].values())))
 
 
+def _swap_to(server: Server, bundle: Path) -> str:
+    """By a pin, since the gate holds back a model with other features."""
+    VersionFolder(bundle.parent).pin(bundle.name)
+    return _wait_until_on_the_card(server, bundle)
+
+
 def _replies(server: Server, bodies: Sequence[bytes]) -> list[dict[str, Any]]:
     def post(body: bytes) -> dict[str, Any]:
         reply = server.client.post("/predict", content=body, headers={"X-Deadline-Ms": "100000"})
@@ -108,7 +115,7 @@ def reference_cases(index: int, pattern: str, scratch: Path) -> Iterator[str]:
     command = [*DINSERVE, "serve", first.parent, "--device", f"cuda:{index}", *_SHORT_WARM_UP]
     with running(command, seconds=_PATIENCE_SECONDS) as server:
         for name in names:
-            attention = _wait_until_on_the_card(server, first if name == names[0] else export(name))
+            attention = _swap_to(server, first if name == names[0] else export(name))
             expected = read_expected(configs[name].with_name("requests.jsonl"))
             yield f"- `serve --device cuda`, {name} ({attention}): {_difference(server, expected)}"
         yield f"- That was one server of {_gauge(server, 'workers'):.0f} workers, and {len(names) - 1} swaps."
@@ -149,7 +156,7 @@ def _own_graph(index: int, server: Server, out: Path) -> str:
     export_model(model.to(cuda.Card(index).device), out, **options, unverified=True)
     on_the_cpu, bodies = Model(Bundle.open(out)), _traffic(out)
     expected = [np.array([*on_the_cpu.predict(body)["outputs"].values()]) for body in bodies]
-    attention = _wait_until_on_the_card(server, out)
+    attention = _swap_to(server, out)
     replies = zip(_replies(server, bodies), expected, strict=True)
     difference = max(np.abs([*reply["outputs"].values()] - outputs).max() for reply, outputs in replies)
     _require(difference <= TOLERANCE, f"an output of the model's own graph is off by {difference:.1e}")
@@ -174,7 +181,7 @@ def own_models(index: int, scratch: Path) -> Iterator[str]:
         yield f"- Served, against the trainer's scores: {_difference(server, samples)}"
         yield _live_export(index, versions / "2")
         expected = _scored_on_the_cpu(versions / "2", _traffic(versions / "2"))
-        _wait_until_on_the_card(server, versions / "2")
+        _swap_to(server, versions / "2")
         yield f"- Swapped in, against the CPU: {_difference(server, expected)}"
         yield _own_graph(index, server, versions / "3")
 

@@ -239,3 +239,12 @@ def test_the_request_log_clears_away_empty_files_and_survives_its_folder(tmp_pat
         assert not empty.exists()
         shutil.rmtree(folder)
     log.close()
+
+
+def test_a_request_log_is_read_while_its_old_files_are_deleted(tmp_path):
+    for number in range(3):
+        (tmp_path / f"requests-{number}-1.jsonl").write_text(f'{{"request": {number}}}\n')
+    records = read_request_log(tmp_path)
+    assert next(records) == {"request": 0}
+    (tmp_path / "requests-1-1.jsonl").unlink()
+    assert list(records) == [{"request": 2}]

@@ -38,13 +38,17 @@ _ABANDONED_AFTER_SECONDS = 60
 
 
 def read_request_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The records of a file, or of a log's whole folder."""
-    for file in sorted(path.glob(_PATTERN)) if path.is_dir() else [path]:
-        for label, record in read_json_lines(file, DinserveError, skip_unfinished=True):
-            is_record = isinstance(record, dict) and "request" in record
-            if not is_record or record.get("format_version", 1) != FORMAT_VERSION:
-                raise DinserveError(f"{label}: expected a request log of format version {FORMAT_VERSION}")
-            yield record
+    """The records of a file, or of a log's whole folder, in which a running server may delete old files meanwhile."""
+    if path.is_dir():
+        for file in sorted(path.glob(_PATTERN)):
+            with suppress(FileNotFoundError):
+                yield from read_request_log(file)
+        return
+    for label, record in read_json_lines(path, DinserveError, skip_unfinished=True):
+        is_record = isinstance(record, dict) and "request" in record
+        if not is_record or record.get("format_version", 1) != FORMAT_VERSION:
+            raise DinserveError(f"{label}: expected a request log of format version {FORMAT_VERSION}")
+        yield record
 
 
 def _weight(body: bytes, recalled: Recalled | None) -> int:
