@@ -60,7 +60,9 @@ def scores_of(request):
 
 
 def metrics_of(server):
+    """Without the samples for skew, which are counted some time after their requests."""
     families = text_string_to_metric_families(server.client.get("/metrics", headers=SCORER).text)
+    families = (each for each in families if each.name != "dinserve_skew_samples")
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
